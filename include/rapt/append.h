@@ -1,0 +1,32 @@
+#pragma once
+
+#include <variant>
+
+#include "rapt/attention.h"
+
+namespace rapt {
+
+// Row t becomes key positions[t] of request requests[t]. Request -1 skips the row.
+struct Positions {
+  Tensor requests;
+  Tensor positions;
+  Tensor indptr;  // with `indices`, the pages of each request, as in PageList
+  Tensor indices;
+};
+
+// A tensor gives each row's slot, page * page size + slot in the page. Slot -1 skips the row.
+using Slots = std::variant<Tensor, Positions>;
+
+struct Cache {
+  Tensor k;  // as in KeySource
+  Tensor v;
+  float k_scale = 1;  // stored value = real value / scale, saturated for FP8
+  float v_scale = 1;
+  Layout layout = Layout::kNHD;
+};
+
+// Writes k and v, [rows, KV heads, dim] each, into a cache. All tensors are on the cache's device.
+// With equal types and a scale of 1 the bits are copied.
+void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream = {});
+
+}  // namespace rapt

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "rapt/batch.h"
+#include "rapt/context.h"
+#include "rapt/tensor.h"
+
+namespace rapt {
+
+// What a plan must know of the tensors that it will run on.
+struct Shape {
+  int num_q_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;               // of Q and K, a tail included
+  std::optional<int> v_head_dim;  // head_dim if not given
+  DType dtype = DType::kBFloat16;
+  std::optional<DType> kv_dtype;  // of the cache: dtype (the default), e4m3 or e5m2
+  Device device;
+};
+
+// Query i of a request with q queries and n keys stands at position p = i + n - q.
+// It sees key j if p - window_left <= j <= p + window_right. A negative bound is no bound.
+struct Visibility {
+  bool causal = false;  // also j <= p
+  std::int64_t window_left = -1;
+  std::int64_t window_right = -1;
+};
+
+// The axes of K and V. Ragged tensors lack the first; pages of one key may lack the axis of slots.
+enum class Layout : std::uint8_t {
+  kNHD,  // [pages, slots, heads, dim]
+  kHND,  // [pages, heads, slots, dim]
+};
+
+// real value = stored value * value * per_head[request, KV head]
+struct Scale {
+  float value = 1;
+  Tensor per_head;  // float32, optional: [requests, KV heads], [KV heads] or a single element
+};
+
+struct KeySource {
+  Tensor k;
+  Tensor v;       // may be a view of k. If it is not given, axis 1 of k has size 2 and holds K, then V
+  Tensor k_tail;  // the channels that follow k's, if and only if there is a q_tail
+  Scale k_scale;
+  Scale v_scale;
+  Layout layout = Layout::kNHD;
+};
+
+// Rotates channel t with channel t + dim / 2, in Q and K, by position * theta^(-2t / dim) / scale.
+struct Rope {
+  double theta = 1e4;
+  double scale = 1;
+};
+
+// logit = temperature * cap(scale * q.k + slope * (j - p))
+struct Score {
+  std::optional<float> scale;  // head_dim^-0.5 if not given
+  float soft_cap = 0;          // cap(x) = soft_cap * tanh(x / soft_cap); 0 for none
+  Tensor alibi_slopes;         // [query heads]
+  bool alibi_by_row = false;   // the bias is slope * (j - i), as in FlashInfer
+  int temperature_length = 0;  // above this position, temperature = log(p) / log(temperature_length); 0 for none
+  std::optional<Rope> rope;
+  Tensor sinks;  // [query heads] one more logit, never scaled or capped, whose value is zero
+};
+
+// The last axis of Q, K, V and the output has stride 1. All other strides are free.
+struct Operands {
+  Tensor q;       // [rows, query heads, dim]. Rows beyond the last request are padding: their results stay untouched
+  Tensor q_tail;  // the channels that follow q's (MLA), optional
+  KeySource cached;
+  KeySource fresh;  // ragged and in Q's type; given if and only if the batch has fresh keys
+  Score score;
+  Tensor out;            // [rows, query heads, V dim]: float16, bfloat16 or float32. A row that sees no key gets 0
+  Tensor lse;            // [rows, query heads] float32, optional. A row that sees no key gets -inf
+  float lse_factor = 1;  // multiplies the natural logarithm; log2(e) gives base 2
+};
+
+// A batch, divided over the device once and run for any number of layers, on one stream at a time.
+// It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference.
+class Plan {
+ public:
+  Plan(const Batch& batch, const Shape& shape, const Visibility& visibility = {}, const Memory& memory = {},
+       Stream stream = {});
+  Plan(Plan&&) noexcept;
+  Plan& operator=(Plan&&) noexcept;
+  ~Plan();
+
+  // Moves on to another batch with the same forms of keys and the same page size. CUDA graphs that hold `run`
+  // follow it. It can be captured itself if the batch's tensors are on the GPU.
+  void update(const Batch& batch, Stream stream = {});
+
+  void run(const Operands& operands, Stream stream = {}) const;
+
+  // The kernel that `run` would launch, for people to read.
+  std::string describe(const Operands& operands) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Plans and runs at once, on Q's device.
+void attention(const Batch& batch, const Operands& operands, const Visibility& visibility = {},
+               const Memory& memory = {}, Stream stream = {});
+
+// Waits for the GPUs that Rapt has used, and throws the first bad index that a kernel met, if any.
+void check();
+
+}  // namespace rapt

@@ -1,0 +1,63 @@
+// Which rows and keys belong to which request. Index tensors are int32 or int64. For a GPU call each may be on that
+// GPU, where it is read without synchronising, or on the CPU, where it is checked and copied.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+
+#include "rapt/tensor.h"
+
+namespace rapt {
+
+// Request b has the rows from indptr[b] to indptr[b + 1], or only the first lengths[b] of them.
+struct Ragged {
+  Tensor indptr;   // [requests + 1]
+  Tensor lengths;  // [requests], optional
+};
+
+// Every request has `length` rows, back to back.
+struct Uniform {
+  std::int64_t requests = 0;
+  std::int64_t length = 0;
+};
+
+// Request b owns the pages indices[indptr[b] : indptr[b + 1]]. Without either kind of length they are all full.
+struct PageList {
+  Tensor indptr;   // [requests + 1]
+  Tensor indices;  // page ids
+  Tensor lengths;  // [requests] keys in all, optional
+  std::int64_t page_size = 1;
+  Tensor last_page_lengths;  // [requests] keys in the last page, in place of `lengths`
+};
+
+// Request b owns the leading pages of table[b]. Entries past its length are never read.
+struct BlockTable {
+  Tensor table;    // [requests, max pages]
+  Tensor lengths;  // [requests] keys in all
+  std::int64_t page_size = 1;
+};
+
+using Rows = std::variant<Ragged, Uniform>;
+using Keys = std::variant<PageList, BlockTable, Ragged, Uniform>;
+
+// A row-major [queries, keys] block per request, shared by all heads; a set entry is visible.
+// It replaces the causal rule. Windows still apply.
+struct Mask {
+  Tensor data;              // 1-D bytes
+  Tensor offsets;           // the byte at which each block starts; optional for a single request
+  bool packed = false;      // eight entries to a byte, lowest bit first, rows not padded
+  Tensor column_offsets;    // [requests] unused columns in front of each row, optional
+  bool fresh_only = false;  // cached keys keep their columns but are visible whatever those hold
+};
+
+struct Batch {
+  Rows queries;
+  Keys keys;                  // in the cache
+  std::optional<Rows> fresh;  // keys in tensors of their own, which follow the cached ones in the same softmax
+  Tensor first_keys;          // [requests] keys before this one are hidden (left padding), optional
+  std::optional<Mask> mask;
+  std::int64_t max_q_len = 0;  // a hint for the choice of kernel: no request has more queries; 0 if unknown
+};
+
+}  // namespace rapt

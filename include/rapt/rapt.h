@@ -1,0 +1,10 @@
+// Rapt: ragged and paged attention for LLM serving.
+#pragma once
+
+#include "rapt/append.h"
+#include "rapt/attention.h"
+#include "rapt/batch.h"
+#include "rapt/context.h"
+#include "rapt/error.h"
+#include "rapt/merge.h"
+#include "rapt/tensor.h"

@@ -1,0 +1,22 @@
+"""Rapt: ragged and paged attention for LLM serving."""
+
+from rapt._attention import Plan, attention
+from rapt._batch import BlockTable, Mask, PageList, Positions, Ragged, Rope, Uniform
+from rapt._core import __version__, check
+from rapt._state import append, merge
+
+__all__ = [
+    "BlockTable",
+    "Mask",
+    "PageList",
+    "Plan",
+    "Positions",
+    "Ragged",
+    "Rope",
+    "Uniform",
+    "__version__",
+    "append",
+    "attention",
+    "check",
+    "merge",
+]

@@ -1,0 +1,119 @@
+"""Attention: planned once for many layers, or in a single call."""
+
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from rapt import _core
+from rapt._batch import Keys, Mask, Rope, Rows
+
+
+class BatchOptions(TypedDict, total=False):
+    """What a batch may have besides queries and cached keys. `None` is the same as leaving an option out."""
+
+    fresh: Rows | None  # keys in `fresh_k` and `fresh_v`, after the cached ones in the same softmax
+    first_keys: Tensor | None  # keys before this one are hidden (left padding)
+    mask: Mask | None
+    max_q_len: int | None  # a hint for the choice of kernel
+
+
+class RunOptions(TypedDict, total=False):
+    """logit = temperature * cap(scale * q.k + slope * (j - p)). `None` is the same as leaving an option out."""
+
+    out: Tensor | None  # [rows, query heads, V dim]
+    out_dtype: torch.dtype | None  # of a new `out`; Q's by default
+    lse: Tensor | None  # [rows, query heads] float32, filled if given
+    return_lse: bool | None  # return (out, lse)
+    lse_factor: float | None  # multiplies the natural logarithm; log2(e) gives base 2
+    kv_layout: str | None  # "NHD" (the default) or "HND"
+    scale: float | None  # head_dim ** -0.5 by default
+    soft_cap: float | None
+    sinks: Tensor | None  # [query heads]
+    alibi_slopes: Tensor | None  # [query heads]
+    alibi_by_row: bool | None  # the bias is slope * (j - i), as in FlashInfer
+    temperature_length: int | None  # above this position, temperature = log(p) / log(temperature_length)
+    rope: Rope | None
+    k_scale: float | Tensor | None  # real = stored * scale; a tensor is [requests, KV heads], [KV heads] or one element
+    v_scale: float | Tensor | None
+    q_tail: Tensor | None  # the channels that follow q's (MLA)
+    k_tail: Tensor | None
+    fresh_k: Tensor | None  # [rows, KV heads, dim], whatever `kv_layout` says
+    fresh_v: Tensor | None
+    fresh_k_tail: Tensor | None
+    fresh_k_scale: float | Tensor | None
+    fresh_v_scale: float | Tensor | None
+
+
+class AttentionOptions(BatchOptions, RunOptions):
+    pass
+
+
+class Plan:
+    """A batch, divided over the device once and run for any number of layers, on one stream at a time.
+
+    Query i of a request with q queries and n keys stands at position p = i + n - q. It sees key j if
+    p - window_left <= j <= p + window_right, where a negative bound is no bound; `causal` also asks for j <= p.
+
+    The plan copies lengths and offsets, and keeps page ids and the mask by reference. It lives on `device`, by default
+    the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by calls
+    that do not overlap; without it the plan allocates its own.
+    """
+
+    def __init__(
+        self,
+        queries: Rows,
+        keys: Keys,
+        *,
+        num_q_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        v_head_dim: int | None = None,
+        kv_dtype: torch.dtype | None = None,
+        causal: bool = False,
+        window_left: int = -1,
+        window_right: int = -1,
+        device: torch.device | str | None = None,
+        scratch: Tensor | None = None,
+        **options: Unpack[BatchOptions],
+    ) -> None:
+        shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, device)
+        self._plan = _core.Plan(queries, keys, options, shape, (causal, window_left, window_right), scratch)
+
+    def update(self, queries: Rows, keys: Keys, **options: Unpack[BatchOptions]) -> None:
+        """Moves on to another batch with the same forms of keys and the same page size.
+
+        CUDA graphs that hold `run` follow it. It can be captured itself if the batch's tensors are on the GPU.
+        """
+        self._plan.update(queries, keys, options)
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> Any:
+        """Returns the output, or (output, LSE) with `return_lse`.
+
+        `q` is [rows, heads, dim]. `k` and `v` are [pages, page size, heads, dim], or [rows, heads, dim] for ragged keys
+        and pages of one key. Without `v`, axis 1 of `k` has size 2 and holds K, then V.
+        """
+        return self._plan.run(q, k, v, options)
+
+    def describe(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> str:
+        """The kernel that `run` would launch, for people to read."""
+        return self._plan.describe(q, k, v, options)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None = None,
+    queries: Rows | None = None,
+    keys: Keys | None = None,
+    *,
+    causal: bool = False,
+    window_left: int = -1,
+    window_right: int = -1,
+    scratch: Tensor | None = None,
+    **options: Unpack[AttentionOptions],
+) -> Any:
+    """Plans and runs at once, on `q`'s device; see `Plan`. Without `queries` and `keys`, all rows are one request."""
+    return _core.attention(q, k, v, queries, keys, options, (causal, window_left, window_right), scratch)

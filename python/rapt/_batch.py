@@ -1,0 +1,86 @@
+"""Which rows and keys belong to which request.
+
+Index tensors are int32 or int64. For a GPU call each may be on that GPU, where it is read without synchronising, or on
+the CPU, where it is checked and copied.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class Ragged:
+    """Request b has the rows from `indptr[b]` to `indptr[b + 1]`, or only the first `lengths[b]` of them."""
+
+    indptr: Tensor
+    lengths: Tensor | None = None
+
+
+@dataclass(slots=True)
+class Uniform:
+    """Every request has `length` rows, back to back."""
+
+    requests: int
+    length: int
+
+
+@dataclass(slots=True)
+class PageList:
+    """Request b owns the pages `indices[indptr[b] : indptr[b + 1]]`.
+
+    It has `lengths[b]` keys, or `last_page_lengths[b]` in its last page. Without either, its pages are full.
+    """
+
+    indptr: Tensor
+    indices: Tensor
+    lengths: Tensor | None = None
+    page_size: int = 1
+    last_page_lengths: Tensor | None = None
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """Request b has `lengths[b]` keys in the leading pages of `table[b]`. Later entries are never read."""
+
+    table: Tensor
+    lengths: Tensor
+    page_size: int
+
+
+@dataclass(slots=True)
+class Mask:
+    """A row-major [queries, keys] block per request, shared by all heads. It replaces `causal`, but not the window.
+
+    `data` is 1-D bool or uint8, and a set entry is visible. Block b starts at byte `offsets[b]`, which a single request
+    may leave out. `packed` data has eight entries to a byte, lowest bit first. Each row starts with `column_offsets[b]`
+    unused columns. With `fresh_only`, cached keys are visible whatever their columns hold.
+    """
+
+    data: Tensor
+    offsets: Tensor | None = None
+    packed: bool = False
+    column_offsets: Tensor | None = None
+    fresh_only: bool = False
+
+
+@dataclass(slots=True)
+class Rope:
+    """Rotates channel t with channel t + dim / 2, in Q and K, by `position * theta ** (-2 * t / dim) / scale`."""
+
+    theta: float = 1e4
+    scale: float = 1.0
+
+
+@dataclass(slots=True)
+class Positions:
+    """Row t becomes key `positions[t]` of request `requests[t]`, whose pages are as in `PageList`. -1 skips the row."""
+
+    requests: Tensor
+    positions: Tensor
+    indptr: Tensor
+    indices: Tensor
+
+
+Rows = Tensor | Ragged | Uniform  # a tensor is an indptr
+Keys = PageList | BlockTable | Ragged | Uniform

@@ -1,0 +1,62 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rapt._batch import Keys, Positions, Rows
+
+__version__: str
+
+_Options = Mapping[str, object]
+_Visibility = tuple[bool, int, int]
+
+class Plan:
+    def __init__(
+        self,
+        queries: Rows,
+        keys: Keys,
+        options: _Options,
+        shape: tuple[object, ...],
+        visibility: _Visibility,
+        scratch: Tensor | None,
+    ) -> None: ...
+    def update(self, queries: Rows, keys: Keys, options: _Options) -> None: ...
+    def run(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> Any: ...
+    def describe(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> str: ...
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    queries: Rows | None,
+    keys: Keys | None,
+    options: _Options,
+    visibility: _Visibility,
+    scratch: Tensor | None,
+) -> Any: ...
+def append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor | Positions,
+    k_scale: float,
+    v_scale: float,
+    kv_layout: str,
+) -> None: ...
+def merge(
+    partials: Sequence[tuple[Tensor, Tensor]],
+    out: Tensor | None,
+    lse: Tensor | None,
+    lse_factor: float,
+    rows: Tensor | None,
+) -> tuple[Tensor, Tensor]: ...
+def check() -> None: ...
+def cuda_kernels() -> list[str]:
+    """The GPU kernels in this build; none if it was made without nvcc."""
+
+def cpu_description() -> str:
+    """The vector instructions and thread count that the CPU back end uses here."""
+
+def force_kernel(name: str | None) -> None:
+    """For tests and measurements: "decode", "decode-wide" or "general" serves every GPU call that it can."""

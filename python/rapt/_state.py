@@ -1,0 +1,43 @@
+"""What surrounds attention: writing keys into a cache, and merging partial results."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rapt import _core
+from rapt._batch import Positions
+
+
+def append(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor | Positions,
+    *,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    kv_layout: str = "NHD",
+) -> None:
+    """Writes `k` and `v`, [rows, KV heads, dim] each, into caches shaped as for `Plan.run`.
+
+    Row t goes to slot `slots[t]`, which is page * page size + slot in the page; -1 skips it. Values are divided by the
+    scale and saturated for FP8. With equal types and a scale of 1 the bits are copied. All tensors share a device.
+    """
+    _core.append(k, v, k_cache, v_cache, slots, k_scale, v_scale, kv_layout)
+
+
+def merge(
+    partials: Sequence[tuple[Tensor, Tensor]],
+    *,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    lse_factor: float = 1.0,
+    rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Combines up to 16 (output, LSE) pairs, each over some of the keys, into the pair over all of them.
+
+    A pair is ([rows, heads, dim], [rows, heads]), or a stack ([rows, parts, heads, dim], [rows, parts, heads]).
+    `out` and `lse` may be one of the pairs. Where the bool tensor `rows` is False, they stay untouched.
+    """
+    return _core.merge(partials, out, lse, lse_factor, rows)
