@@ -1,0 +1,73 @@
+// Writing rows into a cache.
+#pragma once
+
+#include "core/problem.h"
+
+namespace rapt::core {
+
+// K, or V.
+struct AppendSide {
+  RowsView from;
+  RowsView to;
+  int dim;
+  float scale;
+};
+
+struct AppendProblem {
+  AppendSide k;
+  AppendSide v;
+  DType from_dtype;
+  DType to_dtype;
+  int rows;
+  int heads;
+  int64_t pages;
+  int64_t page_size;
+  IndexArray slots;  // or positions, if there are requests
+  IndexArray requests;
+  IndexArray indptr;
+  IndexArray indices;
+
+  RAPT_SHARED bool copies_bits(const AppendSide& side) const { return from_dtype == to_dtype && side.scale == 1; }
+};
+
+struct Destination {
+  KeyPlace place;
+  bool is_written;
+  Fault fault;
+};
+
+RAPT_SHARED Destination find_destination(const AppendProblem& problem, int row) {
+  const auto refused = [&](FaultKind kind, int64_t value) {
+    return Destination{{}, false, Fault::of(kind, row, value)};
+  };
+  const int64_t slot = problem.slots[row];
+  KeyPlace place{slot / problem.page_size, static_cast<int>(slot % problem.page_size)};
+  if (!problem.requests) {
+    if (slot == -1) return {};
+    if (slot < 0 || place.page >= problem.pages) return refused(FaultKind::kSlot, slot);
+    return {place, true, {}};
+  }
+  const int64_t request = problem.requests[row];
+  if (request == -1) return {};
+  if (request < 0 || request >= problem.indptr.size - 1) return refused(FaultKind::kAppendRequest, request);
+  const int64_t begin = problem.indptr[request];
+  const int64_t end = lesser(problem.indptr[request + 1], problem.indices.size);
+  if (slot < 0 || begin < 0 || end < begin || place.page >= end - begin) {
+    return refused(FaultKind::kAppendPosition, slot);
+  }
+  place.page = problem.indices[begin + place.page];
+  if (!is_in_pool(place.page, problem.pages)) return refused(FaultKind::kAppendPage, place.page);
+  return {place, true, {}};
+}
+
+RAPT_SHARED void append_element(const AppendProblem& problem, const AppendSide& side, const char* from, char* to,
+                                int channel) {
+  if (problem.copies_bits(side)) {
+    const int size = size_of(problem.to_dtype);
+    for (int byte = channel * size; byte < (channel + 1) * size; ++byte) to[byte] = from[byte];
+  } else {
+    store_number(to, problem.to_dtype, channel, load_number(from, problem.from_dtype, channel) / side.scale);
+  }
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,168 @@
+// A batch with its many forms reduced to one, and the requests that follow from it.
+#pragma once
+
+#include "core/fault.h"
+#include "core/limits.h"
+
+namespace rapt::core {
+
+// An index tensor of either width. An absent one has null data.
+struct IndexArray {
+  const void* data;
+  int64_t size;
+  int stride;
+  bool wide;
+
+  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
+  RAPT_SHARED int64_t operator[](int64_t index) const { return at_offset(index * stride); }
+
+  RAPT_SHARED int64_t at_offset(int64_t offset) const {
+#ifdef __CUDA_ARCH__
+    // Past L1, which may hold what was read, for prefetching, before the previous kernel had ended.
+    return wide ? __ldcg(static_cast<const int64_t*>(data) + offset) : __ldcg(static_cast<const int*>(data) + offset);
+#else
+    return wide ? static_cast<const int64_t*>(data)[offset] : static_cast<const int*>(data)[offset];
+#endif
+  }
+};
+
+// Where each request's pages are in a list. Ragged rows count as pages of one row.
+struct Spans {
+  IndexArray indptr;  // without it, request b has `pages` pages from b * stride on
+  IndexArray lengths;
+  int64_t stride;
+  int64_t pages;
+  int64_t list_size;  // no offset may exceed it
+  bool lengths_of_last_page;
+};
+
+// What reading a request's keys needs besides the request.
+struct Lookup {
+  IndexArray page_ids;  // absent for ragged keys, whose "page id" is the row
+  Divisor page_size;
+  int left;   // kUnbounded for none
+  int right;  // likewise; 0 if causal
+  const uint8_t* mask;
+  bool mask_is_packed;
+  bool mask_is_fresh_only;
+};
+
+struct BatchView {
+  int requests;
+  bool has_fresh;
+  Spans queries;
+  Spans cached;
+  Spans fresh;
+  IndexArray first_keys;
+  IndexArray mask_offsets;
+  IndexArray mask_columns;
+  int64_t mask_bytes;
+  Lookup lookup;
+};
+
+// Keys are numbered through both sources, the cached ones first.
+struct Request {
+  Fault fault;         // a faulty request has no keys, and its rows become NaN
+  int64_t page_begin;  // offset into the page ids, or the first row of ragged keys
+  int64_t mask_begin;  // the entry for query 0 and key 0
+  int mask_row_length;
+  int q_begin;
+  int q_count;
+  int first_key;
+  int cached_count;
+  int key_count;
+  int fresh_begin;
+
+  RAPT_SHARED int position(int token) const { return token + key_count - q_count; }
+};
+
+struct Span {
+  int64_t begin;
+  int count;
+  Fault fault;
+};
+
+RAPT_SHARED Span resolve_span(const Spans& spans, int request, int page_size, FaultKind bad_offsets,
+                              FaultKind bad_length) {
+  const int64_t begin = spans.indptr ? spans.indptr[request] : request * spans.stride;
+  const int64_t end = spans.indptr ? spans.indptr[request + 1] : begin + spans.pages;
+  const int64_t length = spans.lengths ? spans.lengths[request] : 0;
+  if (begin < 0 || end < begin || end > spans.list_size) {
+    return {0, 0, Fault::of(bad_offsets, request, begin < 0 ? begin : end)};
+  }
+  const int64_t room = lesser<int64_t>(end - begin, kMaxKeys + 2) * page_size;
+  int64_t count = spans.lengths ? length : room;
+  if (spans.lengths_of_last_page) {
+    if (room == 0) return {begin, 0, {}};
+    if (length < 1 || length > page_size) return {0, 0, Fault::of(FaultKind::kLastPageLength, request, length)};
+    count = room - page_size + length;
+  }
+  if (count < 0 || count > lesser<int64_t>(room, kMaxKeys)) return {0, 0, Fault::of(bad_length, request, count)};
+  return {begin, static_cast<int>(count), {}};
+}
+
+RAPT_SHARED Fault resolve_mask(const BatchView& batch, int index, Request& request) {
+  const int64_t offset = batch.mask_offsets ? batch.mask_offsets[index] : 0;
+  const int64_t columns = batch.mask_columns ? batch.mask_columns[index] : 0;
+  if (offset < 0 || offset > batch.mask_bytes) return Fault::of(FaultKind::kMaskRange, index, offset);
+  if (columns < 0 || columns > kMaxKeys) return Fault::of(FaultKind::kMaskRange, index, columns);
+  const int64_t entries_per_byte = batch.lookup.mask_is_packed ? 8 : 1;
+  request.mask_begin = offset * entries_per_byte + columns;
+  request.mask_row_length = static_cast<int>(columns) + request.key_count;
+  const int64_t end = offset * entries_per_byte + int64_t{request.q_count} * request.mask_row_length;
+  if (end <= batch.mask_bytes * entries_per_byte) return {};
+  return Fault::of(FaultKind::kMaskRange, index, batch.lookup.mask_is_packed ? (end + 7) / 8 : end);
+}
+
+// Reads one request's entries from the index tensors, and checks all that needs no Q, K or V.
+RAPT_SHARED Request resolve_request(const BatchView& batch, int index) {
+  const Span queries = resolve_span(batch.queries, index, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength);
+  const Span cached =
+      resolve_span(batch.cached, index, batch.lookup.page_size.value, FaultKind::kKeyOffsets, FaultKind::kKeyLength);
+  const Span fresh =
+      batch.has_fresh ? resolve_span(batch.fresh, index, 1, FaultKind::kFreshOffsets, FaultKind::kFreshLength) : Span{};
+  const int64_t first_key = batch.first_keys ? batch.first_keys[index] : 0;
+  const bool is_page_list = batch.cached.indptr && batch.lookup.page_ids;
+
+  Request request{};
+  request.page_begin = is_page_list ? cached.begin * batch.lookup.page_ids.stride : cached.begin;
+  request.q_begin = static_cast<int>(queries.begin);
+  request.q_count = queries.count;
+  request.first_key = static_cast<int>(first_key);
+  request.cached_count = cached.count;
+  request.key_count = cached.count + fresh.count;
+  request.fresh_begin = static_cast<int>(fresh.begin);
+
+  Fault& fault = request.fault;
+  fault = queries.fault ? queries.fault : (cached.fault ? cached.fault : fresh.fault);
+  if (!fault && request.key_count > kMaxKeys) fault = Fault::of(FaultKind::kKeyLength, index, request.key_count);
+  if (!fault && (first_key < 0 || first_key > request.key_count)) {
+    fault = Fault::of(FaultKind::kFirstKey, index, first_key);
+  }
+  if (!fault && batch.lookup.mask != nullptr) fault = resolve_mask(batch, index, request);
+  if (fault) request.first_key = request.cached_count = request.key_count = 0;
+  return request;
+}
+
+// Where a cached key lives. The page id is as the caller wrote it: see `page_fault`.
+struct KeyPlace {
+  int64_t page;
+  int slot;
+};
+
+RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {
+  if (!lookup.page_ids) return {page_begin + key, 0};
+  const int nth = lookup.page_size.quotient(key);
+  return {lookup.page_ids.at_offset(page_begin + int64_t{nth} * lookup.page_ids.stride),
+          key - nth * lookup.page_size.value};
+}
+
+RAPT_SHARED bool is_in_pool(int64_t page, int64_t pool_pages) {
+  return static_cast<uint64_t>(page) < static_cast<uint64_t>(pool_pages);
+}
+
+RAPT_SHARED Fault page_fault(const Lookup& lookup, int request, int64_t page) {
+  return Fault::of(lookup.page_ids ? FaultKind::kPageId : FaultKind::kKeyRow, request, page);
+}
+
+}  // namespace rapt::core

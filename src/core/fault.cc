@@ -1,0 +1,68 @@
+#include "core/fault.h"
+
+#include "core/limits.h"
+#include "core/require.h"
+
+namespace rapt::core {
+namespace {
+
+std::string explain(const Fault& fault) {
+  const int value = fault.value();
+  const std::string request = text("request ", fault.subject());
+  const std::string row = text("appended row ", fault.subject());
+  const auto offsets = [&](const char* argument, const char* bound) {
+    return text(argument, ": offsets must not be negative, decrease or exceed ", bound, ", but those of ", request,
+                " include ", value);
+  };
+  const auto length = [&](const char* argument, const char* room) {
+    return text(argument, ": a length must be from 0 to what the request's ", room, " hold, and at most ", kMaxKeys,
+                ", but ", request, " has ", value);
+  };
+  switch (fault.kind()) {
+    case FaultKind::kQueryOffsets:
+      return offsets("queries.indptr", "2^30");
+    case FaultKind::kQueryLength:
+      return length("queries.lengths", "rows");
+    case FaultKind::kKeyOffsets:
+      return offsets("keys.indptr", "the number of page indices");
+    case FaultKind::kKeyLength:
+      return length("keys.lengths", "pages or rows");
+    case FaultKind::kLastPageLength:
+      return text("keys.last_page_lengths: expected 1 to the page size, but ", request, " has ", value);
+    case FaultKind::kFreshOffsets:
+      return offsets("fresh.indptr", "2^30");
+    case FaultKind::kFreshLength:
+      return length("fresh.lengths", "rows");
+    case FaultKind::kFirstKey:
+      return text("first_keys: expected 0 to the number of keys, but ", request, " has ", value);
+    case FaultKind::kMaskRange:
+      return text("mask: the block of ", request, " reaches byte ", value, ", outside the mask's data");
+    case FaultKind::kQueryRows:
+      return text("q: too few rows; ", request, " needs ", value);
+    case FaultKind::kFreshRows:
+      return text("fresh_k: too few rows; ", request, " needs ", value);
+    case FaultKind::kPageId:
+      return text("keys: ", request, " has page id ", value, ", outside the pool of pages in k");
+    case FaultKind::kKeyRow:
+      return text("k: too few rows; ", request, " reads row ", value);
+    case FaultKind::kSlot:
+      return text("slots: expected -1 or a slot of the cache, but ", row, " has ", value);
+    case FaultKind::kAppendRequest:
+      return text("slots.requests: expected -1 or a request of the batch, but ", row, " has ", value);
+    case FaultKind::kAppendPosition:
+      return text("slots.positions: ", row, " has position ", value, ", outside its request's pages");
+    case FaultKind::kAppendPage:
+      return text("slots.indices: ", row, " goes to page id ", value, ", outside the pool of pages in k_cache");
+    case FaultKind::kNone:
+      break;
+  }
+  return {};
+}
+
+}  // namespace
+
+void Fault::raise(const char* context) const {
+  if (*this) fail(explain(*this), context);
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,78 @@
+// From a part of the plan to the items that one worker runs.
+#pragma once
+
+#include "core/planner.h"
+
+namespace rapt::core {
+
+// A unit, or one piece of its keys. Packed row r is token r / heads and head r % heads, counted from the first of each.
+struct Item {
+  Request request;
+  int request_index;
+  int kv_head;
+  int first_head;
+  int heads;
+  int first_token;  // of the request
+  int tokens;
+  KeyRange keys;  // may be empty
+  // With several pieces, each leaves a partial result. They merge in order, and then the rows are finished.
+  int pieces;
+  int piece;
+  int first_worker;  // the one with piece 0, which names the unit among those that are split
+
+  RAPT_SHARED int rows() const { return tokens * heads; }
+
+  RAPT_SHARED int partial_slot(int nth, int team) const { return 2 * (first_worker + nth * team) + (nth == 0 ? 1 : 0); }
+};
+
+// Calls visit(item) for each of a worker's items in order, and report(fault) for each faulty request on the way.
+// `requests` is read for all but the part's first request.
+template <class Visit, class Report>
+RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, const Lookup& lookup,
+                               const Request* requests, const Part& part, int worker, Visit visit, Report report) {
+  const int part_index = worker / tiling.team;
+  const int member = worker % tiling.team;
+  const Cut& end = part.end;
+  int loaded = -1;
+  Item item{};
+  Request& request = item.request;
+  for (Cut at = part.begin;;) {
+    const bool is_last = at.request == end.request && at.round == end.round && at.tile == end.tile;
+    if (at.request > end.request || (is_last && end.pieces == 0)) return;
+    if (loaded != at.request) {
+      request = loaded < 0 ? part.first_request : requests[at.request];
+      item.request_index = loaded = at.request;
+      request.fault = request_fault(problem, request, loaded);
+      if (request.fault) report(request.fault);
+    }
+
+    const int slice = at.round * tiling.team + member;
+    const int head_in_group = slice % tiling.slices_per_kv_head * tiling.slice_heads;
+    item.kv_head = slice / tiling.slices_per_kv_head;
+    item.first_head = item.kv_head * problem.dims.group + head_in_group;
+    item.heads = lesser(tiling.slice_heads, problem.dims.group - head_in_group);
+    item.first_token = at.tile * tiling.tile_tokens;
+    const int tokens_in_q = lesser(request.q_count, problem.q_rows - request.q_begin);
+    item.tokens = lesser(tiling.tile_tokens, tokens_in_q - item.first_token);
+
+    if (item.tokens > 0 && item.heads > 0) {
+      const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(lookup, request, at.tile);
+      const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.step_keys, unit.end); };
+      const Cut sharing = is_last ? end : at;
+      const int first_part = sharing.pieces > 0 ? sharing.first_part : part_index;
+      item.keys = {key_at(at.step), is_last ? key_at(end.step) : unit.end};
+      item.pieces = greater(sharing.pieces, 1);
+      item.piece = part_index - first_part;
+      item.first_worker = first_part * tiling.team + member;
+      visit(item);
+    }
+    if (is_last) return;
+    const bool ends_in_this_round = at.request == end.request && at.round == end.round;
+    if (item.tokens <= 0 && ends_in_this_round) return;
+    // Tiles beyond the rows of Q are skipped at once: a wild offset may claim millions of them.
+    at = request.q_count == 0 ? Cut{at.request + 1, 0, 0, 0, 0, 0}
+                              : start_of_next_unit(tiling, at, item.tokens > 0 ? tiling.tiles(request) : 0);
+  }
+}
+
+}  // namespace rapt::core

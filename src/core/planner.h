@@ -1,0 +1,125 @@
+// Cuts the sequence of units into parts that end together. Every cut is a pure function of the running sums of the
+// requests' costs, so the host, a planner kernel and a block that plans only for itself all arrive at the same cuts.
+#pragma once
+
+#include <cmath>
+
+#include "core/tiling.h"
+
+namespace rapt::core {
+
+// A place in the sequence. If it lies inside a unit, `pieces` consecutive parts from `first_part` on share that unit.
+struct Cut {
+  int request;
+  int round;
+  int tile;
+  int step;  // from the unit's first key
+  int first_part;
+  int pieces;  // 0 at the start of a unit
+};
+
+struct Part {
+  Cut begin;
+  Cut end;
+  Request first_request;  // saves the workers a dependent load
+};
+
+// Part j begins at cost j * share, or at a unit's edge if one is within `snap`.
+struct Division {
+  int64_t share;
+  int64_t snap;
+};
+
+RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t units) {
+  const Costs& costs = tiling.costs;
+  const bool short_of_scratch = tiling.splitting_parts < tiling.parts;
+  const bool may_split = tiling.splitting_parts > 1 && !(short_of_scratch && units >= tiling.splitting_parts);
+  const int parts = may_split ? tiling.splitting_parts : tiling.parts;
+
+  // The choice needs no precision, as long as everyone makes the same one.
+  const auto total = static_cast<float>(total_cost);
+  const float mean_unit = total / static_cast<float>(greater<int64_t>(units, 1));
+  // A unit in n pieces takes mean_unit / n + n * per_piece, which is least at this share.
+  const float merge_bound = sqrtf(mean_unit * static_cast<float>(costs.per_piece));
+  const float even = fmaxf(total / static_cast<float>(parts), fmaxf(merge_bound, static_cast<float>(costs.least_share)));
+
+  // In a batch of like requests, a share of whole units needs no merge, and one of 1/n unit a single item per part.
+  const float tolerated = even * static_cast<float>(100 + costs.slack_percent) * 0.01F;
+  const float whole_units = ceilf(even / mean_unit - 1e-4F);
+  const float pieces = floorf(mean_unit / even + 1e-4F);
+  int64_t share = static_cast<int64_t>(even);
+  if (units > 0 && fmaf(whole_units, mean_unit, -tolerated) <= static_cast<float>(costs.per_split)) {
+    share = ceil_div(total_cost, units) * greater<int64_t>(static_cast<int64_t>(whole_units), 1);
+  } else if (units > 0 && pieces >= 2 && mean_unit / pieces - static_cast<float>(costs.per_unit) <= tolerated) {
+    share = ceil_div(total_cost, units * static_cast<int64_t>(pieces));
+  }
+  if (share * parts < total_cost) share = ceil_div<int64_t>(total_cost, parts);
+  share = greater<int64_t>(share, 1);
+  return {share, may_split ? lesser<int64_t>(costs.per_split, share / 2) : total_cost};
+}
+
+// The last index in [0, count) at which a rising function is at most `x`.
+template <class Function>
+RAPT_SHARED int last_at_most(int count, int64_t x, Function function) {
+  int low = 0;
+  while (count > 1) {
+    const int half = count / 2;
+    if (function(low + half) <= x) low += half;
+    count -= half;
+  }
+  return low;
+}
+
+RAPT_SHARED Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, int tiles) {
+  if (cut.tile + 1 < tiles) return {cut.request, cut.round, cut.tile + 1, 0, 0, 0};
+  if (cut.round + 1 < tiling.rounds) return {cut.request, cut.round + 1, 0, 0, 0, 0};
+  return {cut.request + 1, 0, 0, 0, 0, 0};
+}
+
+// A batch's resolved requests, with the cost before each of them and, as one more entry, of all.
+struct CostedBatch {
+  const Request* requests;
+  const int64_t* cost_before;
+  int count;
+};
+
+// Where a part begins; for `part == tiling.parts`, the end of the batch.
+RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch, const Division& division,
+                         int part) {
+  const int64_t at = part * division.share;
+  if (at >= batch.cost_before[batch.count] || part == tiling.parts) return {batch.count, 0, 0, 0, 0, 0};
+  Cut cut{};
+  cut.request = last_at_most(batch.count, at, [&](int index) { return batch.cost_before[index]; });
+  const Request& request = batch.requests[cut.request];
+  const int64_t request_begin = batch.cost_before[cut.request];
+  if (request.q_count == 0 || at == request_begin) return cut;
+
+  const int tiles = tiling.tiles(request);
+  const auto cost_before_tile = [&](int tile) { return cost_of_tiles(tiling, lookup, request, tile); };
+  const int64_t round_cost = cost_before_tile(tiles);
+  cut.round = last_at_most(tiling.rounds, at, [&](int round) { return request_begin + round * round_cost; });
+  const int64_t round_begin = request_begin + cut.round * round_cost;
+  cut.tile = last_at_most(tiles, at - round_begin, cost_before_tile);
+  const int64_t unit_begin = round_begin + (tiles == 1 ? 0 : cost_before_tile(cut.tile));
+  const int64_t unit_end = round_begin + (tiles == 1 ? round_cost : cost_before_tile(cut.tile + 1));
+
+  if (at - unit_begin <= division.snap || unit_end - at <= division.snap) {
+    return at - unit_begin <= unit_end - at ? cut : start_of_next_unit(tiling, cut, tiles);
+  }
+  // Two cuts may round to one step. The empty piece between them still counts, so this needs no other cut.
+  const int steps = ceil_div(tiling.tile_keys(lookup, request, cut.tile).size(), tiling.step_keys);
+  const float fraction = static_cast<float>(at - unit_begin) / static_cast<float>(unit_end - unit_begin);
+  cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
+  const auto last_cut_at_most = [&](int64_t cost) {
+    return last_at_most(tiling.parts, cost, [&](int index) { return index * division.share; });
+  };
+  cut.first_part = last_cut_at_most(unit_begin + division.snap);
+  cut.pieces = last_cut_at_most(unit_end - division.snap - 1) - cut.first_part + 1;
+  return cut;
+}
+
+RAPT_SHARED Part make_part(const CostedBatch& batch, const Cut& begin, const Cut& end) {
+  return {begin, end, begin.request < batch.count ? batch.requests[begin.request] : Request{}};
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,111 @@
+// The tensors and score options of one run, checked and in the form that every back end reads.
+#pragma once
+
+#include "core/batch_view.h"
+#include "core/number.h"
+
+namespace rapt::core {
+
+struct Dims {
+  int q_heads;
+  int kv_heads;
+  int group;     // query heads per KV head
+  int head_dim;  // a tail included
+  int v_dim;
+  DType dtype;
+  DType kv_dtype;
+};
+
+// Rows of channels at [page][slot][head], with strides in bytes. Q, the output and ragged keys have a row per page.
+struct RowsView {
+  char* data;
+  int64_t page_stride;
+  int64_t slot_stride;
+  int64_t head_stride;
+
+  RAPT_SHARED char* row(int64_t page, int head) const { return data + page * page_stride + head * head_stride; }
+  RAPT_SHARED char* row(KeyPlace place, int head) const { return row(place.page, head) + place.slot * slot_stride; }
+
+  bool is_aligned_to(int64_t bytes) const {
+    return ((reinterpret_cast<std::intptr_t>(data) | page_stride | slot_stride | head_stride) & (bytes - 1)) == 0;
+  }
+};
+
+struct ScaleView {
+  const float* per_head;
+  float value;
+  int request_stride;
+  int head_stride;
+
+  RAPT_SHARED float at(int request, int kv_head) const {
+    if (per_head == nullptr) return value;
+    return value * per_head[int64_t{request} * request_stride + int64_t{kv_head} * head_stride];
+  }
+};
+
+struct SourceView {
+  RowsView k;
+  RowsView k_tail;
+  RowsView v;
+  int64_t pages;  // in the pool
+  ScaleView k_scale;
+  ScaleView v_scale;
+};
+
+// A number per query head, of any float type.
+struct HeadValues {
+  const void* data;
+  int stride;
+  DType dtype;
+
+  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
+  RAPT_SHARED float operator[](int head) const { return load_number(data, dtype, int64_t{head} * stride); }
+};
+
+struct ScoreView {
+  float scale;
+  float soft_cap;
+  int temperature_length;
+  bool alibi_by_row;
+  bool has_rope;
+  HeadValues alibi_slopes;
+  HeadValues sinks;
+  double rope_log2_theta;
+  double rope_scale;
+};
+
+struct OutputView {
+  RowsView rows;
+  float* lse;
+  int64_t lse_row_stride;
+  int64_t lse_head_stride;
+  float lse_factor;  // of the base-2 logarithm
+  DType dtype;
+
+  RAPT_SHARED float& lse_at(int64_t row, int head) const { return lse[row * lse_row_stride + head * lse_head_stride]; }
+};
+
+struct Problem {
+  Dims dims;
+  int main_dim;  // the channels of Q and K that are not in their tails
+  int q_rows;
+  RowsView q;
+  RowsView q_tail;
+  SourceView cached;
+  SourceView fresh;
+  ScoreView score;
+  OutputView out;
+};
+
+// What is wrong with a request, given the tensors that it runs on. Page ids are checked as they are read.
+RAPT_SHARED Fault request_fault(const Problem& problem, const Request& request, int index) {
+  if (request.fault) return request.fault;
+  const int q_end = request.q_begin + request.q_count;
+  if (request.q_count > 0 && q_end > problem.q_rows) return Fault::of(FaultKind::kQueryRows, index, q_end);
+  const int fresh_count = request.key_count - request.cached_count;
+  const int fresh_end = request.fresh_begin + fresh_count;
+  if (fresh_count > 0 && fresh_end > problem.fresh.pages) return Fault::of(FaultKind::kFreshRows, index, fresh_end);
+  return {};
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,87 @@
+// From a dot product to a logit, and from a row's final state to its result.
+#pragma once
+
+#include "core/problem.h"
+#include "core/softmax.h"
+
+namespace rapt::core {
+
+// Without a cap, ALiBi by row differs from ALiBi by position by a constant per row. Logits use the position, which
+// keeps those that matter small and so exact, and the constant joins at the end.
+RAPT_SHARED bool alibi_counts_from_row(const ScoreView& score) { return score.alibi_by_row && score.soft_cap > 0; }
+
+RAPT_SHARED float temperature(const ScoreView& score, int position) {
+  if (score.temperature_length <= 0 || position <= score.temperature_length) return 1;
+  return log2f(static_cast<float>(position)) / log2f(static_cast<float>(score.temperature_length));
+}
+
+// The score rule of one query row against one source of keys.
+struct RowScore {
+  float dot_scale;
+  float slope;
+  int alibi_origin;
+  float to_base2;  // with the temperature
+
+  static RAPT_SHARED RowScore of(const ScoreView& score, const Request& request, int token, int head, float k_scale) {
+    const int position = request.position(token);
+    return {score.scale * k_scale, score.alibi_slopes ? score.alibi_slopes[head] : 0,
+            alibi_counts_from_row(score) ? token : position, kLog2E * temperature(score, position)};
+  }
+
+  // Where this holds, logit = dot * linear_factor().
+  static RAPT_SHARED bool is_linear(const ScoreView& score) { return score.soft_cap <= 0 && !score.alibi_slopes; }
+  RAPT_SHARED float linear_factor() const { return dot_scale * to_base2; }
+
+  // The two halves of `logit`, for callers with a vector tanh to put between them.
+  template <class Float>
+  RAPT_SHARED Float biased(Float dot, Float key_minus_origin) const {
+    return dot * dot_scale + key_minus_origin * slope;
+  }
+  template <class Float, class Tanh>
+  RAPT_SHARED Float capped_base2(Float x, float soft_cap, Tanh tanh) const {
+    return soft_cap > 0 ? tanh(x * (1 / soft_cap)) * (soft_cap * to_base2) : x * to_base2;
+  }
+
+  RAPT_SHARED float logit(float dot, int key, float soft_cap) const {
+    return capped_base2(biased(dot, static_cast<float>(key - alibi_origin)), soft_cap,
+                        [](float x) { return tanhf(x); });
+  }
+};
+
+// RoPE's angle per position for channels `pair` and `pair + dim / 2`, in whole turns.
+RAPT_SHARED double rope_frequency(const ScoreView& score, int pair, int dim) {
+  constexpr double kTurn = 6.283185307179586;
+  return exp2(score.rope_log2_theta * -2 * pair / dim) / (score.rope_scale * kTurn);
+}
+
+// The angle as -0.5 to 0.5 turns. Whole turns go in double precision: in float, position 10^5 is off by 0.006 radians.
+RAPT_SHARED float rope_turns(double frequency, int position) {
+  const double turns = frequency * position;
+  return static_cast<float>(turns - rint(turns));
+}
+
+struct RowResult {
+  float factor;  // for the accumulator
+  float lse;     // as the caller wants it
+};
+
+// Ends a row whose state covers all its keys. The sink joins here, so once however the keys were split.
+RAPT_SHARED RowResult finish_row(const Problem& problem, const Request& request, int token, int head,
+                                 SoftmaxState state) {
+  const ScoreView& score = problem.score;
+  float shift = 0;
+  if (score.alibi_by_row && !alibi_counts_from_row(score) && score.alibi_slopes) {
+    const int position = request.position(token);
+    shift = score.alibi_slopes[head] * static_cast<float>(position - token) * kLog2E * temperature(score, position);
+  }
+  float factor = 1;
+  if (score.sinks) {
+    const SoftmaxState sink{score.sinks[head] * kLog2E - shift, 1};
+    factor = state.raise_to(sink.reference);
+    state.absorb(sink);
+  }
+  if (request.fault) state.sum = kNaN;
+  return {factor * state.normaliser(), (state.log2_sum() + shift) * problem.out.lse_factor};
+}
+
+}  // namespace rapt::core

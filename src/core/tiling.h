@@ -1,0 +1,91 @@
+// How a kernel sees a request: as units of query rows, each with a cost.
+#pragma once
+
+#include "core/problem.h"
+#include "core/visibility.h"
+
+namespace rapt::core {
+
+// In clocks of the processor that runs the kernel. Only their ratios matter.
+struct Costs {
+  int per_unit;  // loading the queries and storing the result
+  // A key costs the larger of its load and its arithmetic, which is paid per started block of rows.
+  int per_key_load;
+  int per_key_and_row_block;
+  int rows_per_block;
+  int per_split;      // what splitting a unit at all adds to the time
+  int per_piece;      // and what each piece adds to the merge
+  int least_share;    // no part gets less
+  int slack_percent;  // how much longer a share may grow, at no loss, so that cuts fall between units
+};
+
+// A unit is a slice of heads by a tile of tokens, at most one kernel tile of packed rows, with all the keys they see.
+// A part is one stretch of the sequence of units. It is run by a team of workers, each on its own slice: neighbouring
+// heads share DRAM pages, so reading them side by side is 2 to 4% faster.
+struct Tiling {
+  int slice_heads;  // query heads of one KV head
+  int slices_per_kv_head;
+  int tile_tokens;
+  int step_keys;  // keys are split at multiples of this from a unit's first key
+  int team;
+  int rounds;  // slices per member of a team
+  int parts;
+  int splitting_parts;  // how many parts have scratch for partial results
+  Costs costs;
+
+  static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs) {
+    const int slices_per_kv_head = ceil_div(dims.group, tile_rows);
+    const int slice_heads = ceil_div(dims.group, slices_per_kv_head);
+    const int slices = dims.kv_heads * slices_per_kv_head;
+    int team = max_team;
+    while (slices % team != 0 || workers % team != 0) --team;
+    const int parts = workers / team;
+    return {slice_heads, slices_per_kv_head, tile_rows / slice_heads, step_keys, team, slices / team, parts, parts,
+            costs};
+  }
+
+  RAPT_SHARED int workers() const { return parts * team; }
+  RAPT_SHARED int tile_rows() const { return tile_tokens * slice_heads; }
+  // A worker leaves at most two partial results: of its first unit and of its last.
+  int partial_slots() const { return splitting_parts > 1 ? 2 * splitting_parts * team : 0; }
+
+  RAPT_SHARED int tiles(const Request& request) const {
+    return request.q_count <= tile_tokens ? lesser(request.q_count, 1) : ceil_div(request.q_count, tile_tokens);
+  }
+
+  RAPT_SHARED KeyRange tile_keys(const Lookup& lookup, const Request& request, int tile) const {
+    const int first_token = tile * tile_tokens;
+    return keys_of_any(lookup, request, first_token, lesser(tile_tokens, request.q_count - first_token));
+  }
+};
+
+// The sum of clamp(first + t * step, low, high) for t from 0 to count - 1.
+RAPT_SHARED int64_t clamped_series(int first, int step, int count, int low, int high) {
+  if (count <= 1) return count * clamped(first, low, high);
+  const int64_t below = first >= low ? 0 : lesser(ceil_div(low - first, step), count);
+  const int64_t not_above = first >= high ? 0 : lesser(ceil_div(high - first, step), count);
+  const int64_t between = not_above - below;
+  return below * low + between * first + (below + not_above - 1) * between / 2 * step + (count - not_above) * high;
+}
+
+// The cost of a request's first `tiles` tiles in one round. It has a closed form, so planning is not O(tiles).
+RAPT_SHARED int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, const Request& request, int tiles) {
+  const Costs& costs = tiling.costs;
+  const int tokens = lesser(request.q_count, tiling.tile_tokens);
+  const int row_blocks = ceil_div(tokens * tiling.slice_heads, costs.rows_per_block);
+  const int per_key = greater(costs.per_key_load, costs.per_key_and_row_block * row_blocks);
+  const auto sum_from = [&](int first) {
+    return clamped_series(first, tiling.tile_tokens, tiles, request.first_key, request.key_count);
+  };
+  const int position = request.position(0);
+  const int64_t keys = sum_from(position + tokens + lookup.right) - sum_from(position - lookup.left);
+  return int64_t{tiles} * costs.per_unit + keys * per_key;
+}
+
+// Requests without queries cost a little too, so that a long run of them is spread over the parts.
+RAPT_SHARED int64_t cost_of_request(const Tiling& tiling, const Lookup& lookup, const Request& request) {
+  if (request.q_count == 0) return 1 + tiling.costs.per_unit / 8;
+  return tiling.rounds * cost_of_tiles(tiling, lookup, request, tiling.tiles(request));
+}
+
+}  // namespace rapt::core

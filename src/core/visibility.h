@@ -1,0 +1,42 @@
+// Which keys a query sees.
+#pragma once
+
+#include "core/batch_view.h"
+
+namespace rapt::core {
+
+struct KeyRange {
+  int begin;
+  int end;
+
+  RAPT_SHARED bool contains(int key) const { return begin <= key && key < end; }
+  RAPT_SHARED bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  RAPT_SHARED int size() const { return end - begin; }
+};
+
+// The keys within a query's bounds. Both ends grow with the token.
+RAPT_SHARED KeyRange keys_in_window(const Lookup& lookup, const Request& request, int token) {
+  const int position = request.position(token);
+  return {clamped(position - lookup.left, request.first_key, request.key_count),
+          clamped(position + lookup.right + 1, request.first_key, request.key_count)};
+}
+
+// The keys within the bounds of some of these queries, and of all of them.
+RAPT_SHARED KeyRange keys_of_any(const Lookup& lookup, const Request& request, int first_token, int tokens) {
+  return {keys_in_window(lookup, request, first_token).begin,
+          keys_in_window(lookup, request, first_token + tokens - 1).end};
+}
+
+RAPT_SHARED KeyRange keys_of_all(const Lookup& lookup, const Request& request, int first_token, int tokens) {
+  return {keys_in_window(lookup, request, first_token + tokens - 1).begin,
+          keys_in_window(lookup, request, first_token).end};
+}
+
+// Whether the custom mask, which must exist, lets a query see a key of its request.
+RAPT_SHARED bool mask_allows(const Lookup& lookup, const Request& request, int token, int key) {
+  if (lookup.mask_is_fresh_only && key < request.cached_count) return true;
+  const int64_t entry = request.mask_begin + int64_t{token} * request.mask_row_length + key;
+  return (lookup.mask_is_packed ? lookup.mask[entry >> 3] >> (entry & 7) & 1 : lookup.mask[entry]) != 0;
+}
+
+}  // namespace rapt::core

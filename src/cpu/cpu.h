@@ -1,0 +1,30 @@
+// The CPU back end. Everything that it is handed has passed validation; it checks page ids and slots itself, and throws
+// before it writes anything.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/append_problem.h"
+#include "core/merge_problem.h"
+#include "core/planner.h"
+
+namespace rapt::cpu {
+
+struct Schedule {
+  core::Tiling tiling;
+  core::Lookup lookup;
+  std::vector<core::Request> requests;
+  std::vector<core::Part> parts;
+};
+
+Schedule plan(const core::Dims& dims, const core::BatchView& batch);
+void attend(const Schedule& schedule, const core::Problem& problem);
+void append(const core::AppendProblem& problem);
+void merge(const core::MergeProblem& problem);
+
+// The vector instructions and thread count in use, as in "AVX2, 8 threads".
+std::string description();
+
+}  // namespace rapt::cpu
