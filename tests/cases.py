@@ -1,0 +1,405 @@
+"""Draws whole attention problems, stores them as awkwardly as the API allows, and knows their right results.
+
+Pages are shuffled, memory that must not be read or written holds NaN, and unused page ids are wild. The numbers depend
+on the seed, sizes and types alone, so cases that differ only in how they are stored have the same result.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import rapt
+import torch
+from reference import assert_lse_close, assert_rows_close, attend, bits_of
+from torch import Tensor
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+WILD_ID = 2**31 - 1
+ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
+PAGED_FORMS = ("page list", "last page", "full pages", "table")
+KEY_FORMS = (*PAGED_FORMS, "ragged", "gaps", "uniform")
+SCALE_FORMS = ("float", "element", "head", "request")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Case:
+    q_lengths: Sequence[int] = (1, 3, 1, 2)
+    key_lengths: Sequence[int] = (37, 130, 1, 64)
+    fresh_lengths: Sequence[int] | None = None
+    kv_heads: int = 2
+    group: int = 4
+    dim: int = 128  # a tail included
+    v_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    kv_dtype: torch.dtype | None = None
+    out_dtype: torch.dtype | None = None
+    q_magnitude: float = 1.0
+    seed: int = 0
+
+    q_form: str = "indptr"  # one of ROW_FORMS
+    key_form: str = "page list"  # one of KEY_FORMS
+    fresh_form: str = "indptr"
+    page_size: int = 16
+    layout: str = "NHD"
+    slot_axis: bool = True  # pages of one key may do without
+    v_place: str = "apart"  # or "combined" with K in one tensor, or "in k"
+    tail_dim: int = 0
+    views: str = "contiguous"  # or "strided", or "unaligned"
+    index_dtype: torch.dtype = torch.int32
+    index_place: str = "device"  # or "strided", or "host"
+    padding_rows: int = 2
+
+    causal: bool = False
+    window_left: int = -1
+    window_right: int = -1
+    first_keys: Sequence[int] | None = None
+    mask: str | None = None  # "bool", "bytes" or "bits"
+    mask_columns: Sequence[int] | None = None
+    mask_fresh_only: bool = False
+
+    scale: float | None = None
+    soft_cap: float | None = None
+    sinks: torch.dtype | None = None
+    alibi_slopes: torch.dtype | None = None
+    alibi_by_row: bool = False
+    temperature_length: int | None = None
+    rope: rapt.Rope | None = None
+    kv_scales: str | None = None  # one of SCALE_FORMS
+
+    def but(self, **changes) -> "Case":
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return f"Case({', '.join(f'{f.name}={value!r}' for f, value in values.items() if value != f.default)})"
+
+
+class Result(NamedTuple):
+    out: Tensor
+    lse: Tensor
+
+
+def poisoned(shape: Sequence[int], dtype: torch.dtype, device: str | torch.device) -> Tensor:
+    """All bits set: NaN in every float type, and not the NaN that arithmetic makes."""
+    tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
+    bits_of(tensor).fill_(-1)
+    return tensor
+
+
+def is_poisoned(tensor: Tensor) -> bool:
+    return bool((bits_of(tensor) == -1).all())
+
+
+def as_view(tensor: Tensor, kind: str, slack: int = 1) -> Tensor:
+    """The same numbers inside a larger tensor whose first two axes are swapped. "strided" keeps their alignment."""
+    if kind == "contiguous":
+        return tensor.contiguous()
+    first, second, *inner, dim = tensor.shape
+    margin = {"strided": 16, "unaligned": 1}[kind]
+    shape = [size + slack for size in (second, first, *inner)] + [margin + dim]
+    room = poisoned(shape, tensor.dtype, tensor.device).transpose(0, 1)
+    view = room[(*map(slice, tensor.shape[:-1]), slice(margin, None))]
+    bits_of(view).copy_(bits_of(tensor))
+    return view
+
+
+def offsets_of(lengths: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+def _ranges(starts: Sequence[int], lengths: Sequence[int]) -> Tensor:
+    shifts = torch.tensor(starts[: len(lengths)]).long() - torch.tensor(offsets_of(lengths)[:-1]).long()
+    return torch.arange(sum(lengths)) + shifts.repeat_interleave(torch.tensor(lengths).long())
+
+
+class _Placement(NamedTuple):
+    """Where the rows of all requests, taken back to back, are stored."""
+
+    description: object  # for Rapt
+    places: Tensor  # with pages, page * page size + slot
+    size: int
+
+    def store(self, values: Tensor) -> Tensor:
+        stored = poisoned((self.size, *values.shape[1:]), values.dtype, values.device)
+        bits_of(stored)[self.places.to(values.device)] = bits_of(values)
+        return stored
+
+
+class _Source(NamedTuple):
+    """The cached or the fresh keys of all requests, back to back."""
+
+    k: Tensor
+    v: Tensor
+    k_factors: Tensor  # [requests, KV heads]
+    v_factors: Tensor
+    offsets: list[int]
+
+    def dequantised(self, request: int) -> tuple[Tensor, Tensor]:
+        keys = slice(self.offsets[request], self.offsets[request + 1])
+        return (
+            self.k[keys].double() * self.k_factors[request, :, None],
+            self.v[keys].double() * self.v_factors[request, :, None],
+        )
+
+
+class Problem:
+    """A case on a device. The public attributes are the arguments for Rapt, and a test may spoil them."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self.case, self.device = case, device
+        self.heads, self.v_dim = case.kv_heads * case.group, case.v_dim or case.dim
+        self.visibility = {name: getattr(case, name) for name in ("causal", "window_left", "window_right")}
+        self.batch_options, self.run_options = {}, {"kv_layout": case.layout}
+        self._random = torch.Generator(device).manual_seed(case.seed)
+        self._host_random = torch.Generator().manual_seed(case.seed)
+        self._q_offsets = offsets_of(case.q_lengths)
+
+        self._draw_queries()
+        self._sources = [self._draw_cache()]
+        if case.fresh_lengths is not None:
+            self._sources.append(self._draw_fresh())
+        self._score = self._draw_score()
+        self.run_options |= self._score
+        self._masks = self._draw_masks() if case.mask else None
+
+    def index(self, values: Sequence[int] | Tensor) -> Tensor:
+        device = "cpu" if self.case.index_place == "host" else self.device
+        tensor = torch.as_tensor(values, dtype=self.case.index_dtype).to(device)
+        if self.case.index_place == "strided":
+            return torch.stack([torch.full_like(tensor, WILD_ID), tensor], dim=-1)[..., 1]
+        return tensor
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random, device=self.device)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._random, device=self.device)
+
+    def _place_rows(self, form: str, lengths: Sequence[int]) -> _Placement:
+        starts = offsets_of(lengths)
+        if form == "gaps":
+            starts = [start + 2 * request + 1 for request, start in enumerate(starts)]
+            description = rapt.Ragged(self.index(starts), self.index(lengths))
+        elif form == "uniform":
+            (length,) = set(lengths)
+            description = rapt.Uniform(len(lengths), length)
+        else:
+            description = {"indptr": self.index(starts), "ragged": rapt.Ragged(self.index(starts))}[form]
+        return _Placement(description, _ranges(starts, lengths), starts[-1] + self.case.padding_rows)
+
+    def _place_pages(self) -> _Placement:
+        form, lengths, size = self.case.key_form, self.case.key_lengths, self.case.page_size
+        counts = [-(-length // size) for length in lengths]
+        if form == "page list":
+            counts = [count + request % 2 for request, count in enumerate(counts)]  # pages reserved for later
+        starts = offsets_of(counts)
+        pool = starts[-1] + 2
+        ids = torch.randperm(pool, generator=torch.Generator().manual_seed(self.case.seed))[: starts[-1]]
+        keys = _ranges([start * size for start in starts], lengths)
+        places = ids[keys // size] * size + keys % size
+
+        if form == "table":
+            table = torch.full((len(counts), max(counts, default=0) + 2), WILD_ID)
+            table[:, ::2] = -WILD_ID
+            table[torch.arange(table.shape[1]) < torch.tensor(counts)[:, None]] = ids
+            return _Placement(rapt.BlockTable(self.index(table), self.index(lengths), size), places, pool * size)
+        pages = rapt.PageList(self.index(starts), self.index([*ids.tolist(), WILD_ID]), page_size=size)
+        if form == "page list":
+            pages.lengths = self.index(lengths)
+        elif form == "last page":
+            pages.last_page_lengths = self.index([(length - 1) % size + 1 for length in lengths])
+        else:
+            assert all(length % size == 0 for length in lengths)
+        return _Placement(pages, places, pool * size)
+
+    def _split_tail(self, name: str, tensor: Tensor, slack: int) -> Tensor:
+        """Returns the main channels. Any others become the option `name`."""
+        main_dim = self.case.dim - self.case.tail_dim
+        if self.case.tail_dim:
+            self.run_options[name] = as_view(tensor[..., main_dim:], self.case.views, slack + 1)
+        return as_view(tensor[..., :main_dim], self.case.views, slack)
+
+    def _draw_queries(self) -> None:
+        case = self.case
+        self._q = (self._normal(sum(case.q_lengths), self.heads, case.dim) * case.q_magnitude).to(case.dtype)
+        placement = self._place_rows(case.q_form, case.q_lengths)
+        self.queries, self._q_places = placement.description, placement.places.to(self.device)
+        self.q = self._split_tail("q_tail", placement.store(self._q), slack=1)
+
+    def _draw_factors(self, name: str) -> Tensor:
+        form, shape = self.case.kv_scales, (len(self.case.q_lengths), self.case.kv_heads)
+        if form is None:
+            return torch.ones(shape, device=self.device)
+        factors = self._uniform(*{"head": shape[1:], "request": shape[::-1]}.get(form, (1,))) + 0.3
+        factors = factors.t()  # so that neither stride of a matrix is the contiguous one
+        self.run_options[name] = factors.item() if form == "float" else factors
+        return factors.expand(shape)
+
+    def _draw_source(self, prefix: str, lengths: Sequence[int], dtype: torch.dtype) -> _Source:
+        k = self._normal(sum(lengths), self.case.kv_heads, self.case.dim).to(dtype)
+        if self.case.v_place == "in k":
+            v = k[..., : self.v_dim]
+        else:
+            v = self._normal(*k.shape[:2], self.v_dim).to(dtype)
+        factors = [self._draw_factors(f"{prefix}{side}_scale") for side in "kv"]
+        return _Source(k, v, *factors, offsets_of(lengths))
+
+    def _draw_cache(self) -> _Source:
+        case = self.case
+        source = self._draw_source("", case.key_lengths, case.kv_dtype or case.dtype)
+        is_paged = case.key_form in PAGED_FORMS
+        placement = self._place_pages() if is_paged else self._place_rows(case.key_form, case.key_lengths)
+        self.keys = placement.description
+        k, v = placement.store(source.k), placement.store(source.v)
+        if case.first_keys is not None:
+            self.batch_options["first_keys"] = self.index(case.first_keys)
+            hidden = _ranges(source.offsets, list(map(min, case.first_keys, case.key_lengths)))
+            padding = placement.places[hidden].to(self.device)
+            bits_of(k)[padding] = bits_of(v)[padding] = -1
+
+        has_slots = is_paged and case.slot_axis
+        if has_slots:
+            k, v = (side.unflatten(0, (-1, case.page_size)) for side in (k, v))
+        if case.layout == "HND" and (has_slots or not is_paged):
+            k, v = (side.transpose(-3, -2) for side in (k, v))
+        if case.v_place == "combined":
+            self.k, self.v = as_view(torch.stack([bits_of(k), bits_of(v)], dim=1).view(k.dtype), case.views), None
+        else:
+            self.k = self._split_tail("k_tail", k, slack=1)
+            self.v = self.k[..., : self.v_dim] if case.v_place == "in k" else as_view(v, case.views, slack=3)
+        return source
+
+    def _draw_fresh(self) -> _Source:
+        case = self.case
+        source = self._draw_source("fresh_", case.fresh_lengths, case.dtype)
+        placement = self._place_rows(case.fresh_form, case.fresh_lengths)
+        self.batch_options["fresh"] = placement.description
+        k = self._split_tail("fresh_k_tail", placement.store(source.k), slack=2)
+        v = k[..., : self.v_dim] if case.v_place == "in k" else as_view(placement.store(source.v), case.views)
+        self.run_options |= {"fresh_k": k, "fresh_v": v}
+        return source
+
+    def _draw_score(self) -> dict:
+        case = self.case
+        names = ("scale", "soft_cap", "alibi_by_row", "temperature_length", "rope")
+        score = {name: getattr(case, name) for name in names}
+        sinks, slopes = self._normal(2 * self.heads) + 2, self._uniform(2 * self.heads) / 16
+        if case.sinks:
+            score["sinks"] = sinks.to(case.sinks)[::2]
+        if case.alibi_slopes:
+            score["alibi_slopes"] = slopes.to(case.alibi_slopes)[::2]
+        return score
+
+    def _draw_masks(self) -> list[Tensor]:
+        case = self.case
+        masks, blocks = [], []
+        for request, (q_count, cached) in enumerate(zip(case.q_lengths, case.key_lengths, strict=True)):
+            unused = case.mask_columns[request] if case.mask_columns else 0
+            fresh = case.fresh_lengths[request] if case.fresh_lengths else 0
+            block = torch.rand(q_count, unused + cached + fresh, generator=self._host_random) < 0.6
+            block[1::4] = False  # rows that see nothing, beside rows that do
+            block[2::4, : unused + cached // 2] = False  # and rows whose first steps are all hidden
+            entries = block.flatten().to(torch.uint8)
+            if case.mask == "bits":
+                octets = torch.nn.functional.pad(entries, (0, -len(entries) % 8), value=1).view(-1, 8)
+                entries = (octets << torch.arange(8)).sum(dim=1).to(torch.uint8)
+            blocks.append({"bool": entries.bool(), "bytes": entries * 6, "bits": entries}[case.mask])
+            mask = block[:, unused:].clone()
+            mask[:, :cached] |= case.mask_fresh_only
+            masks.append(mask)
+        self.batch_options["mask"] = rapt.Mask(
+            torch.cat(blocks).to(self.device),
+            self.index(offsets_of(map(len, blocks))[:-1]) if len(blocks) > 1 else None,
+            packed=case.mask == "bits",
+            column_offsets=self.index(case.mask_columns) if case.mask_columns else None,
+            fresh_only=case.mask_fresh_only,
+        )
+        return masks
+
+    def new_result(self) -> Result:
+        rows, case = len(self.q), self.case
+        out = poisoned((rows, self.heads, self.v_dim), case.out_dtype or case.dtype, self.device)
+        lse = poisoned((rows, self.heads, 1), torch.float32, self.device)
+        return Result(as_view(out, case.views), as_view(lse, case.views)[..., 0])
+
+    def new_scratch(self) -> Tensor | None:
+        return poisoned((64 << 20,), torch.uint8, self.device) if self.device == "cuda" else None
+
+    def attention(self, result: Result | None = None, **changes) -> Result:
+        result = result or self.new_result()
+        arguments = {"q": self.q, "k": self.k, "v": self.v, "queries": self.queries, "keys": self.keys}
+        arguments |= self.visibility | self.batch_options | self.run_options | result._asdict()
+        rapt.attention(**arguments | {"scratch": self.new_scratch()} | changes)
+        return result
+
+    def plan(self, **changes) -> rapt.Plan:
+        case = self.case
+        arguments = {"queries": self.queries, "keys": self.keys, "device": self.device, "scratch": self.new_scratch()}
+        arguments |= {"num_q_heads": self.heads, "num_kv_heads": case.kv_heads, "head_dim": case.dim}
+        arguments |= {"v_head_dim": case.v_dim, "dtype": case.dtype, "kv_dtype": case.kv_dtype}
+        return rapt.Plan(**arguments | self.visibility | self.batch_options | changes)
+
+    def update(self, plan: rapt.Plan) -> None:
+        plan.update(self.queries, self.keys, **self.batch_options)
+
+    def run(self, plan: rapt.Plan, result: Result | None = None, **changes) -> Result:
+        result = result or self.new_result()
+        plan.run(**{"q": self.q, "k": self.k, "v": self.v} | self.run_options | result._asdict() | changes)
+        return result
+
+    def rows_of(self, request: int) -> Tensor:
+        """The request's rows in Q and in a result."""
+        return self._q_places[self._q_offsets[request] : self._q_offsets[request + 1]]
+
+    def reference(self, request: int, **changes) -> Result:
+        k, v = map(torch.cat, zip(*(source.dequantised(request) for source in self._sources), strict=True))
+        options = self.visibility | self._score
+        options["first_key"] = self.case.first_keys[request] if self.case.first_keys else 0
+        options["mask"] = self._masks[request] if self._masks else None
+        q = self._q[self._q_offsets[request] : self._q_offsets[request + 1]]
+        return Result(*attend(q, k, v, **options | changes))
+
+    @functools.cached_property
+    def expected(self) -> Result:
+        """In float64, with zeros in the rows of no request."""
+        out = torch.zeros(len(self.q), self.heads, self.v_dim, dtype=torch.float64, device=self.device)
+        lse = torch.zeros_like(out[..., 0])
+        for request, q_count in enumerate(self.case.q_lengths):
+            if q_count:
+                rows = self.rows_of(request)
+                out[rows], lse[rows] = self.reference(request)
+        return Result(out, lse)
+
+    def verify(self, result: Result, faulty: Sequence[int] = ()) -> None:
+        """The rows of `faulty` requests are NaN, those of the others are right, and all the rest are untouched."""
+        is_unused = torch.ones(len(result.out), dtype=torch.bool, device=self.device)
+        is_unused[self._q_places] = False
+        assert all(is_poisoned(part[is_unused]) for part in result), f"wrote rows of no request in {self.case}"
+
+        out, lse = (part[self._q_places].double() for part in result)
+        want_out, want_lse = (part[self._q_places] for part in self.expected)
+        for request in faulty:
+            rows = slice(self._q_offsets[request], self._q_offsets[request + 1])
+            assert out[rows].isnan().all() and lse[rows].isnan().all(), f"request {request} is not NaN in {self.case}"
+            assert not is_poisoned(result.out[self.rows_of(request)]), f"request {request} is unwritten in {self.case}"
+            out[rows], lse[rows] = want_out[rows], want_lse[rows]
+
+        coarser = max(self.case.dtype, result.out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        assert_rows_close(out, want_out, coarser, self._locate)
+        assert_lse_close(lse, want_lse, self.case.dtype, self._locate)
+
+    def _locate(self, row: int) -> str:
+        request = next(index for index, end in enumerate(self._q_offsets[1:]) if row < end)
+        return (
+            f"That is query {row - self._q_offsets[request]} of {self.case.q_lengths[request]} in request {request}, "
+            f"which has {self.case.key_lengths[request]} cached keys, on {self.device} in {self.case}"
+        )
+
+
+def verify_case(case: Case, device: str) -> None:
+    """Runs a case in one call and through a plan, which on the GPU are planned in different ways."""
+    problem = Problem(case, device)
+    problem.verify(problem.attention())
+    problem.verify(problem.run(problem.plan()))
