@@ -1,0 +1,13 @@
+"""A mistake on the command line gets one line on stderr, and exit status 2."""
+
+from argparse import ArgumentParser
+from typing import NoReturn
+
+
+class UsageError(Exception):
+    pass
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
