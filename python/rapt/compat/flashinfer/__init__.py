@@ -1,0 +1,61 @@
+"""FlashInfer's attention calls, served by Rapt on CUDA and CPU tensors."""
+
+from rapt.compat.flashinfer import attention, cascade, decode, jit, page, prefill, profiler, quantization, testing
+from rapt.compat.flashinfer._refusals import missing_names
+from rapt.compat.flashinfer.attention import BatchAttention, BatchAttentionWithAttentionSinkWrapper
+from rapt.compat.flashinfer.cascade import (
+    MultiLevelCascadeAttentionWrapper,
+    merge_state,
+    merge_state_in_place,
+    merge_states,
+)
+from rapt.compat.flashinfer.decode import (
+    BatchDecodeWithPagedKVCacheWrapper,
+    CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    single_decode_with_kv_cache,
+)
+from rapt.compat.flashinfer.page import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    get_batch_indices_positions,
+    get_seq_lens,
+)
+from rapt.compat.flashinfer.prefill import (
+    BatchPrefillWithPagedKVCacheWrapper,
+    BatchPrefillWithRaggedKVCacheWrapper,
+    single_prefill_with_kv_cache,
+    single_prefill_with_kv_cache_return_lse,
+)
+from rapt.compat.flashinfer.quantization import packbits, segment_packbits
+
+__all__ = [
+    "BatchAttention",
+    "BatchAttentionWithAttentionSinkWrapper",
+    "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchPrefillWithPagedKVCacheWrapper",
+    "BatchPrefillWithRaggedKVCacheWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MultiLevelCascadeAttentionWrapper",
+    "append_paged_kv_cache",
+    "append_paged_mla_kv_cache",
+    "attention",
+    "cascade",
+    "decode",
+    "get_batch_indices_positions",
+    "get_seq_lens",
+    "jit",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+    "packbits",
+    "page",
+    "prefill",
+    "profiler",
+    "quantization",
+    "segment_packbits",
+    "single_decode_with_kv_cache",
+    "single_prefill_with_kv_cache",
+    "single_prefill_with_kv_cache_return_lse",
+    "testing",
+]
+__getattr__ = missing_names(__name__)

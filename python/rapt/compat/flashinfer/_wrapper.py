@@ -1,0 +1,207 @@
+"""The life cycle of all wrappers: plan once, run for every layer.
+
+Both steps are on a server's critical path, so they make no torch calls and pass on only the options that are set.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rapt import Mask, PageList, Plan, Ragged, Uniform
+from rapt._attention import RunOptions
+from rapt.compat.flashinfer._arguments import DataType, as_dtype, checked_layout
+from rapt.compat.flashinfer._graph_buffers import GraphBuffers
+from rapt.compat.flashinfer._refusals import refuse_fp8_queries
+from rapt.compat.flashinfer._score import BASE_2, Score, fold_q_scale
+
+Sizes = tuple[int, int, int, int | None]  # query heads, KV heads, Q and K dim, V dim
+Types = tuple[DataType, DataType | None, DataType | None]  # of Q, the cache and the output
+Visibility = tuple[bool, int]  # causal, window_left
+_Shape = tuple[Sizes, torch.dtype, torch.dtype, int]  # with the types of Q and the cache, and the page size
+
+_NOT_PLANNED = "this wrapper has no plan: call plan first"
+
+
+def rows_on_host(qo_indptr: Tensor) -> int | None:
+    """The total number of query rows, unless reading it would wait for the GPU."""
+    return qo_indptr.numpy().item(-1) if qo_indptr.is_cpu else None
+
+
+class Wrapper:
+    def __init__(
+        self, device: torch.device, workspace: Tensor | None, kv_layout: str, buffers: GraphBuffers | None
+    ) -> None:
+        self._device = device
+        self._workspace = workspace
+        self._kv_layout = checked_layout(kv_layout)
+        self._buffers = buffers
+        self._plans: dict[tuple[_Shape, Visibility], Plan] = {}
+        self._captured_plans: list[tuple[int, Plan]] = []  # all that a graph may hold, each after its page size
+        self._current: Plan | None = None
+        self._visibility: Visibility = (False, -1)
+        self._options: RunOptions = {}
+
+    def _plan(
+        self,
+        queries: Tensor | Uniform,
+        rows: int | None,
+        keys: PageList | Ragged,
+        mask: Mask | None,
+        sizes: Sizes,
+        types: Types,
+        visibility: Visibility,
+        score: Score,
+    ) -> None:
+        self._current = None  # until all has gone well
+        q_type, kv_type, out_type = types
+        q_type = as_dtype("q_data_type", q_type)
+        refuse_fp8_queries("q_data_type", q_type)
+        kv_type = q_type if kv_type is None else as_dtype("kv_data_type", kv_type)
+        page_size = keys.page_size if isinstance(keys, PageList) else 1
+        self._out_type = q_type if out_type is None else as_dtype("o_data_type", out_type)
+        self._shape: _Shape = (sizes, q_type, kv_type, page_size)
+        self._batch = (queries, keys, mask)
+        self._rows = rows
+        self._planned_score = score
+        self._set_score(score)
+        for captured_page_size, plan in self._captured_plans:
+            if captured_page_size == page_size:
+                plan.update(queries, keys, mask=mask)
+        self._set_visibility(visibility)
+
+    def _set_score(self, score: Score) -> None:
+        sizes, q_type, _, _ = self._shape
+        options = score.run_options(sizes[0], self._device)
+        if self._kv_layout != "NHD":
+            options["kv_layout"] = self._kv_layout
+        if self._out_type is not q_type:
+            options["out_dtype"] = self._out_type
+        self._options = options
+
+    def _set_visibility(self, visibility: Visibility) -> None:
+        """Makes current the native plan for this visibility and the latest batch."""
+        plan = self._plans.get((self._shape, visibility))
+        if plan is None:
+            plan = self._plans[self._shape, visibility] = self._new_plan(visibility)
+        elif self._buffers is None:  # in graph mode `_plan` has updated them all
+            queries, keys, mask = self._batch
+            plan.update(queries, keys, mask=mask)
+        self._current = plan
+        self._visibility = visibility
+
+    def _new_plan(self, visibility: Visibility) -> Plan:
+        if self._buffers is not None and self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            # Every replay would plan this batch again, over any later one.
+            raise RuntimeError("with use_cuda_graph=True, make this call once before capturing it")
+        (num_q_heads, num_kv_heads, head_dim, v_head_dim), q_type, kv_type, page_size = self._shape
+        queries, keys, mask = self._batch
+        plan = Plan(
+            queries,
+            keys,
+            num_q_heads=num_q_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            v_head_dim=v_head_dim,
+            dtype=q_type,
+            kv_dtype=kv_type,
+            causal=visibility[0],
+            window_left=visibility[1],
+            device=self._device,
+            scratch=self._workspace,
+            mask=mask,
+        )
+        if self._buffers is not None:
+            self._captured_plans.append((page_size, plan))
+        return plan
+
+    def _run(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        q_scale: float | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        return_lse: bool = False,
+        overrides: RunOptions | None = None,
+    ) -> Any:
+        plan = self._current
+        if plan is None:
+            raise RuntimeError(_NOT_PLANNED)
+        if self._rows is not None and q.shape[0] != self._rows:
+            raise ValueError(f"q must have the {self._rows} rows that were planned, not {q.shape[0]}")
+        options = self._options.copy()
+        if overrides is not None:
+            options.update(overrides)
+        if q_scale is not None:
+            fold_q_scale(options, q_scale, q.shape[-1])
+        if k_scale is not None:
+            options["k_scale"] = k_scale
+        if v_scale is not None:
+            options["v_scale"] = v_scale
+        if out is not None:
+            if out.dtype is not self._out_type:
+                raise ValueError(f"out must have the planned type {self._out_type}, not {out.dtype}")
+            options["out"] = out
+        if return_lse or lse is not None:
+            options["lse"] = lse
+            options["return_lse"] = return_lse
+            options["lse_factor"] = BASE_2
+        try:
+            return plan.run(q, k, v, **options)
+        except TypeError as error:
+            raise ValueError(*error.args) from None  # FlashInfer's error for a tensor of the wrong type
+
+
+class WorkspaceWrapper(Wrapper):
+    """What the decode and prefill wrappers add: a caller's workspace, graph mode and the old names."""
+
+    def __init__(self, workspace: Tensor, kv_layout: str, buffers: GraphBuffers | None) -> None:
+        super().__init__(workspace.device, workspace, kv_layout, buffers)
+
+    @property
+    def is_cuda_graph_enabled(self) -> bool:
+        return self._buffers is not None
+
+    def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
+        """Call `plan` next. Graphs captured earlier keep the old workspace. Rapt needs no int workspace."""
+        self._device = float_workspace_buffer.device
+        self._workspace = float_workspace_buffer
+        self._plans.clear()
+        self._current = None
+
+    if TYPE_CHECKING:
+
+        def run(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def run_return_lse(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, return_lse=True, **kwargs)
+
+    def end_forward(self) -> None:
+        """Does nothing."""
+
+    def _page_list(
+        self, indptr: Tensor, indices: Tensor, last_page_len: Tensor, seq_lens: Tensor | None, page_size: int
+    ) -> PageList:
+        if self._buffers is not None:
+            indices = self._buffers.page_ids
+        return PageList(indptr, indices, seq_lens, page_size, last_page_len if seq_lens is None else None)
+
+    def _require_planned_window(self, window_left: int) -> None:
+        if max(window_left, -1) != max(self._visibility[1], -1):
+            raise ValueError(f"window_left must be None or the planned {self._visibility[1]}, not {window_left}")
+
+    def _overwrite_options(self, visibility: Visibility, score: Score) -> None:
+        """The lasting effect of `forward`. It cannot drop a planned cap or encoding by leaving it out."""
+        if self._current is None:
+            raise RuntimeError(_NOT_PLANNED)
+        if score.pos_encoding_mode == "NONE":
+            score = score._replace(pos_encoding_mode=self._planned_score.pos_encoding_mode)
+        if score.logits_soft_cap is None:
+            score = score._replace(logits_soft_cap=self._planned_score.logits_soft_cap)
+        self._set_score(score)
+        if visibility != self._visibility:
+            self._set_visibility(visibility)
