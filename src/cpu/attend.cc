@@ -1,0 +1,245 @@
+// Plans a batch for the threads, runs its items, and merges the units that were split.
+#include <omp.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "core/host_plan.h"
+#include "core/score.h"
+#include "cpu/cpu.h"
+#include "cpu/kernel.h"
+#include "cpu/store.h"
+
+namespace rapt::cpu {
+namespace {
+
+using core::Item;
+using core::SoftmaxState;
+using std::int64_t;
+
+// Threads take parts as they become free, which absorbs slow cores and errors of the cost model.
+constexpr int kPartsPerThread = 4;
+
+// Keys are summed per block, blocks per pass and passes per item, so that rounding errors stay small in long rows.
+constexpr int kPassKeys = 64 * kBlockKeys;
+
+// For a core that does 16 multiply-adds and reads 4 bytes of memory per clock.
+core::Costs costs_for(const core::Dims& dims) {
+  const int channels = dims.head_dim + dims.v_dim;
+  const int per_key_and_row = 2 + channels / 16;
+  return {.per_unit = 2000,
+          .per_key_load = 16 + channels * core::size_of(dims.kv_dtype) / 4,
+          .per_key_and_row_block = per_key_and_row,
+          .rows_per_block = 1,
+          .per_split = 10'000,
+          .per_piece = 2000,
+          .least_share = 50'000,  // some wakings of a thread
+          .slack_percent = 5};
+}
+
+void raise_faults(const Schedule& schedule, const core::Problem& problem) {
+  const core::Lookup& lookup = schedule.lookup;
+  for (int index = 0; index < std::ssize(schedule.requests); ++index) {
+    const core::Request& request = schedule.requests[index];
+    core::request_fault(problem, request, index).raise();
+    for (int64_t key = 0; key < request.cached_count; key += lookup.page_size.value) {
+      const int64_t page = core::locate_key(lookup, request.page_begin, static_cast<int>(key)).page;
+      if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, index, page).raise();
+    }
+  }
+}
+
+// Equal arrays that start on cache lines. They hold garbage, so one that is never used costs no physical memory.
+template <class T>
+class Arrays {
+ public:
+  Arrays(int count, int size)
+      : stride_(core::round_up<std::size_t>(size, kLineBytes / sizeof(T))),
+        data_(static_cast<T*>(::operator new(count* stride_ * sizeof(T), kAlignment))) {}
+
+  T* operator[](int index) const { return data_.get() + index * stride_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kLineBytes};
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+  };
+
+  std::size_t stride_;
+  std::unique_ptr<T, Free> data_;
+};
+
+class SumsPool {
+ public:
+  SumsPool(int count, int rows, int v_dim) : states_(count, rows), values_(count, rows * padded(v_dim)) {}
+
+  Sums operator[](int index) const { return {states_[index], values_[index]}; }
+
+ private:
+  Arrays<SoftmaxState> states_;
+  Arrays<float> values_;
+};
+
+class WorkspacePool {
+ public:
+  WorkspacePool(int count, int rows, const core::Dims& dims)
+      : q_(count, rows * padded(dims.head_dim)),
+        scores_(count, rows * kBlockKeys),
+        k_rows_(count, kLineFloats * padded(dims.head_dim)),
+        k_or_v_(count, kBlockKeys * padded(std::max(dims.head_dim, dims.v_dim))) {}
+
+  Workspace operator[](int index) const { return {q_[index], scores_[index], k_rows_[index], k_or_v_[index]}; }
+
+ private:
+  Arrays<float> q_;
+  Arrays<float> scores_;
+  Arrays<float> k_rows_;
+  Arrays<float> k_or_v_;
+};
+
+int most_rows_of_an_item(const Schedule& schedule) {
+  int tokens = 0;
+  for (const core::Request& request : schedule.requests) tokens = std::max(tokens, request.q_count);
+  return std::min(tokens, schedule.tiling.tile_tokens) * schedule.tiling.slice_heads;
+}
+
+// Parts past the end of the batch are empty.
+int parts_in_use(const Schedule& schedule) {
+  return static_cast<int>(std::ranges::count_if(
+      schedule.parts, [&](const core::Part& part) { return part.begin.request < std::ssize(schedule.requests); }));
+}
+
+std::vector<double> rope_frequencies(const core::Problem& problem) {
+  std::vector<double> frequencies(problem.score.has_rope ? problem.dims.head_dim / 2 : 0);
+  for (int pair = 0; pair < std::ssize(frequencies); ++pair) {
+    frequencies[pair] = core::rope_frequency(problem.score, pair, problem.dims.head_dim);
+  }
+  return frequencies;
+}
+
+// One call. The constructor does all the allocating, so that nothing throws among the threads.
+class Run {
+ public:
+  Run(const Schedule& schedule, const core::Problem& problem)
+      : schedule_(schedule),
+        problem_(problem),
+        kernel_(*active_kernel()),
+        rope_frequencies_(rope_frequencies(problem)),
+        parts_(parts_in_use(schedule)),
+        threads_(parts_ > 1 ? omp_get_max_threads() : 1),
+        most_rows_(most_rows_of_an_item(schedule)),
+        workspaces_(threads_, most_rows_, problem.dims),
+        pass_sums_(threads_, most_rows_, problem.dims.v_dim),
+        unit_sums_(threads_, most_rows_, problem.dims.v_dim),
+        partials_(2 * parts_, most_rows_, problem.dims.v_dim),
+        split_units_(parts_) {}
+
+  void execute() {
+#pragma omp parallel num_threads(threads_)
+    {
+#pragma omp for schedule(dynamic)
+      for (int part = 0; part < parts_; ++part) {
+        core::for_each_item(
+            problem_, schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part,
+            [&](const Item& item) { run_item(item, omp_get_thread_num()); }, [](core::Fault) {});
+      }
+#pragma omp for schedule(dynamic) nowait
+      for (int part = 0; part < parts_; ++part) {
+        if (split_units_[part].pieces > 1) merge_pieces(split_units_[part]);
+      }
+    }
+  }
+
+ private:
+  void run_item(const Item& item, int thread) {
+    const Sums total = item.pieces > 1 ? partials_[item.partial_slot(item.piece, 1)] : unit_sums_[thread];
+    std::fill_n(total.states, item.rows(), SoftmaxState::empty());
+    std::fill_n(total.values, item.rows() * padded(problem_.dims.v_dim), 0);
+
+    const int cached_count = item.request.cached_count;
+    for (core::KeyRange keys{item.keys.begin, 0}; keys.begin < item.keys.end; keys.begin = keys.end) {
+      const bool is_cached = keys.begin < cached_count;
+      const core::SourceView& source = is_cached ? problem_.cached : problem_.fresh;
+      keys.end = std::min({keys.begin + kPassKeys, item.keys.end, is_cached ? cached_count : item.keys.end});
+      kernel_.attend({problem_, schedule_.lookup, item, source, keys, rope_frequencies_.data()}, workspaces_[thread],
+                     pass_sums_[thread]);
+      absorb(total, pass_sums_[thread], item.rows(), source.v_scale.at(item.request_index, item.kv_head));
+    }
+
+    if (item.pieces == 1) {
+      finish(item, total);
+    } else if (item.piece == 0) {
+      split_units_[item.first_worker] = item;
+    }
+  }
+
+  void merge_pieces(const Item& unit) const {
+    const Sums total = partials_[unit.partial_slot(0, 1)];
+    for (int piece = 1; piece < unit.pieces; ++piece) {
+      absorb(total, partials_[unit.partial_slot(piece, 1)], unit.rows(), 1);
+    }
+    finish(unit, total);
+  }
+
+  void absorb(const Sums& total, const Sums& more, int rows, float v_scale) const {
+    const std::ptrdiff_t stride = padded(problem_.dims.v_dim);
+    for (int row = 0; row < rows; ++row) {
+      const float own_factor = total.states[row].raise_to(more.states[row].reference);
+      const float factor = total.states[row].absorb(more.states[row]) * v_scale;
+#pragma omp simd
+      for (std::ptrdiff_t at = row * stride; at < (row + 1) * stride; ++at) {
+        total.values[at] = total.values[at] * own_factor + more.values[at] * factor;
+      }
+    }
+  }
+
+  void finish(const Item& item, const Sums& total) const {
+    const core::OutputView& out = problem_.out;
+    const std::ptrdiff_t stride = padded(problem_.dims.v_dim);
+    for (int row = 0; row < item.rows(); ++row) {
+      const int token = item.first_token + row / item.heads;
+      const int head = item.first_head + row % item.heads;
+      const SoftmaxState state = total.states[row];
+      const core::RowResult result = core::finish_row(problem_, item.request, token, head, state);
+      // n / n is 1, where n * (1 / n) may not be. So divide, and take from the factor only what a sink has left.
+      const float sum = state.sum == 0 ? 1 : state.sum;
+      const float left_by_sink = result.factor / (1 / sum);
+      const float* values = total.values + row * stride;
+      store_row(out.rows.row(item.request.q_begin + token, head), out.dtype, problem_.dims.v_dim,
+                [=](int channel) { return values[channel] / sum * left_by_sink; });
+      if (out.lse != nullptr) out.lse_at(item.request.q_begin + token, head) = result.lse;
+    }
+  }
+
+  const Schedule& schedule_;
+  const core::Problem& problem_;
+  const Kernel& kernel_;
+  std::vector<double> rope_frequencies_;
+  int parts_;
+  int threads_;
+  int most_rows_;
+  WorkspacePool workspaces_;
+  SumsPool pass_sums_;
+  SumsPool unit_sums_;
+  SumsPool partials_;
+  std::vector<Item> split_units_;  // piece 0 of each, under its part
+};
+
+}  // namespace
+
+Schedule plan(const core::Dims& dims, const core::BatchView& batch) {
+  const int parts = kPartsPerThread * omp_get_max_threads();
+  Schedule schedule{core::Tiling::of(dims, kTileRows, kBlockKeys, parts, 1, costs_for(dims)),
+                    batch.lookup,
+                    core::resolve_requests(batch),
+                    {}};
+  schedule.parts = core::plan_parts(schedule.tiling, schedule.lookup, schedule.requests);
+  return schedule;
+}
+
+void attend(const Schedule& schedule, const core::Problem& problem) {
+  raise_faults(schedule, problem);
+  Run(schedule, problem).execute();
+}
+
+}  // namespace rapt::cpu
