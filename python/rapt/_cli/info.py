@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def execute(args: Namespace) -> int:
-    sections = {
+    sections: dict[str, list[str]] = {
         "rapt": [_core.__version__],
         "torch": [torch.__version__],
         "CPU": [_core.cpu_description()],

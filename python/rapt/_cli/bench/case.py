@@ -1,0 +1,65 @@
+"""The shape of one benchmark, and the work that it takes at the least."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    requests: list[tuple[int, int]]  # (queries, keys) of each; the keys include the queries' own
+    heads: int
+    kv_heads: int
+    dim: int = 128
+    v_dim: int = 128
+    page_size: int = 0  # 0 for ragged keys
+    dtype: torch.dtype = torch.bfloat16
+    fp8: torch.dtype | None = None  # the cache's type, if it is not Q's
+    causal: bool = True
+    window: int = -1  # a causal query sees this many keys before its own
+    latent: bool = False  # V is the leading channels of K
+    fresh: bool = False  # Rapt reads the queries' own keys from separate tensors; needs pages of one key
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.fp8 or self.dtype
+
+    @property
+    def q_lens(self) -> list[int]:
+        return [queries for queries, _ in self.requests]
+
+    @property
+    def kv_lens(self) -> list[int]:
+        return [keys for _, keys in self.requests]
+
+    @property
+    def is_decode(self) -> bool:
+        return max(self.q_lens) == 1
+
+    @property
+    def is_masked(self) -> bool:
+        """A lone query sees all keys, causal or not, and some libraries are faster when they are told so."""
+        return self.causal and not self.is_decode
+
+    @property
+    def flops(self) -> int:
+        """Both matrix products, over the visible (query, key) pairs only."""
+        pairs = sum(self._visible_pairs(queries, keys) for queries, keys in self.requests)
+        return pairs * self.heads * 2 * (self.dim + self.v_dim)
+
+    @property
+    def bytes(self) -> int:
+        """Q, the output and every key that some query sees, each moved once."""
+        query_bytes = self.heads * (self.dim + self.v_dim) * self.dtype.itemsize
+        key_bytes = self.kv_heads * (self.dim if self.latent else self.dim + self.v_dim) * self.kv_dtype.itemsize
+        return sum(
+            queries * query_bytes + (keys if self.window < 0 else min(keys, queries + self.window)) * key_bytes
+            for queries, keys in self.requests
+        )
+
+    def _visible_pairs(self, queries: int, keys: int) -> int:
+        if not self.causal:
+            return queries * keys
+        reach = keys if self.window < 0 else self.window + 1
+        return sum(min(position + 1, reach) for position in range(keys - queries, keys))

@@ -1,0 +1,53 @@
+"""A workload, run through Rapt's own API."""
+
+import torch
+from typing_extensions import Unpack
+
+import rapt
+from rapt._attention import BatchOptions
+from rapt._batch import Keys
+from rapt._cli.bench.workload import Call, Workload
+
+
+def keys(work: Workload) -> Keys:
+    if work.case.page_size:
+        return rapt.PageList(work.kv_indptr, work.page_ids, work.kv_lens, work.case.page_size)
+    return rapt.Ragged(work.kv_indptr)
+
+
+def plan(work: Workload, cached: Keys, **options: Unpack[BatchOptions]) -> rapt.Plan:
+    case = work.case
+    options["max_q_len"] = max(case.q_lens)
+    return rapt.Plan(
+        work.q_indptr,
+        cached,
+        num_q_heads=case.heads,
+        num_kv_heads=case.kv_heads,
+        head_dim=case.dim,
+        v_head_dim=case.v_dim,
+        dtype=case.dtype,
+        kv_dtype=case.kv_dtype,
+        causal=case.causal,
+        window_left=case.window,
+        **options,
+    )
+
+
+def prepare(work: Workload) -> Call:
+    if work.case.fresh:
+        return _prepare_extend(work)
+    planned = plan(work, keys(work))
+    return lambda layer: planned.run(layer.q, layer.k, layer.v)
+
+
+def _prepare_extend(work: Workload) -> Call:
+    """Each request's last keys are copied out of the cache, and are listed as fresh ones."""
+    counts = [count for new, total in work.case.requests for count in (total - new, new)]
+    slots = work.page_ids.split_with_sizes(counts)
+    cached_slots, fresh_slots = torch.cat(slots[::2]), torch.cat(slots[1::2])
+    fresh_k = [layer.k[fresh_slots, 0] for layer in work.layers]
+    fresh_v = [layer.v[fresh_slots, 0] for layer in work.layers]
+    planned = plan(work, rapt.PageList(work.indptr(counts[::2]), cached_slots), fresh=work.q_indptr)
+    return lambda layer: planned.run(
+        layer.q, layer.k, layer.v, fresh_k=fresh_k[layer.number], fresh_v=fresh_v[layer.number]
+    )

@@ -1,0 +1,46 @@
+"""The other libraries that `rapt bench` times."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import product
+from typing import Any
+
+from rapt._cli.bench.peers import flash, flashinfer, sdpa
+from rapt._cli.bench.workload import Call, Workload
+
+Setting = Callable[[Any, Workload], Call | None]  # plans with the imported module; None if it cannot serve the case
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    module: str
+    settings: list[Setting]  # the fastest counts
+
+    def prepare(self, setting: Setting, work: Workload) -> Call | None:
+        module = import_module(self.module)
+        if module.__name__ != self.module:
+            raise ImportError(f"{self.module} is Rapt itself under `rapt run`")
+        return setting(module, work)
+
+
+def _all_peers(device_type: str) -> Iterator[Peer]:
+    if device_type == "cpu":
+        choices = product([False, True], repeat=2)
+        yield Peer("torch", "torch", [partial(sdpa.gathered, fold=fold, batch=batch) for fold, batch in choices])
+        return
+    prefills = [partial(flashinfer.prefill, backend=backend) for backend in ("fa2", "fa3")]
+    yield Peer("flashinfer", "flashinfer", [flashinfer.decode, *prefills, flashinfer.mla])
+    yield Peer("xqa", "flashinfer", [flashinfer.xqa])
+    yield Peer("batch_attention", "flashinfer", [flashinfer.batch_attention])
+    fa3 = "flash_attn_interface" if find_spec("flash_attn_interface") else "fa3_fwd_interface"
+    yield Peer("fa3", fa3, [flash.fa3_ragged, *(partial(flash.fa3_paged, splits=splits) for splits in (0, 1))])
+    yield Peer("flashmla", "flash_mla", [flash.flash_mla])
+    yield Peer("cudnn", "torch", [sdpa.cudnn])
+
+
+def installed_peers(device_type: str) -> list[Peer]:
+    return [peer for peer in _all_peers(device_type) if find_spec(peer.module)]

@@ -1,0 +1,60 @@
+"""A run from start to end: the progress bar, the outputs and the exit status."""
+
+import os
+from pathlib import Path
+
+import torch
+from rich.progress import MofNCompleteColumn, Progress
+
+from rapt import _core
+from rapt._cli.bench import host, table
+from rapt._cli.bench.case import Case
+from rapt._cli.bench.measure import Bench, Result
+from rapt._cli.bench.peers import installed_peers
+from rapt._cli.bench.sheet import Sheet
+
+_INTERRUPTED = 130  # as shells report SIGINT
+
+
+def time_cases(cases: list[tuple[str, Case]], device: torch.device, csv: Path | None, plot: Path | None) -> int:
+    """Takes (suite, case) pairs. The status is 0 if Rapt's result was right for all of them."""
+    device_name, peers = _describe(device), installed_peers(device.type)
+    console = table.PlainConsole(stderr=True)
+    bench = Bench(device, peers, warn=lambda message: console.print(message, soft_wrap=True))
+    # A thread that redraws the bar would take the interpreter from the calls being timed.
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    suites: dict[str, list[Result]] = {}
+    status = 0
+    try:
+        with open(csv or os.devnull, "w", newline="") as file, bar:
+            sheet = Sheet(file, device_name, [peer.name for peer in peers])
+            task = bar.add_task("", total=len(cases))
+            for done, (suite, case) in enumerate(cases):
+                bar.update(task, description=f"{suite} {case.name}".ljust(32), completed=done, refresh=True)
+                result = bench.measure(suite, case)
+                sheet.add(result)
+                suites.setdefault(suite, []).append(result)
+                status |= not result.is_right
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    for suite, results in suites.items():
+        table.print_suite(f"{suite} on {device_name}", results)
+    if plot and suites:
+        from rapt._cli.bench.plot import save_plot  # with matplotlib, which is slow to import
+
+        save_plot(plot, device_name, suites)
+    return status
+
+
+def time_host(device: torch.device) -> int:
+    seconds = host.measure(device)
+    rows = table.new_table(f"host time per call on {_describe(device)}", "call", "us", f"over {host.YARDSTICK}")
+    for name, value in seconds.items():
+        rows.add_row(name, f"{value * 1e6:.1f}", f"{value / seconds[host.YARDSTICK]:.2f}x")
+    table.show(rows)
+    return 0
+
+
+def _describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({_core.cpu_description()})"

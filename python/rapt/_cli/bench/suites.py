@@ -1,0 +1,103 @@
+"""The named suites. The CPU has small ones of its own."""
+
+from dataclasses import replace
+
+import torch
+
+from rapt._cli.bench.case import Case
+
+E4M3 = torch.float8_e4m3fn
+
+
+def _decode(batch: int, keys: int, kv_heads: int, fp8: torch.dtype | None = None) -> Case:
+    return Case(f"{'fp8' if fp8 else 'bf16'} {batch}x{keys}", batch * [(1, keys)], 32, kv_heads, page_size=16, fp8=fp8)
+
+
+def _mixed(name: str, requests: list[tuple[int, int]], heads: int = 32) -> Case:
+    return Case(name, requests, heads, 8, page_size=16)
+
+
+def _prompts(label: str, batch: int, length: int, heads: int, kv_heads: int, page_size: int = 0) -> Case:
+    return Case(f"{label} {batch}x{length}", batch * [(length, length)], heads, kv_heads, page_size=page_size)
+
+
+def _dense(dim: int, causal: bool, length: int) -> Case:
+    """The FlashAttention papers' shapes: 16384 tokens, with 2048 channels over all heads."""
+    case = _prompts(f"d{dim} {'causal' if causal else 'full'}", 16384 // length, length, 2048 // dim, 2048 // dim)
+    return replace(case, dim=dim, v_dim=dim, causal=causal)
+
+
+def _extend(batch: int, cached: int, new: int, heads: int, dim: int, v_dim: int) -> Case:
+    requests = batch * [(new, cached + new)]
+    return Case(f"{batch}x{cached}+{new} d{dim}", requests, heads, 1, dim, v_dim, page_size=1, fresh=True)
+
+
+def _mla(batch: int, keys: int, heads: int, queries: int = 1) -> Case:
+    requests = batch * [(queries, keys)]
+    return Case(f"{batch}x{keys} h{heads} q{queries}", requests, heads, 1, 576, 512, page_size=64, latent=True)
+
+
+_GPU = {
+    "decode": [
+        _decode(batch, keys, 4, fp8)
+        for fp8 in (None, E4M3)
+        for batch in (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+        for keys in (512, 1024, 2048, 4096, 8192, 16384)
+    ],
+    "mixed": [
+        Case("122x600+8x10000q17", 122 * [(1, 600)] + 8 * [(17, 10000)], 28, 4, page_size=1),
+        _mixed("128x4096+chunk512", 128 * [(1, 4096)] + [(512, 4096)]),
+        _mixed("128x4096+chunk2048", 128 * [(1, 4096)] + [(2048, 8192)]),
+        _mixed("63x512+1x65536", 63 * [(1, 512)] + [(1, 65536)]),
+        _mixed("zipf128", [(1, 32768 // rank) for rank in range(1, 129)]),
+        _mixed("verify32x4096q4", 32 * [(4, 4096)]),
+        _mixed("verify4x8192q8", 4 * [(8, 8192)], heads=64),
+    ],
+    "prefill": [
+        *(_dense(dim, causal, n) for dim in (64, 128, 256) for causal in (True, False) for n in (1024, 4096, 16384)),
+        *(_prompts("gqa", 1, length, 32, 8) for length in (127, 999, 3579)),
+        _prompts("gqa", 19, 127, 8, 4),
+        _prompts("gqa", 99, 257, 8, 4),
+        Case("gqa ragged24", [(37 + step % 1500,) * 2 for step in range(0, 24 * 211, 211)], 32, 8),
+        replace(_prompts("d192/128", 4, 4096, 16, 16), dim=192),
+        _prompts("page5", 99, 257, 8, 4, page_size=5),
+        _prompts("page16", 4, 4096, 32, 8, page_size=16),
+        _mixed("page16 chunk2048/32768", [(2048, 32768)]),
+    ],
+    "extend": [
+        replace(_extend(4, 8192, 1024, 16, 192, 128), name="4x8192+1024 window128", kv_heads=2, window=128),
+        _extend(4, 8192, 1024, 16, 192, 128),
+        _extend(8, 0, 1024, 16, 128, 128),
+        _extend(4, 64, 96, 16, 192, 128),
+        _extend(2, 0, 512, 4, 48, 32),
+        _extend(3, 512, 333, 5, 17, 17),
+        _extend(1, 127, 4, 16, 576, 512),
+        _extend(4, 2048, 13, 16, 576, 512),
+    ],
+    "mla": [
+        _mla(2, 256, 64),
+        _mla(4, 1024, 64),
+        _mla(8, 4096, 128),
+        _mla(1, 32768, 128),
+        _mla(128, 4096, 128),
+        _mla(128, 4096, 128, queries=2),
+        _mla(128, 4096, 64),
+        _mla(1, 8192, 16),
+        _mla(16, 4096, 16),
+        _mla(128, 4096, 16),
+        _mla(32, 4096, 16, queries=4),
+    ],
+}
+
+_CPU = {
+    "decode": [_decode(1, 8192, 8), _decode(32, 2048, 8), _decode(8, 2048, 8, E4M3)],
+    "mixed": [
+        _mixed("16x1024+chunk128", 16 * [(1, 1024)] + [(128, 1024)]),
+        _mixed("verify8x1024q4", 8 * [(4, 1024)]),
+    ],
+    "prefill": [replace(_prompts("fp32", 1, 2048, 32, 8), dtype=torch.float32), _prompts("bf16", 4, 512, 32, 8)],
+    "extend": [_extend(2, 1024, 128, 16, 128, 128)],
+    "mla": [_mla(4, 1024, 16)],
+}
+
+SUITES = {"cuda": _GPU, "cpu": _CPU}  # by device type, then by name

@@ -1,0 +1,60 @@
+"""Results on the terminal."""
+
+from functools import partial
+from statistics import geometric_mean
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from rapt._cli.bench.measure import Result, Timing
+
+# Brackets and colons are shown as they are.
+PlainConsole = partial(Console, markup=False, emoji=False, highlight=False)
+
+
+def show(part: Table | str) -> None:
+    """At the width that it needs: fitting a table to the terminal, or to a pipe's 80 columns, would split figures."""
+    PlainConsole(width=1000).print(part)
+
+
+def new_table(title: str, label: str, *figures: str) -> Table:
+    table = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left", show_edge=False, padding=(0, 0, 0, 1))
+    table.add_column(label)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def print_suite(title: str, results: list[Result]) -> None:
+    peers = list(dict.fromkeys(name for result in results for name in result.peers))
+    table = new_table(title, "case", "us", "TB/s", "TFLOP/s", "error", *peers)
+    for result in results:
+        table.add_row(result.case.name, *_cells(result, peers), style=None if result.is_right else "red")
+    show(table)
+    leads = [
+        min(peer.seconds for peer in result.peers.values()) / result.rapt.seconds
+        for result in results
+        if result.rapt and result.is_right and result.peers
+    ]
+    if leads:
+        show(f"Best peer's time over Rapt's: geometric mean {geometric_mean(leads):.2f}x, lowest {min(leads):.2f}x")
+    if not all(peer.is_right for result in results for peer in result.peers.values()):
+        show("* That peer's error is above the tolerance that Rapt is held to.")
+    show("")
+
+
+def _cells(result: Result, peers: list[str]) -> list[str]:
+    if (ours := result.rapt) is None:
+        return ["", "", "", "FAILED"]
+    return [
+        f"{ours.seconds * 1e6:.1f}",
+        f"{result.case.bytes / ours.seconds / 1e12:.3g}",
+        f"{result.case.flops / ours.seconds / 1e12:.3g}",
+        f"{ours.error:.0e}" + ("" if ours.is_right else " WRONG"),
+        *(_ratio(result.peers[name], ours) if name in result.peers else "" for name in peers),
+    ]
+
+
+def _ratio(peer: Timing, ours: Timing) -> str:
+    return ("" if peer.is_right else "*") + f"{peer.seconds / ours.seconds:.2f}x"

@@ -1,0 +1,97 @@
+"""A case's tensors, and how far an output is from the right one."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rapt import _reference
+from rapt._cli.bench.case import Case
+
+_COLD_BYTES = 160e6  # three times an H100's L2, so that no call finds its inputs there
+_MAX_LAYERS = 128
+_CHECKED_ROWS = 24
+
+
+class Layer(NamedTuple):
+    """One copy of the inputs. K and V are [pages, page size, heads, dim], or [keys, heads, dim] if they are ragged."""
+
+    number: int
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+Call = Callable[[Layer], Tensor]  # attention that is planned already; the output reshapes to [rows, heads, V dim]
+
+
+class Workload:
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case = case
+        self.device = device
+        self._random = torch.Generator(device).manual_seed(0)
+        page_size = case.page_size or 1
+        self.page_counts = [math.ceil(keys / page_size) for keys in case.kv_lens]
+        self.q_indptr = self.indptr(case.q_lens)
+        self.kv_indptr = self.indptr(self.page_counts)
+        self.kv_lens = self.int32(case.kv_lens)
+        self.last_page_lens = (self.kv_lens - 1) % page_size + 1
+        self.page_ids = torch.randperm(sum(self.page_counts), generator=self._random, device=device).int()
+        self.block_table = pad_sequence(list(self.page_ids.split_with_sizes(self.page_counts)), batch_first=True)
+        self.layers = [self._layer(n) for n in range(min(math.ceil(_COLD_BYTES / case.bytes), _MAX_LAYERS))]
+
+    def int32(self, values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=self.device)
+
+    def indptr(self, counts: Iterable[int]) -> Tensor:
+        return self.int32(accumulate(counts, initial=0))
+
+    def gather(self, cache: Tensor, first: int, count: int = 1) -> Tensor:
+        """[requests, keys, heads, dim] for `count` neighbouring requests of one length."""
+        start, pages = sum(self.page_counts[:first]), count * self.page_counts[first]
+        if self.case.page_size:
+            rows = cache.view(torch.uint8).index_select(0, self.page_ids[start : start + pages]).view(cache.dtype)
+        else:
+            rows = cache[start : start + pages]
+        return rows.view(count, -1, *cache.shape[-2:])[:, : self.case.kv_lens[first]]
+
+    def error(self, out: Tensor) -> float:
+        """The worst relative error among some rows of the first layer's output."""
+        rows, expected = self._sample
+        out = out.reshape(-1, self.case.heads, self.case.v_dim)
+        return _reference.row_errors(out[rows], expected).max().item()
+
+    @cached_property
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        """Rows spread over the first, middle and last request, and their right values."""
+        case, (_, q, k, v) = self.case, self.layers[0]
+        rows, expected = [], []
+        for request in {0, len(case.requests) // 2, len(case.requests) - 1}:
+            start, queries = sum(case.q_lens[:request]), case.q_lens[request]
+            picked = torch.linspace(0, queries - 1, min(queries, _CHECKED_ROWS), device=self.device).long()
+            operands = q[start : start + queries], self.gather(k, request)[0], self.gather(v, request)[0]
+            rows.append(start + picked)
+            expected.append(_reference.attend(*operands, causal=case.causal, window_left=case.window, rows=picked)[0])
+        return torch.cat(rows), torch.cat(expected)
+
+    def _layer(self, number: int) -> Layer:
+        case, pages = self.case, len(self.page_ids)
+        q = self._noise(case.dtype, sum(case.q_lens), case.heads, case.dim)
+        page = (case.page_size, case.kv_heads) if case.page_size else (case.kv_heads,)
+        if case.page_size and case.dim == case.v_dim:  # as servers keep them: a page's V follows its K
+            return Layer(number, q, *self._noise(case.kv_dtype, pages, 2, *page, case.dim).unbind(1))
+        k = self._noise(case.kv_dtype, pages, *page, case.dim)
+        v = k[..., : case.v_dim] if case.latent else self._noise(case.kv_dtype, pages, *page, case.v_dim)
+        return Layer(number, q, k, v)
+
+    def _noise(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Drawn in float32, which FP8 needs, and in pieces, since a cache may fill much of the device."""
+        noise = torch.empty(shape, dtype=dtype, device=self.device)
+        for piece in torch.split(noise.view(-1), 1 << 24):
+            piece.copy_(torch.randn(len(piece), generator=self._random, device=self.device))
+        return noise

@@ -1,0 +1,203 @@
+import csv
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import rapt
+from rapt._cli import main
+from rapt._cli.bench import runs, workload
+from rapt._cli.bench.case import Case
+from rapt._cli.bench.peers import Peer, flashinfer, installed_peers
+from rapt._cli.bench.suites import SUITES
+from rapt.compat import flashinfer as door
+
+TINY_SUITES = {
+    "decode": [
+        Case("even", 3 * [(1, 40)], 4, 2, 64, 64, page_size=16),
+        Case("fp8 [bold] $\\x$", [(1, 33), (1, 7)], 4, 2, 64, 64, page_size=16, fp8=torch.float8_e4m3fn),
+    ],
+    "prefill": [
+        Case("ragged", 2 * [(30, 30)], 4, 2, 64, 64),
+        Case("mixed", [(1, 20), (1, 20), (9, 31)], 4, 2, 64, 64, page_size=5),
+        Case("full", [(12, 7)], 2, 2, 64, 64, causal=False),
+    ],
+    "extend": [Case("window", [(6, 30), (5, 5)], 4, 1, 24, 16, page_size=1, window=3, fresh=True)],
+    "mla": [Case("latent", 2 * [(2, 70)], 4, 1, 576, 512, page_size=64, latent=True)],
+}
+
+
+@pytest.fixture(autouse=True)
+def tiny(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(workload, "_MAX_LAYERS", 2)
+    for device in SUITES:
+        monkeypatch.setitem(SUITES, device, TINY_SUITES)
+
+
+def bench(*args, device="cpu"):
+    status = main(["bench", *args, "--device", device, "--csv", "out.csv"])
+    with open("out.csv") as file:
+        return status, {row["case"]: row for row in csv.DictReader(file)}
+
+
+def use_peer(monkeypatch, *settings):
+    monkeypatch.setattr(runs, "installed_peers", lambda _: [Peer("other", "torch", list(settings))])
+
+
+def zeros(_, work):
+    return lambda layer: torch.zeros_like(layer.q)
+
+
+def test_suites_are_timed_checked_written_and_drawn(capsys):
+    status, rows = bench("--plot", "out.svg")
+    assert status == 0
+    assert list(rows) == [case.name for cases in TINY_SUITES.values() for case in cases]
+    shown, drawn = capsys.readouterr(), Path("out.svg").read_text()
+    assert "failed" not in shown.err
+    for name, row in rows.items():
+        assert name in shown.out
+        assert name in drawn
+        assert row["right"] == "1"
+        assert float(row["rapt_us"]) > 0
+        assert 0 < float(row["rapt_error"]) < 1e-2
+        assert (row["torch_us"] == "") == (name == "window")
+
+
+@pytest.mark.parametrize("case", [*TINY_SUITES["decode"], *TINY_SUITES["prefill"]], ids=lambda case: case.name)
+def test_every_way_to_call_torch_is_right(case):
+    work = workload.Workload(case, torch.device("cpu"))
+    (peer,) = installed_peers("cpu")
+    calls = [call for setting in peer.settings if (call := peer.prepare(setting, work))]
+    assert max(work.error(call(work.layers[0])) for call in calls) < 1e-2
+
+
+def test_flashinfer_is_called_as_its_door_expects(monkeypatch):
+    monkeypatch.setattr(flashinfer, "_workspace", lambda _: torch.empty(1 << 24, dtype=torch.uint8))
+    settings = [flashinfer.decode, partial(flashinfer.prefill, backend="fa2"), flashinfer.batch_attention]
+    works = [workload.Workload(case, torch.device("cpu")) for case in TINY_SUITES["decode"] + TINY_SUITES["prefill"]]
+    for setting in settings:
+        assert max(work.error(call(work.layers[0])) for work in works if (call := setting(door, work))) < 1e-2
+
+
+def test_the_filter_selects_cases_within_the_named_suites():
+    assert list(bench("prefill", "mla", "--filter", "ed")[1]) == ["ragged", "mixed"]
+
+
+def test_flags_describe_one_shape():
+    flags = "--batch 3 --q-len 2 --kv-len 10 --heads 6/2 --dim 32/16 --page-size 0 --dtype fp32 --non-causal"
+    status, rows = bench(*flags.split())
+    (row,) = rows.values()
+    assert status == 0
+    assert int(row["flops"]) == 3 * 2 * 10 * 6 * 2 * 48
+    assert int(row["bytes"]) == 3 * (2 * 6 + 10 * 2) * 48 * 4
+
+
+@pytest.mark.parametrize("factor", [1.05, torch.nan])
+def test_one_wrong_row_is_marked_and_fails_the_run(monkeypatch, capsys, factor):
+    run = rapt.Plan.run
+
+    def spoil_last_row(*args):
+        out = run(*args)
+        out[-1, -1] *= factor
+        return out
+
+    monkeypatch.setattr(rapt.Plan, "run", spoil_last_row)
+    status, rows = bench("--filter", "ragged")
+    assert (status, rows["ragged"]["right"]) == (1, "0")
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_a_shape_that_rapt_refuses_fails_the_run(capsys):
+    assert bench("--kv-len", "4", "--dim", "1000", "--plot", "out.png")[0] == 1
+    shown = capsys.readouterr()
+    assert "FAILED" in shown.out
+    assert "rapt failed on" in shown.err
+
+
+def test_a_failing_peer_says_why_once(monkeypatch, capsys):
+    def fail(*_):
+        raise RuntimeError("no kernel [for] this\nand a long log")
+
+    use_peer(monkeypatch, fail)
+    status, rows = bench("prefill")
+    assert status == 0
+    assert [row["other_us"] for row in rows.values()] == ["", "", ""]
+    assert capsys.readouterr().err == "other failed on ragged: RuntimeError: no kernel [for] this\n"
+
+
+def test_a_wrong_peer_is_marked_and_does_not_fail_the_run(monkeypatch, capsys):
+    use_peer(monkeypatch, zeros)
+    status, rows = bench("--filter", "even")
+    assert (status, float(rows["even"]["other_error"])) == (0, 1)
+    assert "* That peer's error" in capsys.readouterr().out
+
+
+def test_a_peers_right_setting_counts_before_a_faster_wrong_one(monkeypatch):
+    use_peer(monkeypatch, zeros, *installed_peers("cpu")[0].settings)
+    assert float(bench("--filter", "even")[1]["even"]["other_error"]) < 1e-2
+
+
+def test_an_interrupted_run_keeps_its_rows(monkeypatch, capsys):
+    def interrupt(_, work):
+        if work.case.name == "full":
+            raise KeyboardInterrupt
+
+    use_peer(monkeypatch, interrupt)
+    status, rows = bench("prefill", "--plot", "out.png")
+    assert (status, list(rows)) == (130, ["ragged", "mixed"])
+    assert "mixed" in capsys.readouterr().out
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("decod", "no suite is named 'decod'"),
+        ("--filter absent", "no case has 'absent'"),
+        ("--csv absent/out.csv", "cannot write absent/out.csv"),
+        ("--plot absent/out.png", "cannot write absent/out.png"),
+        ("--plot out.txt", "does not end in one of .png"),
+        ("--batch 2", "needs --kv-len"),
+        ("--kv-len 0", "--kv-len: expected a whole number of at least 1"),
+        ("--kv-len 8 --heads 8/", "--heads: expected a whole number"),
+        ("--kv-len 8 --heads 7/2", "7 query heads"),
+        ("--kv-len 8 --q-len 9", "--q-len 9 exceeds --kv-len 8"),
+        ("decode --kv-len 8", "either a shape, or suites"),
+        ("host decode", "host takes no other suite"),
+        ("host --device cpu", "needs a GPU"),
+    ],
+)
+def test_bad_flags_get_one_line_before_anything_runs(monkeypatch, capsys, args, message):
+    monkeypatch.delattr(runs, "time_cases")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["bench", *args.split()])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("rapt bench: ")
+    assert message in line
+
+
+def test_the_host_benchmarks_calls_are_valid():
+    calls = dict(runs.host.named_calls(torch.device("cpu")))
+    results = {name: call() for name, call in calls.items()}
+    torch.testing.assert_close(results["Plan.run, out="], results["flashinfer decode run, out="])
+
+
+@pytest.mark.gpu
+def test_suites_run_in_cuda_graphs(monkeypatch):
+    cudnn = [peer for peer in installed_peers("cuda") if peer.name == "cudnn"]  # others may compile for minutes
+    monkeypatch.setattr(runs, "installed_peers", lambda _: cudnn)
+    status, rows = bench(device="cuda")
+    assert status == 0
+    assert all(0.5 < float(row["rapt_us"]) < 1e4 for row in rows.values())
+    assert float(rows["ragged"]["cudnn_error"]) < 1e-2
+
+
+@pytest.mark.gpu
+def test_host_times_are_shown_beside_the_yardstick(monkeypatch, capsys):
+    monkeypatch.setattr(runs.host, "_ROUNDS", 3)
+    assert main(["bench", "host"]) == 0
+    ratios = [line for line in capsys.readouterr().out.splitlines() if line.rstrip().endswith("x")]
+    assert len(ratios) == 13
+    assert "Tensor.add_" in ratios[0]
