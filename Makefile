@@ -1,0 +1,53 @@
+# make run    a short, checked serving batch
+# make test   all C++ and Python tests
+# make lint   formatters, linters and the type checker
+#
+# Each installs Rapt in editable mode, from one incremental build under build/. CMAKE_ARGS reaches CMake.
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+PYTHON ?= python3
+
+ifeq ($(shell $(PYTHON) -c 'import importlib.util as u; print(bool(u.find_spec("torch")))'),True)
+python := $(PYTHON)
+else
+python := .venv/bin/python
+venv := .venv/bin/pip
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+# pip's isolated environment would move at every call, and with it the headers that the build depends on.
+build_requirements := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+missing_tools := $(foreach tool,cmake ninja,$(if $(shell command -v $(tool)),,$(tool)))
+cxx_sources = $(shell find include src python tests examples -regextype egrep -regex '.*\.(h|cc|cuh|cu)')
+
+# $(call install,PACKAGE,BUILD_CXX_TESTS). Verbose, since the first build takes minutes.
+define install
+$(python) -m pip install --quiet $(build_requirements) $(missing_tools)
+$(python) -m pip install --verbose --no-build-isolation --editable '$(1)' \
+  --config-settings=build-dir=build --config-settings=cmake.define.RAPT_BUILD_TESTS=$(2) \
+  2>&1 | sed -u '/^ *Requirement already satisfied/d'
+endef
+
+.NOTPARALLEL:
+.PHONY: run test lint
+
+run: $(venv)
+	$(call install,.,OFF)
+	$(python) examples/serve.py
+
+test: $(venv)
+	$(call install,.[test],ON)
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(python) -m pytest
+
+lint: $(venv)
+	$(call install,.[lint],ON)
+	@echo clang-format && clang-format --dry-run --Werror $(cxx_sources)
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	$(python) -m mypy
+	run-clang-tidy -p build -j 2 -quiet '\.cc$$'
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
