@@ -16,13 +16,26 @@ struct IndexArray {
   RAPT_SHARED explicit operator bool() const { return data != nullptr; }
   RAPT_SHARED int64_t operator[](int64_t index) const { return at_offset(index * stride); }
 
-  RAPT_SHARED int64_t at_offset(int64_t offset) const {
+  RAPT_SHARED int64_t at_offset(int64_t offset) const { return value_of(fetch(offset)); }
+
+  // An element in two steps: a GPU thread stalls at a load's first use, and widening is one.
+  struct Fetched {
+    int low;
+    int high;
+  };
+
+  RAPT_SHARED Fetched fetch(int64_t offset) const {
+    const int* words = static_cast<const int*>(data) + (wide ? 2 * offset : offset);
 #ifdef __CUDA_ARCH__
     // Past L1, which may hold what was read, for prefetching, before the previous kernel had ended.
-    return wide ? __ldcg(static_cast<const int64_t*>(data) + offset) : __ldcg(static_cast<const int*>(data) + offset);
+    return {__ldcg(words), wide ? __ldcg(words + 1) : 0};
 #else
-    return wide ? static_cast<const int64_t*>(data)[offset] : static_cast<const int*>(data)[offset];
+    return {words[0], wide ? words[1] : 0};
 #endif
+  }
+
+  RAPT_SHARED int64_t value_of(Fetched element) const {
+    return wide ? int64_t{element.high} << 32 | static_cast<uint32_t>(element.low) : element.low;
   }
 };
 
@@ -101,6 +114,11 @@ RAPT_SHARED Span resolve_span(const Spans& spans, int request, int page_size, Fa
   return {begin, static_cast<int>(count), {}};
 }
 
+// A page list's offsets count entries, which may be strided; a table's rows already come with their stride.
+RAPT_SHARED int64_t page_offset(const BatchView& batch, const Span& cached) {
+  return batch.cached.indptr && batch.lookup.page_ids ? cached.begin * batch.lookup.page_ids.stride : cached.begin;
+}
+
 RAPT_SHARED Fault resolve_mask(const BatchView& batch, int index, Request& request) {
   const int64_t offset = batch.mask_offsets ? batch.mask_offsets[index] : 0;
   const int64_t columns = batch.mask_columns ? batch.mask_columns[index] : 0;
@@ -122,10 +140,9 @@ RAPT_SHARED Request resolve_request(const BatchView& batch, int index) {
   const Span fresh =
       batch.has_fresh ? resolve_span(batch.fresh, index, 1, FaultKind::kFreshOffsets, FaultKind::kFreshLength) : Span{};
   const int64_t first_key = batch.first_keys ? batch.first_keys[index] : 0;
-  const bool is_page_list = batch.cached.indptr && batch.lookup.page_ids;
 
   Request request{};
-  request.page_begin = is_page_list ? cached.begin * batch.lookup.page_ids.stride : cached.begin;
+  request.page_begin = page_offset(batch, cached);
   request.q_begin = static_cast<int>(queries.begin);
   request.q_count = queries.count;
   request.first_key = static_cast<int>(first_key);
@@ -150,11 +167,18 @@ struct KeyPlace {
   int slot;
 };
 
-RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {
+RAPT_SHARED IndexArray::Fetched fetch_page_id(const Lookup& lookup, int64_t page_begin, int key) {
+  if (!lookup.page_ids) return {};
+  return lookup.page_ids.fetch(page_begin + int64_t{lookup.page_size.quotient(key)} * lookup.page_ids.stride);
+}
+
+RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key, IndexArray::Fetched page_id) {
   if (!lookup.page_ids) return {page_begin + key, 0};
-  const int nth = lookup.page_size.quotient(key);
-  return {lookup.page_ids.at_offset(page_begin + int64_t{nth} * lookup.page_ids.stride),
-          key - nth * lookup.page_size.value};
+  return {lookup.page_ids.value_of(page_id), key - lookup.page_size.quotient(key) * lookup.page_size.value};
+}
+
+RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {
+  return locate_key(lookup, page_begin, key, fetch_page_id(lookup, page_begin, key));
 }
 
 RAPT_SHARED bool is_in_pool(int64_t page, int64_t pool_pages) {

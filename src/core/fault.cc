@@ -41,6 +41,8 @@ std::string explain(const Fault& fault) {
       return text("q: too few rows; ", request, " needs ", value);
     case FaultKind::kFreshRows:
       return text("fresh_k: too few rows; ", request, " needs ", value);
+    case FaultKind::kScaleRows:
+      return text("k_scale, v_scale: ", request, " is beyond the ", value, " rows of a scale tensor");
     case FaultKind::kPageId:
       return text("keys: ", request, " has page id ", value, ", outside the pool of pages in k");
     case FaultKind::kKeyRow:
@@ -53,6 +55,8 @@ std::string explain(const Fault& fault) {
       return text("slots.positions: ", row, " has position ", value, ", outside its request's pages");
     case FaultKind::kAppendPage:
       return text("slots.indices: ", row, " goes to page id ", value, ", outside the pool of pages in k_cache");
+    case FaultKind::kTimeOut:
+      return text("a barrier in block ", fault.subject(), " timed out, which is a bug in Rapt");
     case FaultKind::kNone:
       break;
   }

@@ -18,12 +18,14 @@ enum class FaultKind : uint8_t {
   kMaskRange,
   kQueryRows,
   kFreshRows,
+  kScaleRows,
   kPageId,
   kKeyRow,
   kSlot,
   kAppendRequest,
   kAppendPosition,
   kAppendPage,
+  kTimeOut,
 };
 
 // One word, so that a report is never seen half written.

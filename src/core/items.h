@@ -19,6 +19,7 @@ struct Item {
   int pieces;
   int piece;
   int first_worker;  // the one with piece 0, which names the unit among those that are split
+  bool is_final;     // the worker has no item after this one
 
   RAPT_SHARED int rows() const { return tokens * heads; }
 
@@ -27,9 +28,9 @@ struct Item {
 
 // Calls visit(item) for each of a worker's items in order, and report(fault) for each faulty request on the way.
 // `requests` is read for all but the part's first request.
-template <class Visit, class Report>
+template <class Requests, class Visit, class Report>
 RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, const Lookup& lookup,
-                               const Request* requests, const Part& part, int worker, Visit visit, Report report) {
+                               const Requests& requests, const Part& part, int worker, Visit visit, Report report) {
   const int part_index = worker / tiling.team;
   const int member = worker % tiling.team;
   const Cut& end = part.end;
@@ -37,7 +38,7 @@ RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, con
   Item item{};
   Request& request = item.request;
   for (Cut at = part.begin;;) {
-    const bool is_last = at.request == end.request && at.round == end.round && at.tile == end.tile;
+    const bool is_last = at.is_in_unit_of(end);
     if (at.request > end.request || (is_last && end.pieces == 0)) return;
     if (loaded != at.request) {
       request = loaded < 0 ? part.first_request : requests[at.request];
@@ -54,6 +55,9 @@ RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, con
     item.first_token = at.tile * tiling.tile_tokens;
     const int tokens_in_q = lesser(request.q_count, problem.q_rows - request.q_begin);
     item.tokens = lesser(tiling.tile_tokens, tokens_in_q - item.first_token);
+    // Tiles beyond the rows of Q are skipped at once: a wild offset may claim millions of them.
+    const Cut next = request.q_count == 0 ? Cut{at.request + 1, 0, 0, 0, 0, 0}
+                                          : start_of_next_unit(tiling, at, item.tokens > 0 ? tiling.tiles(request) : 0);
 
     if (item.tokens > 0 && item.heads > 0) {
       const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(lookup, request, at.tile);
@@ -64,14 +68,13 @@ RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, con
       item.pieces = greater(sharing.pieces, 1);
       item.piece = part_index - first_part;
       item.first_worker = first_part * tiling.team + member;
+      item.is_final = is_last || (next.is_in_unit_of(end) && end.pieces == 0);
       visit(item);
     }
     if (is_last) return;
     const bool ends_in_this_round = at.request == end.request && at.round == end.round;
     if (item.tokens <= 0 && ends_in_this_round) return;
-    // Tiles beyond the rows of Q are skipped at once: a wild offset may claim millions of them.
-    at = request.q_count == 0 ? Cut{at.request + 1, 0, 0, 0, 0, 0}
-                              : start_of_next_unit(tiling, at, item.tokens > 0 ? tiling.tiles(request) : 0);
+    at = next;
   }
 }
 

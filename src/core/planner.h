@@ -16,6 +16,10 @@ struct Cut {
   int step;  // from the unit's first key
   int first_part;
   int pieces;  // 0 at the start of a unit
+
+  RAPT_SHARED bool is_in_unit_of(const Cut& other) const {
+    return request == other.request && round == other.round && tile == other.tile;
+  }
 };
 
 struct Part {
@@ -41,7 +45,8 @@ RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t un
   const float mean_unit = total / static_cast<float>(greater<int64_t>(units, 1));
   // A unit in n pieces takes mean_unit / n + n * per_piece, which is least at this share.
   const float merge_bound = sqrtf(mean_unit * static_cast<float>(costs.per_piece));
-  const float even = fmaxf(total / static_cast<float>(parts), fmaxf(merge_bound, static_cast<float>(costs.least_share)));
+  const float even =
+      fmaxf(total / static_cast<float>(parts), fmaxf(merge_bound, static_cast<float>(costs.least_share)));
 
   // In a batch of like requests, a share of whole units needs no merge, and one of 1/n unit a single item per part.
   const float tolerated = even * static_cast<float>(100 + costs.slack_percent) * 0.01F;

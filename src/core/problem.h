@@ -33,12 +33,13 @@ struct RowsView {
 
 struct ScaleView {
   const float* per_head;
-  float value;
+  float value = 1;
+  int requests = kMaxRequests;  // a graph may outlive the batch for which the tensor was checked
   int request_stride;
   int head_stride;
 
   RAPT_SHARED float at(int request, int kv_head) const {
-    if (per_head == nullptr) return value;
+    if (per_head == nullptr || request >= requests) return value;
     return value * per_head[int64_t{request} * request_stride + int64_t{kv_head} * head_stride];
   }
 };
@@ -105,7 +106,9 @@ RAPT_SHARED Fault request_fault(const Problem& problem, const Request& request, 
   const int fresh_count = request.key_count - request.cached_count;
   const int fresh_end = request.fresh_begin + fresh_count;
   if (fresh_count > 0 && fresh_end > problem.fresh.pages) return Fault::of(FaultKind::kFreshRows, index, fresh_end);
-  return {};
+  const int scaled = lesser(lesser(problem.cached.k_scale.requests, problem.cached.v_scale.requests),
+                            lesser(problem.fresh.k_scale.requests, problem.fresh.v_scale.requests));
+  return index < scaled ? Fault{} : Fault::of(FaultKind::kScaleRows, index, scaled);
 }
 
 }  // namespace rapt::core

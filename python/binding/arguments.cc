@@ -1,0 +1,205 @@
+#include "arguments.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <string_view>
+#include <unordered_map>
+
+#include "core/require.h"
+
+namespace rapt::binding {
+namespace {
+
+// The classes and field names of rapt._batch.
+struct Vocabulary {
+  nb::handle module = nb::module_::import_("rapt._batch").release();
+  nb::handle ragged = member("Ragged");
+  nb::handle uniform = member("Uniform");
+  nb::handle page_list = member("PageList");
+  nb::handle block_table = member("BlockTable");
+  nb::handle mask = member("Mask");
+  nb::handle rope = member("Rope");
+  nb::handle positions = member("Positions");
+  nb::handle indptr = interned("indptr");
+  nb::handle indices = interned("indices");
+  nb::handle lengths = interned("lengths");
+  nb::handle last_page_lengths = interned("last_page_lengths");
+  nb::handle page_size = interned("page_size");
+  nb::handle table = interned("table");
+  nb::handle requests = interned("requests");
+  nb::handle length = interned("length");
+
+  nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
+};
+
+const Vocabulary& words() {
+  static const Vocabulary instance;
+  return instance;
+}
+
+bool is_a(nb::handle object, nb::handle type) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+std::int64_t to_integer(nb::handle object, const char* name) {
+  return to_value<std::int64_t>(object, name, "an integer");
+}
+float to_float(nb::handle object, const char* name) { return to_value<float>(object, name, "a number"); }
+bool to_flag(nb::handle object) { return static_cast<bool>(nb::bool_(object)); }
+
+Scale to_scale(nb::handle object, const char* name) {
+  if (is_tensor(object)) return {.per_head = to_tensor(object, name)};
+  return {.value = to_value<float>(object, name, "a number or a tensor")};
+}
+
+Rope to_rope(nb::handle rope) {
+  if (!is_a(rope, words().rope)) fail_type("rope", "a rapt.Rope", rope);
+  return {to_value<double>(rope.attr("theta"), "rope.theta", "a number"),
+          to_value<double>(rope.attr("scale"), "rope.scale", "a number")};
+}
+
+struct Option {
+  nb::handle value;
+  const char* name;
+
+  Tensor tensor() const { return to_tensor(value, name); }
+  Scale scale() const { return to_scale(value, name); }
+  float number() const { return to_float(value, name); }
+};
+
+template <class Arguments>
+using OptionTable = std::unordered_map<std::string_view, void (*)(Arguments&, Option)>;
+
+const OptionTable<BatchArguments>& batch_options() {
+  using To = BatchArguments&;
+  static const OptionTable<BatchArguments> table = {
+      {"fresh", [](To to, Option o) { to.batch.fresh = to.to_rows(o.value, o.name); }},
+      {"first_keys", [](To to, Option o) { to.batch.first_keys = to.hold(o.value, o.name); }},
+      {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
+      {"max_q_len", [](To to, Option o) { to.batch.max_q_len = to_integer(o.value, o.name); }},
+  };
+  return table;
+}
+
+const OptionTable<RunArguments>& run_options() {
+  using To = RunArguments&;
+  static const OptionTable<RunArguments> table = {
+      {"out", [](To to, Option o) { to.out = nb::borrow(o.value); }},
+      {"out_dtype", [](To to, Option o) { to.out_dtype = to_dtype(o.value, o.name); }},
+      {"lse", [](To to, Option o) { to.lse = nb::borrow(o.value); }},
+      {"return_lse", [](To to, Option o) { to.return_lse = to_flag(o.value); }},
+      {"lse_factor", [](To to, Option o) { to.operands.lse_factor = o.number(); }},
+      {"kv_layout", [](To to, Option o) { to.operands.cached.layout = to_layout(o.value); }},
+      {"scale", [](To to, Option o) { to.operands.score.scale = o.number(); }},
+      {"soft_cap", [](To to, Option o) { to.operands.score.soft_cap = o.number(); }},
+      {"sinks", [](To to, Option o) { to.operands.score.sinks = o.tensor(); }},
+      {"alibi_slopes", [](To to, Option o) { to.operands.score.alibi_slopes = o.tensor(); }},
+      {"alibi_by_row", [](To to, Option o) { to.operands.score.alibi_by_row = to_flag(o.value); }},
+      {"temperature_length",
+       [](To to, Option o) { to.operands.score.temperature_length = to_value<int>(o.value, o.name, "an integer"); }},
+      {"rope", [](To to, Option o) { to.operands.score.rope = to_rope(o.value); }},
+      {"k_scale", [](To to, Option o) { to.operands.cached.k_scale = o.scale(); }},
+      {"v_scale", [](To to, Option o) { to.operands.cached.v_scale = o.scale(); }},
+      {"q_tail", [](To to, Option o) { to.operands.q_tail = o.tensor(); }},
+      {"k_tail", [](To to, Option o) { to.operands.cached.k_tail = o.tensor(); }},
+      {"fresh_k", [](To to, Option o) { to.operands.fresh.k = o.tensor(); }},
+      {"fresh_v", [](To to, Option o) { to.operands.fresh.v = o.tensor(); }},
+      {"fresh_k_tail", [](To to, Option o) { to.operands.fresh.k_tail = o.tensor(); }},
+      {"fresh_k_scale", [](To to, Option o) { to.operands.fresh.k_scale = o.scale(); }},
+      {"fresh_v_scale", [](To to, Option o) { to.operands.fresh.v_scale = o.scale(); }},
+  };
+  return table;
+}
+
+template <class Arguments>
+bool apply(const OptionTable<Arguments>& table, Arguments* arguments, std::string_view name, nb::handle value) {
+  if (arguments == nullptr) return false;
+  const auto found = table.find(name);
+  if (found == table.end()) return false;
+  if (!value.is_none()) found->second(*arguments, {value, found->first.data()});
+  return true;
+}
+
+}  // namespace
+
+Tensor BatchArguments::hold(nb::handle tensor, const char* name) {
+  const Tensor view = to_tensor(tensor, name);
+  if (view) tensors.push_back(nb::borrow(tensor));
+  if (device.is_cpu()) device = view.device;
+  return view;
+}
+
+Rows BatchArguments::to_rows(nb::handle rows, const char* name) {
+  const Vocabulary& w = words();
+  if (is_a(rows, w.uniform)) {
+    return Uniform{to_integer(rows.attr(w.requests), name), to_integer(rows.attr(w.length), name)};
+  }
+  if (is_a(rows, w.ragged)) return Ragged{hold(rows.attr(w.indptr), name), hold(rows.attr(w.lengths), name)};
+  if (!is_tensor(rows)) fail_type(name, "an indptr tensor, a rapt.Ragged or a rapt.Uniform", rows);
+  return Ragged{hold(rows, name)};
+}
+
+Keys BatchArguments::to_keys(nb::handle keys) {
+  const Vocabulary& w = words();
+  const auto lengths = [&] { return hold(keys.attr(w.lengths), "keys.lengths"); };
+  const auto page_size = [&] { return to_integer(keys.attr(w.page_size), "keys.page_size"); };
+  if (is_a(keys, w.page_list)) {
+    return PageList{hold(keys.attr(w.indptr), "keys.indptr"), hold(keys.attr(w.indices), "keys.indices"), lengths(),
+                    page_size(), hold(keys.attr(w.last_page_lengths), "keys.last_page_lengths")};
+  }
+  if (is_a(keys, w.block_table)) return BlockTable{hold(keys.attr(w.table), "keys.table"), lengths(), page_size()};
+  if (!is_a(keys, w.ragged) && !is_a(keys, w.uniform)) {
+    fail_type("keys", "a rapt.PageList, BlockTable, Ragged or Uniform", keys);
+  }
+  return std::visit([](const auto& rows) { return Keys(rows); }, to_rows(keys, "keys"));
+}
+
+Mask BatchArguments::to_mask(nb::handle mask) {
+  if (!is_a(mask, words().mask)) fail_type("mask", "a rapt.Mask", mask);
+  return {hold(mask.attr("data"), "mask.data"), hold(mask.attr("offsets"), "mask.offsets"),
+          to_flag(mask.attr("packed")), hold(mask.attr("column_offsets"), "mask.column_offsets"),
+          to_flag(mask.attr("fresh_only"))};
+}
+
+RunArguments::RunArguments(nb::handle q, nb::handle k, nb::handle v)
+    : operands{.q = to_tensor(q, "q"), .cached = {.k = to_tensor(k, "k"), .v = to_tensor(v, "v")}} {}
+
+void RunArguments::allocate_results(int v_head_dim) {
+  const Tensor& q = operands.q;
+  core::Named{"q", q}.given().shaped("[rows, query heads, dim]", {core::kAnySize, core::kAnySize, core::kAnySize});
+  if (!out.is_valid()) out = new_tensor({q.shape[0], q.shape[1], v_head_dim}, out_dtype.value_or(q.dtype), q.device);
+  if (!lse.is_valid() && return_lse) lse = new_tensor({q.shape[0], q.shape[1]}, DType::kFloat32, q.device);
+  operands.out = to_tensor(out, "out");
+  if (out_dtype) core::Named{"out", operands.out}.typed({*out_dtype});
+  if (lse.is_valid()) operands.lse = to_tensor(lse, "lse");
+}
+
+nb::object RunArguments::results() const { return return_lse ? nb::make_tuple(out, lse) : out; }
+
+void read_options(const nb::dict& options, BatchArguments* batch, RunArguments* run) {
+  for (const auto& [key, value] : options) {
+    const auto name = nb::cast<std::string_view>(key);
+    if (!apply(run_options(), run, name, value) && !apply(batch_options(), batch, name, value)) {
+      core::fail<Error::Kind::kType>(name, ": not an option of this call");
+    }
+  }
+}
+
+Layout to_layout(nb::handle name) {
+  const auto text = to_value<std::string_view>(name, "kv_layout", "'NHD' or 'HND'");
+  core::require(text == "NHD" || text == "HND", "kv_layout: expected 'NHD' or 'HND', got '", text, "'");
+  return text == "NHD" ? Layout::kNHD : Layout::kHND;
+}
+
+Visibility to_visibility(const nb::tuple& fields) {
+  return {to_flag(fields[0]), to_integer(fields[1], "window_left"), to_integer(fields[2], "window_right")};
+}
+
+Slots to_slots(nb::handle slots) {
+  if (!is_a(slots, words().positions)) return to_tensor(slots, "slots");
+  return Positions{to_tensor(slots.attr("requests"), "slots.requests"),
+                   to_tensor(slots.attr("positions"), "slots.positions"),
+                   to_tensor(slots.attr("indptr"), "slots.indptr"), to_tensor(slots.attr("indices"), "slots.indices")};
+}
+
+}  // namespace rapt::binding

@@ -1,0 +1,122 @@
+#include "torch_bridge.h"
+
+#include <array>
+#include <utility>
+
+#include "core/require.h"
+
+namespace rapt::binding {
+namespace {
+
+// Handles that are never released, since the interpreter may end before static objects do.
+struct Torch {
+  nb::handle module = nb::module_::import_("torch").release();
+  nb::handle tensor_type = member("Tensor");
+  nb::handle empty = member("empty");
+  nb::handle raw_stream = nb::getattr(member("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
+  std::array<std::pair<nb::handle, DType>, 10> dtypes = {{{member("bfloat16"), DType::kBFloat16},
+                                                          {member("float16"), DType::kFloat16},
+                                                          {member("int32"), DType::kInt32},
+                                                          {member("float32"), DType::kFloat32},
+                                                          {member("float8_e4m3fn"), DType::kE4M3},
+                                                          {member("float8_e5m2"), DType::kE5M2},
+                                                          {member("int64"), DType::kInt64},
+                                                          {member("uint8"), DType::kByte},
+                                                          {member("bool"), DType::kByte},
+                                                          {member("int8"), DType::kByte}}};
+  nb::handle cpu = interned("cpu");
+  nb::handle data_ptr = interned("data_ptr");
+  nb::handle dtype = interned("dtype");
+  nb::handle is_cpu = interned("is_cpu");
+  nb::handle is_cuda = interned("is_cuda");
+  nb::handle get_device = interned("get_device");
+  nb::handle shape = interned("shape");
+  nb::handle stride = interned("stride");
+
+  nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
+};
+
+const Torch& torch() {
+  static const Torch instance;
+  return instance;
+}
+
+void read_axes(nb::handle tuple, std::array<std::int64_t, Tensor::kMaxRank>& axes, int rank) {
+  for (int axis = 0; axis < rank; ++axis) axes[axis] = PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), axis));
+}
+
+}  // namespace
+
+nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+bool is_tensor(nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) != 0;
+}
+
+void fail_type(const char* name, const char* expected, nb::handle got) {
+  const bool is_brief = PyLong_Check(got.ptr()) || PyFloat_Check(got.ptr()) || PyUnicode_Check(got.ptr());
+  core::fail<Error::Kind::kType>(name, ": expected ", expected, ", got ",
+                                 (is_brief ? nb::repr(got) : nb::inst_name(got)).c_str());
+}
+
+DType to_dtype(nb::handle object, const char* name) {
+  for (const auto& [known, dtype] : torch().dtypes) {
+    if (object.is(known)) return dtype;
+  }
+  core::fail<Error::Kind::kType>(name, ": dtype ", nb::repr(object).c_str(), " is not one that Rapt takes");
+}
+
+Tensor to_tensor(nb::handle object, const char* name) {
+  if (object.is_none()) return {};
+  if (!is_tensor(object)) fail_type(name, "a tensor", object);
+  const Torch& names = torch();
+  Tensor tensor{.dtype = to_dtype(object.attr(names.dtype), name)};
+  if (nb::getattr(object, names.is_cuda).is(Py_True)) {
+    tensor.device.cuda_index = nb::cast<int>(object.attr(names.get_device)());
+  } else if (!nb::getattr(object, names.is_cpu).is(Py_True)) {
+    core::fail(name, ": expected device cpu or cuda, got ", nb::str(object.attr("device")).c_str());
+  }
+  const nb::object shape = object.attr(names.shape);
+  tensor.rank = static_cast<int>(PyTuple_Size(shape.ptr()));
+  core::require(tensor.rank <= Tensor::kMaxRank, name, ": expected at most ", Tensor::kMaxRank, " axes, got ",
+                tensor.rank);
+  read_axes(shape, tensor.shape, tensor.rank);
+  read_axes(object.attr(names.stride)(), tensor.strides, tensor.rank);
+  tensor.data = PyLong_AsVoidPtr(object.attr(names.data_ptr)().ptr());
+  return tensor;
+}
+
+Device to_device(nb::handle object) {
+  const nb::object device = torch().module.attr("device")(object);
+  const nb::object type = device.attr("type");
+  if (type.equal(torch().cpu)) return {};
+  core::require(type.equal(nb::str("cuda")), "device: expected cpu or cuda, got ", nb::str(device).c_str());
+  const nb::object index = device.attr("index");
+  return {nb::cast<int>(index.is_none() ? torch().module.attr("cuda").attr("current_device")() : index)};
+}
+
+Stream current_stream(Device device) {
+  if (device.is_cpu()) return {};
+  return {PyLong_AsVoidPtr(torch().raw_stream(device.cuda_index).ptr())};
+}
+
+nb::object new_tensor(std::initializer_list<std::int64_t> shape, DType dtype, Device device) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  const auto* known = torch().dtypes.begin();
+  while (known->second != dtype) ++known;
+  const nb::object place = device.is_cpu() ? nb::borrow(torch().cpu) : nb::int_(device.cuda_index);
+  return torch().empty(sizes, nb::arg("dtype") = known->first, nb::arg("device") = place);
+}
+
+std::shared_ptr<void> allocate(Device device, std::size_t bytes) {
+  const nb::gil_scoped_acquire gil;
+  nb::object tensor = new_tensor({static_cast<std::int64_t>(bytes)}, DType::kByte, device);
+  void* data = PyLong_AsVoidPtr(tensor.attr(torch().data_ptr)().ptr());
+  return {data, [owner = tensor.release()](void*) {
+            const nb::gil_scoped_acquire held;
+            owner.dec_ref();
+          }};
+}
+
+}  // namespace rapt::binding

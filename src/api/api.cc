@@ -1,0 +1,122 @@
+// The public functions: each validates, then hands over to the back end of the device.
+#include "core/check_append.h"
+#include "core/check_merge.h"
+#include "core/check_operands.h"
+#include "cpu/cpu.h"
+#include "cuda/gpu.h"
+#include "rapt/rapt.h"
+
+namespace rapt {
+namespace {
+
+std::string describe_form(const core::KeyForm& form) {
+  return core::text(form.is_paged ? core::text("pages of ", form.page_size) : "ragged keys",
+                    form.has_fresh ? " and fresh keys" : " and no fresh keys");
+}
+
+void check_scratch(const Tensor& scratch, Device device) {
+  if (!scratch) return;
+  core::Named{"scratch", scratch}.on(device);
+  int64_t elements = 1;
+  for (int axis = scratch.rank - 1; axis >= 0; --axis) {
+    core::require(scratch.shape[axis] <= 1 || scratch.strides[axis] == elements,
+                  "scratch: expected a contiguous tensor");
+    elements *= scratch.shape[axis];
+  }
+  core::require(reinterpret_cast<std::uintptr_t>(scratch.data) % 16 == 0,
+                "scratch: expected an address that is a multiple of 16");
+}
+
+}  // namespace
+
+struct Plan::State {
+  core::Dims dims;
+  Device device;
+  Visibility visibility;
+  core::CheckedBatch batch;
+  cpu::Schedule cpu_schedule;
+  std::unique_ptr<gpu::Plan> gpu_plan;
+
+  // A refused batch leaves the plan as it was.
+  void adopt(core::CheckedBatch checked, Stream stream) {
+    if (gpu_plan) {
+      gpu_plan->update(checked, stream);
+    } else {
+      cpu_schedule = cpu::plan(dims, checked.view);
+    }
+    batch = std::move(checked);
+  }
+
+  core::Problem check(const Operands& operands) const { return core::check_operands(operands, dims, batch, device); }
+};
+
+Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility, const Memory& memory, Stream stream)
+    : state_(new State{.dims = core::check_shape(shape), .device = shape.device, .visibility = visibility}) {
+  core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
+  check_scratch(memory.scratch, shape.device);
+  if (!shape.device.is_cpu()) state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, memory);
+  state_->adopt(std::move(checked), stream);
+}
+
+Plan::Plan(Plan&&) noexcept = default;
+Plan& Plan::operator=(Plan&&) noexcept = default;
+Plan::~Plan() = default;
+
+void Plan::update(const Batch& batch, Stream stream) {
+  core::CheckedBatch checked = core::check_batch(batch, state_->visibility, state_->device);
+  if (checked.form != state_->batch.form) {
+    core::fail("keys: expected ", describe_form(state_->batch.form), ", as first planned, got ",
+               describe_form(checked.form), " (another form or page_size needs another plan)");
+  }
+  state_->adopt(std::move(checked), stream);
+}
+
+void Plan::run(const Operands& operands, Stream stream) const {
+  const core::Problem problem = state_->check(operands);
+  if (state_->gpu_plan) {
+    state_->gpu_plan->run(state_->batch, problem, stream);
+  } else {
+    cpu::attend(state_->cpu_schedule, problem);
+  }
+}
+
+std::string Plan::describe(const Operands& operands) const {
+  const core::Problem problem = state_->check(operands);
+  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem) : "cpu: " + cpu::description();
+}
+
+void attention(const Batch& batch, const Operands& operands, const Visibility& visibility, const Memory& memory,
+               Stream stream) {
+  const Shape shape = core::shape_of(operands, core::form_of(batch));
+  const core::Dims dims = core::check_shape(shape);
+  const core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
+  const core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
+  check_scratch(memory.scratch, shape.device);
+  if (shape.device.is_cpu()) {
+    cpu::attend(cpu::plan(dims, checked.view), problem);
+  } else {
+    gpu::attend(shape.device, checked, problem, memory, stream);
+  }
+}
+
+void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream) {
+  const core::AppendProblem problem = core::check_append(k, v, cache, slots);
+  if (k.device.is_cpu()) {
+    cpu::append(problem);
+  } else {
+    gpu::append(k.device, problem, stream);
+  }
+}
+
+void merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options, Stream stream) {
+  const core::MergeProblem problem = core::check_merge(partials, result, options);
+  if (result.out.device.is_cpu()) {
+    cpu::merge(problem);
+  } else {
+    gpu::merge(result.out.device, problem, stream);
+  }
+}
+
+void check() { gpu::check(); }
+
+}  // namespace rapt

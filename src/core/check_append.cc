@@ -1,0 +1,50 @@
+#include "core/check_append.h"
+
+#include <cmath>
+
+#include "core/check_batch.h"
+#include "core/key_tensors.h"
+
+namespace rapt::core {
+
+AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots) {
+  const KeyTensors pages = as_pages({"k_cache", cache.k}, {"v_cache", cache.v}, cache.layout, true);
+  const Device device = pages.k.device;
+  const auto floats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kE4M3, DType::kE5M2};
+  Named{"k_cache", pages.k}.typed(floats);
+  const int64_t heads = pages.k.shape[2];
+  const int64_t rows = Named{"k", k}.given().typed(floats).tensor.shape[0];
+  require_range("k: the number of rows", rows, 0, kMaxRows);
+  require_range("k_cache: the number of heads", heads, 1, kMaxHeads);
+  require_range("k_cache: the page size", pages.k.shape[1], 1, kMaxKeys);
+
+  const auto side = [&](const Named& from, const Named& to, const char* scale_name, float scale) {
+    to.on(device).typed({pages.k.dtype}).shaped(kKeyAxes, {pages.k.shape[0], pages.k.shape[1], heads, kAnySize});
+    const int64_t dim = to.with_dense_rows().writable().tensor.shape[3];
+    require(dim <= kMaxDim, to.name, ": expected at most ", kMaxDim, " channels, got ", dim);
+    from.on(device).typed({k.dtype}).shaped("[rows, KV heads, dim]", {rows, heads, dim}).with_dense_rows();
+    require(std::isfinite(scale) && scale != 0, scale_name, ": expected a finite number other than 0, got ", scale);
+    return AppendSide{view_rows(from.tensor, 1), view_rows(to.tensor, 2), static_cast<int>(dim), scale};
+  };
+  AppendProblem problem{.k = side({"k", k}, {"k_cache", pages.k}, "k_scale", cache.k_scale),
+                        .v = side({"v", v}, {"v_cache", pages.v}, "v_scale", cache.v_scale),
+                        .from_dtype = k.dtype,
+                        .to_dtype = pages.k.dtype,
+                        .rows = static_cast<int>(rows),
+                        .heads = static_cast<int>(heads),
+                        .pages = pages.k.shape[0],
+                        .page_size = pages.k.shape[1]};
+
+  const auto indices = [&](const Named& named, int64_t size) { return check_indices(named.on(device), size); };
+  if (const auto* positions = std::get_if<Positions>(&slots)) {
+    problem.slots = indices({"slots.positions", positions->positions}, rows);
+    problem.requests = indices({"slots.requests", positions->requests}, rows);
+    problem.indptr = indices({"slots.indptr", positions->indptr}, kAnySize);
+    problem.indices = indices({"slots.indices", positions->indices}, kAnySize);
+  } else {
+    problem.slots = indices({"slots", std::get<Tensor>(slots)}, rows);
+  }
+  return problem;
+}
+
+}  // namespace rapt::core

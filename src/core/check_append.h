@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/append_problem.h"
+#include "rapt/append.h"
+
+namespace rapt::core {
+
+AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots);
+
+}  // namespace rapt::core

@@ -1,0 +1,243 @@
+#include "core/check_batch.h"
+
+#include <algorithm>
+
+#include "core/number.h"
+
+namespace rapt::core {
+namespace {
+
+// A null pointer means an absent tensor, so empty ones point here.
+constexpr int64_t kNothing = 0;
+
+const void* address_of(const Tensor& tensor) { return tensor.data != nullptr ? tensor.data : &kNothing; }
+
+IndexArray view_indices(const Named& named) {
+  const Tensor& tensor = named.typed({DType::kInt32, DType::kInt64}).tensor;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    require(0 <= tensor.strides[axis] && tensor.strides[axis] <= INT32_MAX, named.name,
+            ": expected strides from 0 to 2^31 - 1, got ", tensor.strides[axis]);
+  }
+  const int last = tensor.rank - 1;
+  return {address_of(tensor), tensor.shape[last], static_cast<int>(tensor.strides[last]),
+          tensor.dtype == DType::kInt64};
+}
+
+size_t bytes_spanned(const Tensor& tensor) {
+  int64_t elements = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return 0;
+    elements += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  }
+  return elements * size_of(tensor.dtype);
+}
+
+int bound(int64_t window) { return window < 0 ? kUnbounded : static_cast<int>(std::min<int64_t>(window, kUnbounded)); }
+
+struct RowNames {
+  const char* whole;
+  const char* indptr;
+  const char* lengths;
+};
+
+class BatchChecker {
+ public:
+  explicit BatchChecker(Device device) : device_(device) {}
+
+  CheckedBatch check(const Batch& batch, const Visibility& visibility) && {
+    BatchView& view = checked_.view;
+    checked_.form = form_of(batch);
+    view.requests = count_requests(batch.queries);
+    view.has_fresh = checked_.form.has_fresh;
+    view.lookup.page_size = Divisor::of(checked_.form.page_size);
+    view.lookup.left = bound(visibility.window_left);
+    view.lookup.right = visibility.causal && !batch.mask ? 0 : bound(visibility.window_right);
+
+    const auto rows = [&](const auto& variant, const RowNames& names, int64_t limit) {
+      return std::visit([&](const auto& form) { return spans(form, names, limit); }, variant);
+    };
+    view.queries = rows(batch.queries, {"queries", "queries.indptr", "queries.lengths"}, kMaxRows);
+    view.cached = rows(batch.keys, {"keys", "keys.indptr", "keys.lengths"}, INT64_MAX / 2);
+    if (batch.fresh) view.fresh = rows(*batch.fresh, {"fresh", "fresh.indptr", "fresh.lengths"}, kMaxRows);
+    view.first_keys = per_request({"first_keys", batch.first_keys});
+    if (batch.mask) check_mask(*batch.mask);
+    require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
+    checked_.max_q_len = batch.max_q_len;
+    if (!device_.is_cpu()) check_host_values();
+    return std::move(checked_);
+  }
+
+ private:
+  static int count_requests(const Rows& queries) {
+    int64_t requests = 0;
+    if (const auto* uniform = std::get_if<Uniform>(&queries)) {
+      requests = uniform->requests;
+    } else {
+      requests = check_indices({"queries.indptr", std::get<Ragged>(queries).indptr}).size - 1;
+      require(requests >= 0, "queries.indptr: expected one element more than there are requests, got none");
+    }
+    require_range("queries: the number of requests", requests, 0, kMaxRequests);
+    return static_cast<int>(requests);
+  }
+
+  void place(const Named& named) {
+    if (device_.is_cpu() || !named.tensor.device.is_cpu()) {
+      named.on(device_);
+    } else if (const size_t bytes = bytes_spanned(named.tensor); bytes > 0) {
+      checked_.to_upload.push_back({named.tensor.data, bytes});
+    }
+  }
+
+  IndexArray indices(const Named& named, int64_t size) {
+    const IndexArray array = check_indices(named, size);
+    place(named);
+    return array;
+  }
+
+  IndexArray offsets(const Named& named) { return indices(named, checked_.view.requests + 1); }
+  IndexArray per_request(const Named& named) {
+    return named.tensor ? indices(named, checked_.view.requests) : IndexArray{};
+  }
+
+  Spans spans(const Ragged& rows, const RowNames& names, int64_t limit) {
+    return {.indptr = offsets({names.indptr, rows.indptr}),
+            .lengths = per_request({names.lengths, rows.lengths}),
+            .list_size = limit};
+  }
+
+  Spans spans(const Uniform& rows, const RowNames& names, int64_t limit) const {
+    require(rows.requests == checked_.view.requests, names.whole, ": expected ", checked_.view.requests,
+            " requests, as the queries have, got ", rows.requests);
+    require(0 <= rows.length && rows.length <= kMaxKeys, names.whole, ": expected a length from 0 to ", kMaxKeys,
+            ", got ", rows.length);
+    require(rows.requests * rows.length <= limit, names.whole, ": expected at most ", limit, " rows in all, got ",
+            rows.requests * rows.length);
+    return {.stride = rows.length, .pages = rows.length, .list_size = limit};
+  }
+
+  Spans spans(const PageList& list, const RowNames& names, int64_t /*limit*/) {
+    require(!(list.lengths && list.last_page_lengths), "keys: expected lengths or last_page_lengths, got both");
+    const bool of_last_page = static_cast<bool>(list.last_page_lengths);
+    checked_.view.lookup.page_ids = indices({"keys.indices", list.indices}, kAnySize);
+    return {.indptr = offsets({names.indptr, list.indptr}),
+            .lengths = of_last_page ? per_request({"keys.last_page_lengths", list.last_page_lengths})
+                                    : per_request({names.lengths, list.lengths}),
+            .list_size = checked_.view.lookup.page_ids.size,
+            .lengths_of_last_page = of_last_page};
+  }
+
+  Spans spans(const BlockTable& blocks, const RowNames& names, int64_t limit) {
+    const Named table{"keys.table", blocks.table};
+    table.given().shaped("[requests, pages]", {checked_.view.requests, kAnySize});
+    checked_.view.lookup.page_ids = view_indices(table);
+    place(table);
+    return {.lengths = indices({names.lengths, blocks.lengths}, checked_.view.requests),
+            .stride = blocks.table.strides[0],
+            .pages = blocks.table.shape[1],
+            .list_size = limit};
+  }
+
+  void check_mask(const Mask& mask) {
+    BatchView& view = checked_.view;
+    const Named data{"mask.data", mask.data};
+    place(data.given().typed({DType::kByte}).shaped("[bytes]", {kAnySize}).with_dense_rows());
+    view.lookup.mask = static_cast<const uint8_t*>(address_of(mask.data));
+    view.lookup.mask_is_packed = mask.packed;
+    view.lookup.mask_is_fresh_only = mask.fresh_only;
+    view.mask_bytes = mask.data.shape[0];
+    view.mask_columns = per_request({"mask.column_offsets", mask.column_offsets});
+    if (!mask.offsets && view.requests <= 1) return;
+    view.mask_offsets = indices({"mask.offsets", mask.offsets}, kAnySize);
+    const int64_t extra = view.mask_offsets.size - view.requests;
+    require(extra == 0 || extra == 1, "mask.offsets: expected ", view.requests, " or ", view.requests + 1,
+            " elements, got ", view.mask_offsets.size);
+  }
+
+  bool host_reads(const IndexArray& array) const {
+    return !array || array.size == 0 ||
+           std::ranges::any_of(checked_.to_upload, [&](const HostBytes& bytes) { return bytes.data == array.data; });
+  }
+  bool host_reads(const Spans& spans) const { return host_reads(spans.indptr) && host_reads(spans.lengths); }
+
+  // Checks as much of `spans` as is on the host, and calls visit(request, span) if that is all of it.
+  template <class Visit>
+  void scan(Spans spans, int page_size, FaultKind bad_offsets, FaultKind bad_length, Visit visit) const {
+    if (!host_reads(spans.indptr)) return;
+    const bool is_complete = host_reads(spans.lengths);
+    if (!is_complete && !spans.indptr) return;
+    if (!is_complete) spans.lengths = {}, spans.lengths_of_last_page = false;
+    // Of uniform requests the last one says it all.
+    const int requests = checked_.view.requests;
+    for (int request = spans.indptr || spans.lengths ? 0 : std::max(requests - 1, 0); request < requests; ++request) {
+      const Span span = resolve_span(spans, request, page_size, bad_offsets, bad_length);
+      if (is_complete || span.fault.kind() == bad_offsets) span.fault.raise();
+      if (is_complete && span.count > 0) visit(request, span);
+    }
+  }
+
+  void need_pages(int request, const Span& span) {
+    const Lookup& lookup = checked_.view.lookup;
+    const auto need = [&](int64_t page) {
+      const Fault fault = page_fault(lookup, request, page);
+      if (page < 0 || page == INT64_MAX) fault.raise();
+      checked_.cached_pages.raise_to(page + 1, fault);
+    };
+    if (!lookup.page_ids) return need(span.begin + span.count - 1);
+    if (!host_reads(lookup.page_ids)) return;
+    const int64_t begin = page_offset(checked_.view, span);
+    for (int key = 0; key < span.count; key += lookup.page_size.value) need(locate_key(lookup, begin, key).page);
+  }
+
+  void check_host_values() {
+    const BatchView& view = checked_.view;
+    const auto need_rows = [](Need& need, FaultKind kind, int request, const Span& span) {
+      need.raise_to(span.begin + span.count, Fault::of(kind, request, span.begin + span.count));
+    };
+    if (host_reads(view.queries)) checked_.max_q_len = 0;
+    scan(view.queries, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength, [&](int request, const Span& span) {
+      need_rows(checked_.q_rows, FaultKind::kQueryRows, request, span);
+      checked_.max_q_len = std::max<int64_t>(checked_.max_q_len, span.count);
+    });
+    scan(view.cached, checked_.form.page_size, FaultKind::kKeyOffsets, FaultKind::kKeyLength,
+         [&](int request, const Span& span) { need_pages(request, span); });
+    if (view.has_fresh) {
+      scan(view.fresh, 1, FaultKind::kFreshOffsets, FaultKind::kFreshLength, [&](int request, const Span& span) {
+        need_rows(checked_.fresh_rows, FaultKind::kFreshRows, request, span);
+      });
+    }
+    const bool reads_all = host_reads(view.queries) && host_reads(view.cached) && host_reads(view.fresh) &&
+                           host_reads(view.first_keys) && host_reads(view.mask_offsets) &&
+                           host_reads(view.mask_columns);
+    if (!reads_all || (!view.first_keys && view.lookup.mask == nullptr)) return;
+    for (int request = 0; request < view.requests; ++request) resolve_request(view, request).fault.raise();
+  }
+
+  Device device_;
+  CheckedBatch checked_;
+};
+
+}  // namespace
+
+KeyForm form_of(const Batch& batch) {
+  KeyForm form{.has_fresh = batch.fresh.has_value()};
+  std::visit(
+      [&](const auto& keys) {
+        if constexpr (requires { keys.page_size; }) {
+          require_range("keys.page_size", keys.page_size, 1, kMaxKeys);
+          form.is_paged = true;
+          form.page_size = static_cast<int>(keys.page_size);
+        }
+      },
+      batch.keys);
+  return form;
+}
+
+IndexArray check_indices(const Named& named, int64_t size) {
+  return view_indices(named.given().shaped("[elements]", {size}));
+}
+
+CheckedBatch check_batch(const Batch& batch, const Visibility& visibility, Device device) {
+  return BatchChecker(device).check(batch, visibility);
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,56 @@
+// Validation of a batch: from the caller's description to a BatchView.
+#pragma once
+
+#include <vector>
+
+#include "core/batch_view.h"
+#include "core/require.h"
+#include "rapt/attention.h"
+
+namespace rapt::core {
+
+// What decides how the tensors of a run are read.
+struct KeyForm {
+  bool is_paged = false;
+  int page_size = 1;
+  bool has_fresh = false;
+
+  bool operator==(const KeyForm&) const = default;
+};
+
+KeyForm form_of(const Batch& batch);
+
+// How many rows or pages a batch needs of a tensor, as far as the host can see, and the fault if it has fewer.
+struct Need {
+  int64_t count = 0;
+  Fault fault;
+
+  void raise_to(int64_t needed, Fault otherwise) {
+    if (needed > count) *this = {needed, otherwise};
+  }
+  void check(int64_t available) const {
+    if (available < count) fault.raise();
+  }
+};
+
+struct HostBytes {
+  const void* data;
+  size_t size;
+};
+
+struct CheckedBatch {
+  BatchView view{};
+  KeyForm form;
+  int64_t max_q_len = 0;  // 0 if unknown
+  Need q_rows;
+  Need cached_pages;
+  Need fresh_rows;
+  std::vector<HostBytes> to_upload;  // the CPU tensors of a GPU call, which `view` still points to
+};
+
+CheckedBatch check_batch(const Batch& batch, const Visibility& visibility, Device device);
+
+// A 1-D index tensor of `size` elements, or of any number.
+IndexArray check_indices(const Named& named, int64_t size = kAnySize);
+
+}  // namespace rapt::core

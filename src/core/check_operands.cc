@@ -1,0 +1,216 @@
+#include "core/check_operands.h"
+
+#include <cmath>
+
+#include "core/key_tensors.h"
+
+namespace rapt::core {
+namespace {
+
+constexpr const char* kRowAxes = "[rows, query heads, dim]";
+
+struct SourceNames {
+  const char* k;
+  const char* v;
+  const char* k_tail;
+  const char* k_scale;
+  const char* v_scale;
+};
+
+int narrow_stride(const Named& named, int axis) {
+  const int64_t stride = named.tensor.shape[axis] > 1 ? named.tensor.strides[axis] : 0;
+  require(INT32_MIN <= stride && stride <= INT32_MAX, named.name, ": expected strides below 2^31, got ", stride);
+  return static_cast<int>(stride);
+}
+
+int saturated(int64_t size) { return static_cast<int>(lesser<int64_t>(size, INT32_MAX)); }
+
+void require_finite(const char* name, double value) {
+  require(std::isfinite(value), name, ": expected a finite number, got ", value);
+}
+
+class OperandChecker {
+ public:
+  OperandChecker(const Dims& dims, const CheckedBatch& batch, Device device)
+      : dims_(dims), batch_(batch), device_(device) {}
+
+  Problem check(const Operands& operands) {
+    Problem problem{.dims = dims_};
+    if (operands.q_tail) {
+      problem.q_tail = query_rows({"q_tail", operands.q_tail}, kAnySize, kAnySize);
+      tail_dim_ = saturated(operands.q_tail.shape[2]);
+      require_range("q_tail: the number of channels", tail_dim_, 0, dims_.head_dim - 1);
+    }
+    problem.main_dim = dims_.head_dim - tail_dim_;
+    problem.q = query_rows({"q", operands.q}, operands.q_tail ? operands.q_tail.shape[0] : kAnySize, problem.main_dim);
+    require_range("q: the number of rows", operands.q.shape[0], 0, kMaxRows);
+    problem.q_rows = static_cast<int>(operands.q.shape[0]);
+
+    const bool has_tail = static_cast<bool>(operands.q_tail);
+    problem.cached =
+        source(operands.cached, {"k", "v", "k_tail", "k_scale", "v_scale"}, dims_.kv_dtype, batch_.form, has_tail);
+    const KeySource& fresh = operands.fresh;
+    if (batch_.form.has_fresh) {
+      problem.fresh = source(fresh, {"fresh_k", "fresh_v", "fresh_k_tail", "fresh_k_scale", "fresh_v_scale"},
+                             dims_.dtype, {}, has_tail);
+    } else {
+      const auto is_set = [](const Scale& scale) { return scale.value != 1 || scale.per_head; };
+      require(!fresh.k && !fresh.v && !fresh.k_tail && !is_set(fresh.k_scale) && !is_set(fresh.v_scale),
+              "fresh_k, fresh_v, fresh_k_tail and their scales: expected none, since the batch has no fresh keys");
+    }
+    problem.score = score(operands.score);
+    problem.out = output(operands);
+
+    batch_.q_rows.check(problem.q_rows);
+    batch_.cached_pages.check(problem.cached.pages);
+    batch_.fresh_rows.check(problem.fresh.pages);
+    return problem;
+  }
+
+ private:
+  RowsView query_rows(const Named& named, int64_t rows, int64_t dim) const {
+    named.on(device_).typed({dims_.dtype}).shaped(kRowAxes, {rows, dims_.q_heads, dim}).with_dense_rows();
+    return view_rows(named.tensor, 1);
+  }
+
+  SourceView source(const KeySource& keys, const SourceNames& names, DType dtype, const KeyForm& form,
+                    bool has_tail) const {
+    const auto [k, v] = as_pages({names.k, keys.k}, {names.v, keys.v}, keys.layout, form.is_paged);
+    const auto rows = [&, pages = k.shape[0]](const Named& named, int64_t dim) {
+      named.on(device_).typed({dtype}).shaped(kKeyAxes, {pages, form.page_size, dims_.kv_heads, dim});
+      return view_rows(named.with_dense_rows().tensor, 2);
+    };
+    SourceView view{.k = rows({names.k, k}, dims_.head_dim - tail_dim_),
+                    .v = rows({names.v, v}, dims_.v_dim),
+                    .pages = k.shape[0],
+                    .k_scale = scale(names.k_scale, keys.k_scale),
+                    .v_scale = scale(names.v_scale, keys.v_scale)};
+    require(has_tail || !keys.k_tail, names.k_tail, ": expected none, since there is no q_tail");
+    if (has_tail) {
+      view.k_tail = rows({names.k_tail, as_pages({names.k_tail, keys.k_tail}, keys.layout, form.is_paged)}, tail_dim_);
+    }
+    return view;
+  }
+
+  ScaleView scale(const char* name, const Scale& scale) const {
+    require_finite(name, scale.value);
+    ScaleView view{.value = scale.value};
+    if (!scale.per_head) return view;
+    const Named named{name, scale.per_head};
+    const Tensor& tensor = named.on(device_).typed({DType::kFloat32}).tensor;
+    const auto fits = [&](int axis, int64_t size) { return tensor.shape[axis] == 1 || tensor.shape[axis] == size; };
+    if (tensor.rank > 2 || (tensor.rank >= 1 && !fits(tensor.rank - 1, dims_.kv_heads)) ||
+        (tensor.rank == 2 && !fits(0, batch_.view.requests))) {
+      named.fail_shape(text("[requests, KV heads] = [", batch_.view.requests, ", ", dims_.kv_heads,
+                            "], or one that broadcasts to it"));
+    }
+    view.per_head = static_cast<const float*>(tensor.data);
+    if (tensor.rank >= 1) view.head_stride = narrow_stride(named, tensor.rank - 1);
+    if (tensor.rank == 2 && tensor.shape[0] != 1) {
+      view.requests = batch_.view.requests;
+      view.request_stride = narrow_stride(named, 0);
+    }
+    return view;
+  }
+
+  HeadValues head_values(const Named& named) const {
+    if (!named.tensor) return {};
+    named.on(device_).typed({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+    named.shaped("[query heads]", {dims_.q_heads});
+    return {named.tensor.data, narrow_stride(named, 0), named.tensor.dtype};
+  }
+
+  ScoreView score(const Score& score) const {
+    ScoreView view{.scale = score.scale.value_or(static_cast<float>(1 / std::sqrt(dims_.head_dim))),
+                   .soft_cap = score.soft_cap,
+                   .temperature_length = score.temperature_length,
+                   .alibi_by_row = score.alibi_by_row,
+                   .has_rope = score.rope.has_value(),
+                   .alibi_slopes = head_values({"alibi_slopes", score.alibi_slopes}),
+                   .sinks = head_values({"sinks", score.sinks})};
+    require_finite("scale", view.scale);
+    require_finite("soft_cap", view.soft_cap);
+    require(view.soft_cap >= 0, "soft_cap: expected 0 or more, got ", view.soft_cap);
+    require(view.temperature_length == 0 || view.temperature_length > 1,
+            "temperature_length: expected 0, or 2 or more, got ", view.temperature_length);
+    if (score.rope) {
+      const auto [theta, scale] = *score.rope;
+      require(std::isfinite(theta * scale) && theta > 0 && scale > 0,
+              "rope: expected a positive, finite theta and scale, got ", theta, " and ", scale);
+      require(dims_.head_dim % 2 == 0, "rope: expected an even head_dim, got ", dims_.head_dim);
+      view.rope_log2_theta = std::log2(theta);
+      view.rope_scale = scale;
+    }
+    return view;
+  }
+
+  OutputView output(const Operands& operands) const {
+    const int64_t rows = operands.q.shape[0];
+    const Named out{"out", operands.out};
+    out.on(device_).typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
+    out.shaped(kRowAxes, {rows, dims_.q_heads, dims_.v_dim}).with_dense_rows().writable();
+    require_finite("lse_factor", operands.lse_factor);
+    OutputView view{
+        .rows = view_rows(operands.out, 1), .lse_factor = operands.lse_factor * kLn2, .dtype = operands.out.dtype};
+    if (const Named lse{"lse", operands.lse}; lse.tensor) {
+      lse.on(device_).typed({DType::kFloat32}).shaped("[rows, query heads]", {rows, dims_.q_heads}).writable();
+      view.lse = static_cast<float*>(lse.tensor.data);
+      view.lse_row_stride = lse.tensor.strides[0];
+      view.lse_head_stride = lse.tensor.strides[1];
+    }
+    return view;
+  }
+
+  const Dims& dims_;
+  const CheckedBatch& batch_;
+  Device device_;
+  int tail_dim_ = 0;
+};
+
+}  // namespace
+
+Dims check_shape(const Shape& shape) {
+  require_range("num_q_heads", shape.num_q_heads, 1, kMaxHeads);
+  require_range("num_kv_heads", shape.num_kv_heads, 1, kMaxHeads);
+  require(shape.num_q_heads % shape.num_kv_heads == 0, "num_q_heads: expected a multiple of num_kv_heads, ",
+          shape.num_kv_heads, ", got ", shape.num_q_heads);
+  const Dims dims{.q_heads = shape.num_q_heads,
+                  .kv_heads = shape.num_kv_heads,
+                  .group = shape.num_q_heads / shape.num_kv_heads,
+                  .head_dim = shape.head_dim,
+                  .v_dim = shape.v_head_dim.value_or(shape.head_dim),
+                  .dtype = shape.dtype,
+                  .kv_dtype = shape.kv_dtype.value_or(shape.dtype)};
+  require_range("head_dim", dims.head_dim, 1, kMaxDim);
+  require_range("v_head_dim", dims.v_dim, 1, kMaxDim);
+  if (!is_16_bit(dims.dtype) && !(dims.dtype == DType::kFloat32 && shape.device.is_cpu())) {
+    fail<Error::Kind::kType>("q: expected dtype float16 or bfloat16, or on the CPU float32, got ", dims.dtype);
+  }
+  if (dims.kv_dtype != dims.dtype && !is_fp8(dims.kv_dtype)) {
+    fail<Error::Kind::kType>("k: expected kv_dtype ", dims.dtype, ", as q has, or ", DType::kE4M3, " or ", DType::kE5M2,
+                             ", got ", dims.kv_dtype);
+  }
+  return dims;
+}
+
+Shape shape_of(const Operands& operands, const KeyForm& form) {
+  const auto dim_of = [](const Named& named) {
+    return named.given().shaped(kRowAxes, {kAnySize, kAnySize, kAnySize}).tensor.shape[2];
+  };
+  const int64_t head_dim = dim_of({"q", operands.q}) + (operands.q_tail ? dim_of({"q_tail", operands.q_tail}) : 0);
+  const KeySource& cached = operands.cached;
+  const auto [k, v] = as_pages({"k", cached.k}, {"v", cached.v}, cached.layout, form.is_paged);
+  return {.num_q_heads = saturated(operands.q.shape[1]),
+          .num_kv_heads = saturated(k.shape[2]),
+          .head_dim = saturated(head_dim),
+          .v_head_dim = saturated(v.shape[3]),
+          .dtype = operands.q.dtype,
+          .kv_dtype = k.dtype,
+          .device = operands.q.device};
+}
+
+Problem check_operands(const Operands& operands, const Dims& dims, const CheckedBatch& batch, Device device) {
+  return OperandChecker(dims, batch, device).check(operands);
+}
+
+}  // namespace rapt::core

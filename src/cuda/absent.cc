@@ -1,0 +1,22 @@
+// Stands in for the CUDA back end in a build without nvcc.
+#include "cuda/gpu.h"
+
+namespace rapt::gpu {
+namespace {
+
+[[noreturn]] void refuse() {
+  core::fail<Error::Kind::kRuntime>("this build of Rapt has no GPU kernels: build it again with nvcc on the PATH");
+}
+
+}  // namespace
+
+std::unique_ptr<Plan> make_plan(Device, const core::Dims&, const Memory&) { refuse(); }
+void attend(Device, const core::CheckedBatch&, const core::Problem&, const Memory&, Stream) { refuse(); }
+void append(Device, const core::AppendProblem&, Stream) { refuse(); }
+void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
+void check() {}
+std::vector<std::string> kernel_names() { return {}; }
+void force_kernel(std::string_view) {}
+void tune(std::string_view, int) {}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,38 @@
+// The CUDA back end, in terms that need no CUDA header. Everything that it is handed has passed validation.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/append_problem.h"
+#include "core/check_batch.h"
+#include "core/merge_problem.h"
+
+namespace rapt::gpu {
+
+class Plan {
+ public:
+  virtual ~Plan() = default;
+  virtual void update(const core::CheckedBatch& batch, Stream stream) = 0;
+  virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const = 0;
+  virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const = 0;
+};
+
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Memory& memory);
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Memory& memory,
+            Stream stream);
+void append(Device device, const core::AppendProblem& problem, Stream stream);
+void merge(Device device, const core::MergeProblem& problem, Stream stream);
+void check();
+
+std::vector<std::string> kernel_names();
+
+// For tests and measurements: this kernel serves every call that it can. An empty name restores the usual choice.
+void force_kernel(std::string_view name);
+
+// For measurements: sets a field of `Tuning` for the plans and launches that follow.
+void tune(std::string_view field, int value);
+
+}  // namespace rapt::gpu
