@@ -5,7 +5,6 @@ from torch import Tensor
 
 from rapt import Mask, PageList, Ragged
 from rapt.compat.flashinfer._bits import byte_starts, pack_segments, starts_of
-from rapt.compat.flashinfer.page import get_seq_lens
 
 
 def single_mask(custom_mask: Tensor | None, packed_custom_mask: Tensor | None, queries: int, keys: int) -> Mask | None:
@@ -55,7 +54,8 @@ def _entry_starts(qo_indptr: Tensor, keys: PageList | Ragged) -> Tensor:
         key_counts = keys.lengths
     else:
         assert keys.last_page_lengths is not None
-        key_counts = get_seq_lens(*_side_by_side(keys.indptr, keys.last_page_lengths), keys.page_size)
+        pages, last_page_lengths = _side_by_side(keys.indptr.diff(), keys.last_page_lengths)
+        key_counts = ((pages - 1) * keys.page_size + last_page_lengths) * (pages > 0)
     return starts_of(torch.mul(*_side_by_side(qo_indptr.diff(), key_counts)))
 
 
