@@ -46,6 +46,7 @@ class PassRunner {
     start_rows();
     for (int first = pass_.keys.begin; first < pass_.keys.end; first += kBlockKeys) {
       const KeyRange block{first, core::lesser(first + kBlockKeys, pass_.keys.end)};
+      loader_.locate_block(first + kBlockKeys);
       if (row_count_ <= kFewRows) {
         score_few_rows(block);
       } else {
@@ -71,7 +72,7 @@ class PassRunner {
       const int head = item.first_head + row % item.heads;
       rows_[row] = {core::RowScore::of(pass_.problem.score, item.request, token, head, k_scale),
                     core::keys_in_window(pass_.lookup, item.request, token), token};
-      loader_.query(token, head, q_.row(row));
+      loader_.query(token, head, q_.from(row));
       states_[row] = core::SoftmaxState::empty();
     }
     std::memset(values_.data, 0, sizeof(float) * row_count_ * v_dim_);
@@ -87,10 +88,11 @@ class PassRunner {
     }
   }
 
-  // A vector's worth of keys.
+  // A vector's worth of keys. Loading keys prefetches their values, and loading values the next block's keys.
   void load_keys(int first, int end) const {
     const int count = core::lesser(kLanes, end - first);
-    for (int nth = 0; nth < count; ++nth) loader_.key(first + nth, k_.row(nth));
+    loader_.keys({first, first + count}, k_);
+    loader_.prefetch_values({first, first + count});
     if (count < kLanes) std::memset(k_.row(count), 0, sizeof(float) * (kLanes - count) * dim_);
   }
 
@@ -168,7 +170,8 @@ class PassRunner {
   }
 
   void add_values(KeyRange keys, Matrix weights) const {
-    for (int nth = 0; nth < keys.size(); ++nth) loader_.value(keys.begin + nth, v_.row(nth));
+    loader_.values(keys, v_);
+    loader_.prefetch_keys({keys.begin + kBlockKeys, keys.end + kBlockKeys});
     const core::Item& item = pass_.item;
     const KeyRange common = core::keys_of_all(pass_.lookup, item.request, item.first_token, item.tokens);
     const bool hides_none = pass_.lookup.mask == nullptr && common.covers(keys.begin, keys.size());
@@ -212,11 +215,9 @@ class PassRunner {
   PassRunner(pass, workspace, sums).run();
 }
 
-[[gnu::flatten]] void widen_entry(const char* from, DType type, int count, float* to) { widen(from, type, count, to); }
-
 }  // namespace
 }  // namespace RAPT_ISA
 
-const Kernel RAPT_KERNEL = {RAPT_ISA_NAME, RAPT_ISA::attend_entry, RAPT_ISA::widen_entry};
+const Kernel RAPT_KERNEL = {RAPT_ISA_NAME, RAPT_ISA::attend_entry, RAPT_ISA::widen};
 
 }  // namespace rapt::cpu

@@ -7,11 +7,13 @@
 
 #include "core/score.h"
 #include "cpu/kernel.h"
+#include "cpu/matmul.h"
 #include "cpu/simd.h"
 
 namespace rapt::cpu::RAPT_ISA {
 
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = std::int16_t __attribute__((vector_size(2 * kLanes)));
 
 // Compilers turn this into one widening load, which they do not for __builtin_convertvector.
 template <class Vector, class Element, int... kLane>
@@ -43,46 +45,60 @@ Floats load_as_floats(const char* from) {
   } else if constexpr (kType == DType::kE5M2) {
     return from_float16(load_extended<Halves, std::uint8_t>(from, Lanes{}) << 8);
   } else {
-    // Only the NaN code carries into float16's top exponent bit, which makes it NaN there too.
-    const Halves codes = load_extended<Halves, std::uint8_t>(from, Lanes{});
-    const Halves magnitude = (codes & 0x7F) << 7;
-    return from_float16((codes & 0x80) << 8 | magnitude | ((magnitude + 0x80) & 0x4000)) * 256;
+    // The sign also lands in float16's top exponent bit. This clears it there, but sets it for the NaN code, the
+    // only one that carries so far.
+    const auto shifted = core::bits_as<Halves>(load_extended<Shorts, std::int8_t>(from, Lanes{})) << 7;
+    return from_float16(shifted ^ ((shifted + 0x80) & 0x4000)) * 256;
   }
 }
 
 template <DType kType>
 void widen_as(const char* from, int count, float* to) {
+  constexpr std::ptrdiff_t kSize = core::size_of(kType);
   int index = 0;
+  for (; index + kLineFloats <= count; index += kLineFloats) {
 #pragma GCC unroll 4
-  for (; index + kLanes <= count; index += kLanes) {
-    store(to + index, load_as_floats<kType>(from + std::ptrdiff_t{index} * core::size_of(kType)));
+    for (int lane = 0; lane < kLineFloats; lane += kLanes) {
+      store(to + index + lane, load_as_floats<kType>(from + (index + lane) * kSize));
+    }
   }
+#pragma GCC unroll 1
   for (; index < count; ++index) to[index] = core::load_number(from, kType, index);
 }
 
-inline void widen(const char* from, DType type, int count, float* to) {
+// Fills `rows` rows of `to` from the addresses that row_at(0), row_at(1) and so on give.
+template <class RowAt>
+void widen_rows(RowAt row_at, DType type, int rows, int dim, Matrix to) {
+  const auto widen_all = [=](auto known_type) {
+    for (int row = 0; row < rows; ++row) widen_as<known_type>(row_at(row), dim, to.row(row));
+  };
   switch (type) {
     case DType::kBFloat16:
-      return widen_as<DType::kBFloat16>(from, count, to);
+      return widen_all(std::integral_constant<DType, DType::kBFloat16>{});
     case DType::kFloat16:
-      return widen_as<DType::kFloat16>(from, count, to);
+      return widen_all(std::integral_constant<DType, DType::kFloat16>{});
     case DType::kE4M3:
-      return widen_as<DType::kE4M3>(from, count, to);
+      return widen_all(std::integral_constant<DType, DType::kE4M3>{});
     case DType::kE5M2:
-      return widen_as<DType::kE5M2>(from, count, to);
+      return widen_all(std::integral_constant<DType, DType::kE5M2>{});
     default:
-      return widen_as<DType::kFloat32>(from, count, to);
+      return widen_all(std::integral_constant<DType, DType::kFloat32>{});
   }
 }
 
-inline void zero_padding(float* row, int dim) {
-  for (int channel = dim; channel < padded(dim); ++channel) row[channel] = 0;
+[[gnu::noinline, gnu::flatten]] inline void widen(const char* from, DType type, int count, float* to) {
+  widen_rows([=](int) { return from; }, type, 1, count, {to, 0});
 }
 
-// Into L2. The hardware cannot guess where the next page, or even the next slot's row for this head, begins.
-inline void prefetch(const char* row, int bytes) {
-  for (int offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(row + offset, 0, 2);
-  __builtin_prefetch(row + bytes - 1, 0, 2);
+// One head's row at each place.
+[[gnu::noinline, gnu::flatten]] inline void gather(const core::RowsView& view, int head, const core::KeyPlace* places,
+                                                   DType type, int rows, int dim, Matrix to) {
+  widen_rows([=](int row) { return view.row(places[row], head); }, type, rows, dim, to);
+}
+
+inline void zero_padding(Matrix matrix, int rows, int dim) {
+  if (dim == matrix.stride) return;
+  for (int row = 0; row < rows; ++row) std::memset(matrix.row(row) + dim, 0, sizeof(float) * (matrix.stride - dim));
 }
 
 // For -1/4 to 1/4 of a turn.
@@ -96,7 +112,7 @@ inline float sine_of_turns(float turns) {
   return angle * series;
 }
 
-inline void rotate(float* row, int dim, const double* frequencies, int position) {
+[[gnu::noinline, gnu::flatten]] inline void rotate(float* row, int dim, const double* frequencies, int position) {
   const int pairs = dim / 2;
 #pragma omp simd
   for (int pair = 0; pair < pairs; ++pair) {
@@ -115,60 +131,82 @@ class Loader {
  public:
   explicit Loader(const Pass& pass)
       : pass_(pass),
+        problem_(pass.problem),
         is_fresh_(pass.keys.begin >= pass.item.request.cached_count),
-        kv_type_(is_fresh_ ? pass.problem.dims.dtype : pass.problem.dims.kv_dtype) {}
-
-  void query(int token, int head, float* to) const {
-    const core::Problem& problem = pass_.problem;
-    const core::Request& request = pass_.item.request;
-    join(problem.q, problem.q_tail, {request.q_begin + token, 0}, head, problem.dims.dtype, to);
-    if (problem.score.has_rope) rotate(to, problem.dims.head_dim, pass_.rope_frequencies, request.position(token));
+        kv_type_(is_fresh_ ? problem_.dims.dtype : problem_.dims.kv_dtype),
+        tail_dim_(problem_.dims.head_dim - problem_.main_dim) {
+    locate_block(pass.keys.begin);
   }
 
-  // A block's keys are loaded and then its values, so each prefetches what is needed half a block of work later.
-  void key(int key, float* to) const {
-    const core::Problem& problem = pass_.problem;
-    const core::KeyPlace place = locate(key);
-    prefetch_row(pass_.source.v, place, problem.dims.v_dim);
-    join(pass_.source.k, pass_.source.k_tail, place, pass_.item.kv_head, kv_type_, to);
-    if (problem.score.has_rope) rotate(to, problem.dims.head_dim, pass_.rope_frequencies, key);
+  void query(int token, int head, Matrix to) const {
+    const int row = pass_.item.request.q_begin + token;
+    widen(problem_.q.row(row, head), problem_.dims.dtype, problem_.main_dim, to.data);
+    if (tail_dim_ > 0)
+      widen(problem_.q_tail.row(row, head), problem_.dims.dtype, tail_dim_, to.data + problem_.main_dim);
+    finish_rows(to, 1, pass_.item.request.position(token));
   }
 
-  void value(int key, float* to) const {
-    const core::Problem& problem = pass_.problem;
-    if (key + kBlockKeys < pass_.keys.end) {
-      const core::KeyPlace ahead = locate(key + kBlockKeys);
-      prefetch_row(pass_.source.k, ahead, problem.main_dim);
-      if (tail_dim() > 0) prefetch_row(pass_.source.k_tail, ahead, tail_dim());
+  // The calls below take keys of one block, which must be one of the last two located.
+  void locate_block(int first) {
+    const core::Request request = pass_.item.request;
+    const core::Lookup lookup = pass_.lookup;
+    core::KeyPlace* places = &places_[ring_index(first)];
+    for (int key = first, end = core::lesser(first + kBlockKeys, pass_.keys.end); key < end; ++key) {
+      places[key - first] = is_fresh_ ? core::KeyPlace{request.fresh_begin + key - request.cached_count, 0}
+                                      : core::locate_key(lookup, request.page_begin, key);
     }
-    widen(pass_.source.v.row(locate(key), pass_.item.kv_head), kv_type_, problem.dims.v_dim, to);
-    zero_padding(to, problem.dims.v_dim);
   }
+
+  void keys(core::KeyRange keys, Matrix to) const {
+    read(pass_.source.k, keys, problem_.main_dim, to);
+    if (tail_dim_ > 0) read(pass_.source.k_tail, keys, tail_dim_, to.from(0, problem_.main_dim));
+    finish_rows(to, keys.size(), keys.begin);
+  }
+
+  void values(core::KeyRange keys, Matrix to) const {
+    read(pass_.source.v, keys, problem_.dims.v_dim, to);
+    zero_padding(to, keys.size(), problem_.dims.v_dim);
+  }
+
+  // The hardware cannot guess where the next page, or even the next slot's row for this head, begins.
+  void prefetch_keys(core::KeyRange keys) const {
+    prefetch(pass_.source.k, keys, problem_.main_dim);
+    if (tail_dim_ > 0) prefetch(pass_.source.k_tail, keys, tail_dim_);
+  }
+
+  void prefetch_values(core::KeyRange keys) const { prefetch(pass_.source.v, keys, problem_.dims.v_dim); }
 
  private:
-  int tail_dim() const { return pass_.problem.dims.head_dim - pass_.problem.main_dim; }
+  unsigned ring_index(int key) const { return static_cast<unsigned>(key - pass_.keys.begin) % (2 * kBlockKeys); }
 
-  core::KeyPlace locate(int key) const {
-    const core::Request& request = pass_.item.request;
-    if (is_fresh_) return {request.fresh_begin + key - request.cached_count, 0};
-    return core::locate_key(pass_.lookup, request.page_begin, key);
+  void read(const core::RowsView& view, core::KeyRange keys, int dim, Matrix to) const {
+    gather(view, pass_.item.kv_head, &places_[ring_index(keys.begin)], kv_type_, keys.size(), dim, to);
   }
 
-  void prefetch_row(const core::RowsView& rows, core::KeyPlace place, int dim) const {
-    prefetch(rows.row(place, pass_.item.kv_head), dim * core::size_of(kv_type_));
+  void prefetch(const core::RowsView& view, core::KeyRange keys, int dim) const {
+    const int bytes = dim * core::size_of(kv_type_);
+    for (int key = keys.begin; key < core::lesser(keys.end, pass_.keys.end); ++key) {
+      const char* row = view.row(places_[ring_index(key)], pass_.item.kv_head);
+      const auto skew = static_cast<int>(reinterpret_cast<std::uintptr_t>(row) % kLineBytes);
+      for (int offset = -skew; offset < bytes; offset += kLineBytes) __builtin_prefetch(row + offset, 0, 2);
+    }
+    asm volatile("");  // GCC drops calls of a function that only prefetches, as being without effect
   }
 
-  void join(const core::RowsView& main, const core::RowsView& tail, core::KeyPlace place, int head, DType type,
-            float* to) const {
-    const int main_dim = pass_.problem.main_dim;
-    widen(main.row(place, head), type, main_dim, to);
-    if (tail_dim() > 0) widen(tail.row(place, head), type, tail_dim(), to + main_dim);
-    zero_padding(to, pass_.problem.dims.head_dim);
+  void finish_rows(Matrix matrix, int rows, int first_position) const {
+    zero_padding(matrix, rows, problem_.dims.head_dim);
+    if (!problem_.score.has_rope) return;
+    for (int row = 0; row < rows; ++row) {
+      rotate(matrix.row(row), problem_.dims.head_dim, pass_.rope_frequencies, first_position + row);
+    }
   }
 
   const Pass& pass_;
+  const core::Problem& problem_;
   bool is_fresh_;
   DType kv_type_;
+  int tail_dim_;
+  std::array<core::KeyPlace, 2 * kBlockKeys> places_;
 };
 
 }  // namespace rapt::cpu::RAPT_ISA

@@ -99,7 +99,7 @@ inline float sum_of_lanes(Floats x) {
 }
 
 // The coefficient of x^power in the series of exp(rate * x).
-consteval float exp_coefficient(double rate, int power) {
+constexpr float exp_coefficient(double rate, int power) {
   double coefficient = 1;
   for (int factor = 1; factor <= power; ++factor) coefficient *= rate / factor;
   return static_cast<float>(coefficient);
