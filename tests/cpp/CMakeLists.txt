@@ -1,0 +1,25 @@
+include(FetchContent)
+FetchContent_Declare(GTest
+  GIT_REPOSITORY https://github.com/google/googletest.git
+  GIT_TAG v1.15.2
+  GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS)
+set(BUILD_GMOCK OFF)
+set(INSTALL_GTEST OFF)
+FetchContent_MakeAvailable(GTest)
+
+add_executable(rapt_tests api_test.cc number_test.cc planner_test.cc request_test.cc softmax_test.cc)
+target_include_directories(rapt_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(rapt_tests PRIVATE rapt GTest::gtest_main)
+target_compile_options(rapt_tests PRIVATE -O1)  # they take longer to compile than to run
+
+include(GoogleTest)
+gtest_discover_tests(rapt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+foreach(isa IN ITEMS avx2 avx512)
+  if(TARGET rapt_cpu_${isa})
+    add_test(NAME CpuKernel.SharesNoCode/${isa}
+      COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa} -DOBJECT=$<TARGET_OBJECTS:rapt_cpu_${isa}>
+              -P ${CMAKE_CURRENT_SOURCE_DIR}/shares_no_code.cmake)
+  endif()
+endforeach()

@@ -1,0 +1,354 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <set>
+#include <tuple>
+
+#include "core/host_plan.h"
+#include "core/items.h"
+#include "support.h"
+
+namespace rapt::core {
+namespace {
+
+using test::index_array;
+using test::Random;
+
+constexpr int kSeeds = 3000;
+constexpr int kRoom = 1 << 20;  // keys that each request could hold
+
+struct Scenario {
+  Dims dims{};
+  Tiling tiling{};
+  Lookup lookup{.page_size = Divisor::of(1), .left = kUnbounded, .right = kUnbounded};
+  std::vector<int> q_indptr = {0};
+  std::vector<int> q_lengths;
+  std::vector<int> cached_lengths;
+  std::vector<int> fresh_lengths;
+  std::vector<int> first_keys;
+  int q_rows = 0;
+
+  int requests() const { return static_cast<int>(q_lengths.size()); }
+
+  void add(int queries, int cached, int fresh = 0, int first_key = 0, int unused_rows = 0) {
+    q_rows += queries + unused_rows;
+    q_indptr.push_back(q_rows);
+    q_lengths.push_back(queries);
+    cached_lengths.push_back(cached);
+    fresh_lengths.push_back(fresh);
+    first_keys.push_back(first_key);
+  }
+
+  std::vector<Request> resolve() const {
+    const auto keys = [](const std::vector<int>& lengths) {
+      return Spans{.lengths = index_array(lengths), .pages = kRoom, .list_size = kRoom};
+    };
+    const BatchView batch{
+        .requests = requests(),
+        .has_fresh = true,
+        .queries = {.indptr = index_array(q_indptr), .lengths = index_array(q_lengths), .list_size = kMaxRows},
+        .cached = keys(cached_lengths),
+        .fresh = keys(fresh_lengths),
+        .first_keys = index_array(first_keys),
+        .lookup = lookup};
+    std::vector<Request> resolved(requests());
+    for (int index = 0; index < requests(); ++index) resolved[index] = resolve_request(batch, index);
+    return resolved;
+  }
+
+  // As the API's documentation has it. The range may be inverted.
+  KeyRange visible_keys(int request, int token) const {
+    const int keys = cached_lengths[request] + fresh_lengths[request];
+    const int position = token + keys - q_lengths[request];
+    return {std::max(first_keys[request], position - lookup.left), std::min(keys, position + lookup.right + 1)};
+  }
+};
+
+Dims heads(int kv_heads, int group) { return {.q_heads = kv_heads * group, .kv_heads = kv_heads, .group = group}; }
+
+Scenario random_scenario(Random& random) {
+  Scenario scenario;
+  const int kv_heads = random.one_of({1, 2, 3, 4});
+  scenario.dims = heads(kv_heads, random.one_of({1, 1, 2, 4, 7, 19}));
+  const Costs costs{.per_unit = random.one_of({1, 50, 3000}),
+                    .per_key_load = random.one_of({0, 1, 40}),
+                    .per_key_and_row_block = random.one_of({0, 3, 100}),
+                    .rows_per_block = random.one_of({1, 8, 64}),
+                    .per_split = random.one_of({0, 30, 5000}),
+                    .per_piece = random.one_of({0, 10, 1000}),
+                    .least_share = random.one_of({0, 0, 100, 20'000}),
+                    .slack_percent = random.one_of({0, 3, 50})};
+  const int tile_rows = random.one_of({1, 4, 16, 64});
+  const int step_keys = random.one_of({1, 16, 64});
+  const int workers = random.one_in(2) ? random.between(1, 12) : random.between(1, 300);
+  scenario.tiling = Tiling::of(scenario.dims, tile_rows, step_keys, workers, random.between(1, 8), costs);
+  if (random.one_in(3)) scenario.tiling.splitting_parts = random.between(0, scenario.tiling.parts);
+  if (random.one_in(3)) scenario.lookup.left = random.between(0, 200);
+  if (random.one_in(2)) scenario.lookup.right = random.one_in(3) ? random.between(0, 50) : 0;
+
+  const bool are_alike = random.one_in(4);
+  int queries = 0;
+  int cached = 0;
+  for (int index = 0, count = random.between(0, random.one_of({2, 12})); index < count; ++index) {
+    if (index == 0 || !are_alike) {
+      queries = random.between(0, random.one_of({1, 4, 40}));
+      cached = random.between(0, random.one_of({0, 10, 300, 20'000}));
+    }
+    const int fresh = !are_alike && random.one_in(3) ? random.between(0, 60) : 0;
+    const int first_key = !are_alike && random.one_in(4) ? random.between(0, cached + fresh) : 0;
+    scenario.add(queries, cached, fresh, first_key, random.one_of({0, 0, 3}));
+  }
+  return scenario;
+}
+
+struct Piece {
+  int worker;
+  Item item;
+};
+
+// What the workers do, gathered in the workers' order.
+struct Trace {
+  std::map<std::tuple<int, int, int>, std::vector<Piece>> units;  // by request, first token and first head
+  std::set<int> reported;
+};
+
+Trace trace_of(const Scenario& scenario) {
+  const Tiling& tiling = scenario.tiling;
+  const std::vector<Request> requests = scenario.resolve();
+  const std::vector<Part> parts = plan_parts(tiling, scenario.lookup, requests);
+  const Problem problem{.dims = scenario.dims, .q_rows = scenario.q_rows, .fresh = {.pages = kRoom}};
+  Trace trace;
+  for (int worker = 0; worker < tiling.workers(); ++worker) {
+    for_each_item(
+        problem, tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker,
+        [&](const Item& item) {
+          trace.units[{item.request_index, item.first_token, item.first_head}].push_back({worker, item});
+        },
+        [&](Fault fault) { trace.reported.insert(fault.subject()); });
+  }
+  return trace;
+}
+
+// A unit's pieces are all there, agree with each other, and pass the keys on without gap or overlap.
+void check_pieces(const Tiling& tiling, const std::vector<Piece>& pieces, std::set<int>& used_slots) {
+  const Item& first = pieces.front().item;
+  int next_key = first.keys.begin;
+  for (int nth = 0; nth < std::ssize(pieces); ++nth) {
+    const auto& [worker, item] = pieces[nth];
+    ASSERT_EQ(item.pieces, std::ssize(pieces));
+    ASSERT_EQ(item.piece, nth);
+    ASSERT_EQ(item.first_worker, pieces.front().worker);
+    ASSERT_EQ(worker, item.first_worker + nth * tiling.team);
+    ASSERT_EQ(std::tie(item.tokens, item.heads), std::tie(first.tokens, first.heads));
+    ASSERT_EQ(item.keys.begin, next_key);
+    ASSERT_GE(item.keys.size(), 0);
+    if (item.keys.size() > 0) {
+      ASSERT_EQ((item.keys.begin - first.keys.begin) % tiling.step_keys, 0);
+    }
+    next_key = item.keys.end;
+    if (item.pieces == 1) continue;
+    const int slot = item.partial_slot(nth, tiling.team);
+    ASSERT_GE(slot, 0);
+    ASSERT_LT(slot, tiling.partial_slots());
+    ASSERT_TRUE(used_slots.insert(slot).second);
+  }
+}
+
+// A unit has the keys that its rows see, and no others.
+void check_keys(const Scenario& scenario, const Item& item, KeyRange keys) {
+  KeyRange needed{kMaxKeys, 0};
+  for (int token = item.first_token; token < item.first_token + item.tokens; ++token) {
+    const KeyRange visible = scenario.visible_keys(item.request_index, token);
+    if (visible.size() > 0) needed = {std::min(needed.begin, visible.begin), std::max(needed.end, visible.end)};
+  }
+  ASSERT_EQ(keys.size(), std::max(needed.size(), 0));
+  if (keys.size() > 0) {
+    ASSERT_EQ(keys.begin, needed.begin);
+  }
+}
+
+// Returns how many units were split.
+int check_plan(const Scenario& scenario, const std::set<int>& faulty) {
+  const Trace trace = trace_of(scenario);
+  EXPECT_EQ(trace.reported, faulty);
+  const Dims& dims = scenario.dims;
+  std::map<std::pair<int, int>, int> times_finished;  // by row and head
+  std::set<int> used_slots;
+  int split_units = 0;
+  for (const auto& [name, pieces] : trace.units) {
+    const Item& item = pieces.front().item;
+    const KeyRange keys{item.keys.begin, pieces.back().item.keys.end};
+    check_pieces(scenario.tiling, pieces, used_slots);
+    EXPECT_LE(item.rows(), scenario.tiling.tile_rows());
+    EXPECT_EQ(item.first_head / dims.group, item.kv_head);
+    EXPECT_EQ((item.first_head + item.heads - 1) / dims.group, item.kv_head);
+    EXPECT_EQ(static_cast<bool>(item.request.fault), faulty.contains(item.request_index));
+    if (item.request.fault) {
+      EXPECT_EQ(keys.size(), 0);
+    } else {
+      check_keys(scenario, item, keys);
+    }
+    for (int row = 0; row < item.rows(); ++row) {
+      ++times_finished[{item.request.q_begin + item.first_token + row / item.heads,
+                        item.first_head + row % item.heads}];
+    }
+    split_units += pieces.size() > 1 ? 1 : 0;
+  }
+
+  std::map<std::pair<int, int>, int> once_each;
+  for (int request = 0; request < scenario.requests(); ++request) {
+    const int end = std::min(scenario.q_indptr[request] + scenario.q_lengths[request], scenario.q_rows);
+    for (int row = scenario.q_indptr[request]; row < end; ++row) {
+      for (int head = 0; head < dims.q_heads; ++head) once_each[{row, head}] = 1;
+    }
+  }
+  EXPECT_EQ(times_finished, once_each);
+  return split_units;
+}
+
+// `spoil` may damage a scenario, and returns the requests that are then faulty.
+template <class Spoil>
+void check_random_plans(Spoil spoil) {
+  int plans_with_splits = 0;
+  for (int seed = 0; seed < kSeeds && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    Scenario scenario = random_scenario(random);
+    const std::set<int> faulty = spoil(scenario, random);
+    plans_with_splits += check_plan(scenario, faulty) > 0 ? 1 : 0;
+  }
+  EXPECT_GT(plans_with_splits, kSeeds / 20);
+}
+
+std::set<int> requests_beyond_q(const Scenario& scenario) {
+  std::set<int> beyond;
+  for (int request = 0; request < scenario.requests(); ++request) {
+    const int queries = scenario.q_lengths[request];
+    if (queries > 0 && scenario.q_indptr[request] + queries > scenario.q_rows) beyond.insert(request);
+  }
+  return beyond;
+}
+
+TEST(Planner, CoversEveryVisibleKeyOnce) {
+  check_random_plans([](Scenario&, Random&) { return std::set<int>{}; });
+}
+
+TEST(Planner, StaysInsideAShortQ) {
+  check_random_plans([](Scenario& scenario, Random& random) {
+    scenario.q_rows = random.between(0, scenario.q_rows);
+    return requests_beyond_q(scenario);
+  });
+}
+
+TEST(Planner, SkipsTheRowsOfAWildOffset) {
+  check_random_plans([](Scenario& scenario, Random& random) {
+    const int q_rows = scenario.q_rows + random.between(0, 20);
+    scenario.add(random.one_of({1000, kMaxKeys}), random.between(0, 5000));
+    scenario.q_rows = q_rows;
+    return requests_beyond_q(scenario);
+  });
+}
+
+TEST(Planner, ReportsFaultyRequestsAndRunsTheRest) {
+  check_random_plans([](Scenario& scenario, Random& random) {
+    std::set<int> faulty;
+    for (int request = 0; request < scenario.requests(); ++request) {
+      if (!random.one_in(4)) continue;
+      const std::array entries = {&scenario.q_lengths, &scenario.cached_lengths, &scenario.fresh_lengths,
+                                  &scenario.first_keys};
+      const int which = random.between(0, 3);
+      (*entries[which])[request] = which == 0 ? -1 : random.one_of({-1, kRoom + 1, INT32_MAX});
+      faulty.insert(request);
+    }
+    return faulty;
+  });
+}
+
+int64_t cost_by_definition(const Costs& costs, int rows, int keys) {
+  const int per_key = std::max(costs.per_key_load, costs.per_key_and_row_block * ceil_div(rows, costs.rows_per_block));
+  return costs.per_unit + int64_t{keys} * per_key;
+}
+
+TEST(Planner, ClosedFormOfTheCostEqualsALoop) {
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    Random random(seed);
+    const Scenario scenario = random_scenario(random);
+    const Tiling& tiling = scenario.tiling;
+    for (const Request& request : scenario.resolve()) {
+      const int rows = std::min(request.q_count, tiling.tile_tokens) * tiling.slice_heads;
+      int64_t cost = 0;
+      for (int tile = 0; tile <= tiling.tiles(request); ++tile) {
+        ASSERT_EQ(cost_of_tiles(tiling, scenario.lookup, request, tile), cost) << "seed " << seed << ", tile " << tile;
+        cost += cost_by_definition(tiling.costs, rows, tiling.tile_keys(scenario.lookup, request, tile).size());
+      }
+    }
+  }
+}
+
+std::vector<int64_t> loads_of_workers(const Scenario& scenario) {
+  std::vector<int64_t> loads(scenario.tiling.workers());
+  for (const auto& [name, pieces] : trace_of(scenario).units) {
+    for (const auto& [worker, item] : pieces) {
+      loads[worker] += cost_by_definition(scenario.tiling.costs, item.rows(), item.keys.size());
+    }
+  }
+  return loads;
+}
+
+// No worker has more than an even share with its slack, and what rounding adds: a split's cost for the share and for
+// each of its two ends, a step of keys, and the fixed cost of its first and last unit.
+void check_balance(Scenario scenario) {
+  constexpr int kTileRows = 64;
+  constexpr int kStepKeys = 64;
+  constexpr Costs kCosts{.per_unit = 500,
+                         .per_key_load = 40,
+                         .per_key_and_row_block = 15,
+                         .rows_per_block = 16,
+                         .per_split = 1500,
+                         .per_piece = 50,
+                         .least_share = 2000,
+                         .slack_percent = 3};
+  scenario.dims = heads(8, 4);
+  scenario.tiling = Tiling::of(scenario.dims, kTileRows, kStepKeys, 1, 1, kCosts);
+  const int64_t total = loads_of_workers(scenario).front();
+  const int64_t rounding = 3 * kCosts.per_split + cost_by_definition(kCosts, kTileRows, kStepKeys) + kCosts.per_unit;
+  for (const int workers : {2, 7, 64, 132, 264}) {
+    for (const int max_team : {1, 4}) {
+      scenario.tiling = Tiling::of(scenario.dims, kTileRows, kStepKeys, workers, max_team, kCosts);
+      EXPECT_LE(std::ranges::max(loads_of_workers(scenario)),
+                total / workers * (100 + kCosts.slack_percent) / 100 + rounding)
+          << scenario.requests() << " requests, " << workers << " workers in teams of " << scenario.tiling.team;
+    }
+  }
+}
+
+TEST(Planner, BalancesEvenBatches) {
+  for (const int requests : {1, 3, 16, 17, 33, 200}) {
+    Scenario scenario;
+    for (int request = 0; request < requests; ++request) scenario.add(1, 32'768);
+    check_balance(scenario);
+  }
+}
+
+TEST(Planner, BalancesOneLongRequestAmongShortOnes) {
+  for (const int long_one : {0, 60, 127}) {
+    Scenario scenario;
+    for (int request = 0; request < 128; ++request) scenario.add(1, request == long_one ? 500'000 : request);
+    check_balance(scenario);
+  }
+}
+
+TEST(Planner, BalancesCausalPrefillAmongDecodes) {
+  Random random(0);
+  Scenario scenario;
+  scenario.lookup.right = 0;
+  for (int request = 0; request < 50; ++request) scenario.add(1, random.between(1, 8000));
+  scenario.add(4096, 4096);
+  scenario.add(512, 20'000, 512);
+  check_balance(scenario);
+}
+
+}  // namespace
+}  // namespace rapt::core
