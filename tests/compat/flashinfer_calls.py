@@ -34,7 +34,7 @@ def cache_of(problem):
 
 
 def verify(problem, result, **changes):
-    """Checks an output or (output, base-2 LSE) against the reference, for the same numbers with `changes` to the case."""
+    """Checks an output or (output, base-2 LSE) against the reference, with any `changes` to the case."""
     want_out, want_lse = (Problem(problem.case.but(**changes), problem.device) if changes else problem).expected
     out, lse = result if isinstance(result, tuple) else (result, None)
     assert out.dtype == (problem.case.out_dtype or problem.case.dtype)
