@@ -7,7 +7,7 @@ include(CheckLanguage)
 check_language(CUDA)
 include(CMakeDependentOption)
 cmake_dependent_option(RAPT_CUDA "Build the GPU kernels" ON CMAKE_CUDA_COMPILER OFF)
-option(RAPT_PYTHON "Build the Python extension" ${SKBUILD})
+option(RAPT_PYTHON "Build the Python extension" OFF)
 option(RAPT_BUILD_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -40,6 +40,8 @@ add_subdirectory(src/cpu)
 if(RAPT_CUDA)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names them itself
   enable_language(CUDA)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)  # CMake learned this in 3.25.2
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   add_subdirectory(src/cuda)
 else()
   target_sources(rapt PRIVATE src/cuda/absent.cc)

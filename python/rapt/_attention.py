@@ -57,8 +57,8 @@ class Plan:
     p - window_left <= j <= p + window_right, where a negative bound is no bound; `causal` also asks for j <= p.
 
     The plan copies lengths and offsets, and keeps page ids and the mask by reference. It lives on `device`, by default
-    the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by calls
-    that do not overlap; without it the plan allocates its own.
+    the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by
+    calls that do not overlap; without it the plan allocates its own.
     """
 
     def __init__(

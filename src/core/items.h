@@ -19,11 +19,11 @@ struct Item {
   int pieces;
   int piece;
   int first_worker;  // the one with piece 0, which names the unit among those that are split
-  bool is_final;     // the worker has no item after this one
+  int first_slot;
+  bool is_final;  // the worker has no item after this one
 
   RAPT_SHARED int rows() const { return tokens * heads; }
-
-  RAPT_SHARED int partial_slot(int nth, int team) const { return 2 * (first_worker + nth * team) + (nth == 0 ? 1 : 0); }
+  RAPT_SHARED int partial_slot(int nth, int team) const { return first_slot + nth * team; }
 };
 
 // Calls visit(item) for each of a worker's items in order, and report(fault) for each faulty request on the way.
@@ -68,6 +68,8 @@ RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, con
       item.pieces = greater(sharing.pieces, 1);
       item.piece = part_index - first_part;
       item.first_worker = first_part * tiling.team + member;
+      // The next split unit starts at least pieces - 1 parts later, so with two slots per part they cannot meet.
+      item.first_slot = item.first_worker + first_part * tiling.team;
       item.is_final = is_last || (next.is_in_unit_of(end) && end.pieces == 0);
       visit(item);
     }

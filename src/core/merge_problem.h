@@ -16,7 +16,7 @@ struct PartialView {
 };
 
 struct MergeProblem {
-  PartialView partials[kMaxPartials];  // NOLINT(*-avoid-c-arrays): a kernel parameter
+  PartialView partials[kMaxPartials];
   PartialView result;
   int count;
   int rows;

@@ -93,24 +93,30 @@ RAPT_SHARED uint8_t to_e4m3(float x) {
   return is_nan(x) ? 0x7F : sign_of(x) << 7 | narrow_magnitude<3, 7>(lesser(fabsf(x), 448.F));
 }
 
-RAPT_SHARED float load_number(const void* data, DType type, int64_t index) {
+// "Wide" is float32, float16 or bfloat16.
+RAPT_SHARED float load_wide_number(const void* data, DType type, int64_t index) {
   if (type == DType::kFloat32) return static_cast<const float*>(data)[index];
-  if (is_16_bit(type)) {
-    const std::uint16_t code = static_cast<const std::uint16_t*>(data)[index];
-    return type == DType::kFloat16 ? from_float16(code) : from_bfloat16(code);
+  const std::uint16_t code = static_cast<const std::uint16_t*>(data)[index];
+  return type == DType::kFloat16 ? from_float16(code) : from_bfloat16(code);
+}
+
+RAPT_SHARED void store_wide_number(void* data, DType type, int64_t index, float x) {
+  if (type == DType::kFloat32) {
+    static_cast<float*>(data)[index] = x;
+  } else {
+    static_cast<std::uint16_t*>(data)[index] = type == DType::kFloat16 ? to_float16(x) : to_bfloat16(x);
   }
+}
+
+RAPT_SHARED float load_number(const void* data, DType type, int64_t index) {
+  if (!is_fp8(type)) return load_wide_number(data, type, index);
   const uint8_t code = static_cast<const uint8_t*>(data)[index];
   return type == DType::kE4M3 ? from_e4m3(code) : from_e5m2(code);
 }
 
 RAPT_SHARED void store_number(void* data, DType type, int64_t index, float x) {
-  if (type == DType::kFloat32) {
-    static_cast<float*>(data)[index] = x;
-  } else if (is_16_bit(type)) {
-    static_cast<std::uint16_t*>(data)[index] = type == DType::kFloat16 ? to_float16(x) : to_bfloat16(x);
-  } else {
-    static_cast<uint8_t*>(data)[index] = type == DType::kE4M3 ? to_e4m3(x) : to_e5m2(x);
-  }
+  if (!is_fp8(type)) return store_wide_number(data, type, index, x);
+  static_cast<uint8_t*>(data)[index] = type == DType::kE4M3 ? to_e4m3(x) : to_e5m2(x);
 }
 
 }  // namespace rapt::core

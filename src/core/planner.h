@@ -63,16 +63,28 @@ RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t un
   return {share, may_split ? lesser<int64_t>(costs.per_split, share / 2) : total_cost};
 }
 
-// The last index in [0, count) at which a rising function is at most `x`.
-template <class Function>
-RAPT_SHARED int last_at_most(int count, int64_t x, Function function) {
-  int low = 0;
-  while (count > 1) {
-    const int half = count / 2;
-    if (function(low + half) <= x) low += half;
-    count -= half;
+// The stretch of the cost axis that one request, round or tile takes.
+struct Stretch {
+  int index;
+  int64_t begin;
+  int64_t end;
+};
+
+// Of `count` stretches that fill `whole`, the one that holds `cost`. begin_of(index) must not fall.
+template <class BeginOf>
+RAPT_SHARED Stretch find_stretch(int count, const Stretch& whole, int64_t cost, BeginOf begin_of) {
+  Stretch found{0, whole.begin, whole.end};
+  for (int limit = count; limit - found.index > 1;) {
+    const int middle = (found.index + limit) >> 1;
+    const int64_t edge = whole.begin + begin_of(middle);
+    if (edge <= cost) {
+      found = {middle, edge, found.end};
+    } else {
+      limit = middle;
+      found.end = edge;
+    }
   }
-  return low;
+  return found;
 }
 
 RAPT_SHARED Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, int tiles) {
@@ -92,34 +104,31 @@ struct CostedBatch {
 RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch, const Division& division,
                          int part) {
   const int64_t at = part * division.share;
-  if (at >= batch.cost_before[batch.count] || part == tiling.parts) return {batch.count, 0, 0, 0, 0, 0};
-  Cut cut{};
-  cut.request = last_at_most(batch.count, at, [&](int index) { return batch.cost_before[index]; });
-  const Request& request = batch.requests[cut.request];
-  const int64_t request_begin = batch.cost_before[cut.request];
-  if (request.q_count == 0 || at == request_begin) return cut;
+  const Stretch all{0, 0, batch.cost_before[batch.count]};
+  if (at >= all.end || part == tiling.parts) return {batch.count, 0, 0, 0, 0, 0};
+  const Stretch whole = find_stretch(batch.count, all, at, [&](int index) { return batch.cost_before[index]; });
+  const Request& request = batch.requests[whole.index];
+  if (request.q_count == 0 || at == whole.begin) return {whole.index, 0, 0, 0, 0, 0};
 
   const int tiles = tiling.tiles(request);
-  const auto cost_before_tile = [&](int tile) { return cost_of_tiles(tiling, lookup, request, tile); };
-  const int64_t round_cost = cost_before_tile(tiles);
-  cut.round = last_at_most(tiling.rounds, at, [&](int round) { return request_begin + round * round_cost; });
-  const int64_t round_begin = request_begin + cut.round * round_cost;
-  cut.tile = last_at_most(tiles, at - round_begin, cost_before_tile);
-  const int64_t unit_begin = round_begin + (tiles == 1 ? 0 : cost_before_tile(cut.tile));
-  const int64_t unit_end = round_begin + (tiles == 1 ? round_cost : cost_before_tile(cut.tile + 1));
-
-  if (at - unit_begin <= division.snap || unit_end - at <= division.snap) {
-    return at - unit_begin <= unit_end - at ? cut : start_of_next_unit(tiling, cut, tiles);
+  const int64_t round_cost = (whole.end - whole.begin) / tiling.rounds;
+  const Stretch round = find_stretch(tiling.rounds, whole, at, [&](int index) { return index * round_cost; });
+  const Stretch unit =
+      find_stretch(tiles, round, at, [&](int tile) { return cost_of_tiles(tiling, lookup, request, tile); });
+  Cut cut{whole.index, round.index, unit.index, 0, 0, 0};
+  if (at - unit.begin <= division.snap || unit.end - at <= division.snap) {
+    return at - unit.begin <= unit.end - at ? cut : start_of_next_unit(tiling, cut, tiles);
   }
+
   // Two cuts may round to one step. The empty piece between them still counts, so this needs no other cut.
   const int steps = ceil_div(tiling.tile_keys(lookup, request, cut.tile).size(), tiling.step_keys);
-  const float fraction = static_cast<float>(at - unit_begin) / static_cast<float>(unit_end - unit_begin);
+  const float fraction = static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
   cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
-  const auto last_cut_at_most = [&](int64_t cost) {
-    return last_at_most(tiling.parts, cost, [&](int index) { return index * division.share; });
+  const auto part_at = [&](int64_t cost) {
+    return find_stretch(tiling.parts, all, cost, [&](int index) { return index * division.share; }).index;
   };
-  cut.first_part = last_cut_at_most(unit_begin + division.snap);
-  cut.pieces = last_cut_at_most(unit_end - division.snap - 1) - cut.first_part + 1;
+  cut.first_part = part_at(unit.begin + division.snap);
+  cut.pieces = part_at(unit.end - division.snap - 1) - cut.first_part + 1;
   return cut;
 }
 

@@ -60,7 +60,7 @@ struct HeadValues {
   DType dtype;
 
   RAPT_SHARED explicit operator bool() const { return data != nullptr; }
-  RAPT_SHARED float operator[](int head) const { return load_number(data, dtype, int64_t{head} * stride); }
+  RAPT_SHARED float operator[](int head) const { return load_wide_number(data, dtype, int64_t{head} * stride); }
 };
 
 struct ScoreView {

@@ -42,7 +42,7 @@ inline constexpr int64_t kAnySize = -1;
 // A tensor with the name under which the caller knows it. Checks chain.
 struct Named {
   const char* name;
-  const Tensor& tensor;  // NOLINT(*-avoid-const-or-ref-data-members): lives for one expression
+  const Tensor& tensor;
 
   const Named& given() const;
   const Named& on(Device device) const;

@@ -12,7 +12,7 @@ RAPT_SHARED bool alibi_counts_from_row(const ScoreView& score) { return score.al
 
 RAPT_SHARED float temperature(const ScoreView& score, int position) {
   if (score.temperature_length <= 0 || position <= score.temperature_length) return 1;
-  return log2f(static_cast<float>(position)) / log2f(static_cast<float>(score.temperature_length));
+  return logarithm2(static_cast<float>(position)) / logarithm2(static_cast<float>(score.temperature_length));
 }
 
 // The score rule of one query row against one source of keys.

@@ -15,6 +15,14 @@ RAPT_SHARED float power_of_two(float x) {
 #endif
 }
 
+RAPT_SHARED float logarithm2(float x) {
+#ifdef __CUDA_ARCH__
+  return __log2f(x);  // good to 2^-22
+#else
+  return std::log2(x);
+#endif
+}
+
 // What to subtract from logits: a row that has seen no key must not compute inf - inf.
 RAPT_SHARED float finite_reference(float reference) { return reference == -kInfinity ? 0 : reference; }
 
@@ -45,7 +53,7 @@ struct alignas(8) SoftmaxState {
   }
 
   RAPT_SHARED float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
-  RAPT_SHARED float log2_sum() const { return reference + log2f(sum); }
+  RAPT_SHARED float log2_sum() const { return reference + logarithm2(sum); }
 };
 
 }  // namespace rapt::core

@@ -32,6 +32,7 @@ struct Tiling {
   int parts;
   int splitting_parts;  // how many parts have scratch for partial results
   Costs costs;
+  Divisor by_tile_tokens;
 
   static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs) {
     const int slices_per_kv_head = ceil_div(dims.group, tile_rows);
@@ -40,8 +41,9 @@ struct Tiling {
     int team = max_team;
     while (slices % team != 0 || workers % team != 0) --team;
     const int parts = workers / team;
-    return {slice_heads, slices_per_kv_head, tile_rows / slice_heads, step_keys, team, slices / team, parts, parts,
-            costs};
+    const int tile_tokens = tile_rows / slice_heads;
+    return {slice_heads, slices_per_kv_head,      tile_tokens, step_keys, team, slices / team, parts, parts,
+            costs,       Divisor::of(tile_tokens)};
   }
 
   RAPT_SHARED int workers() const { return parts * team; }
@@ -49,9 +51,7 @@ struct Tiling {
   // A worker leaves at most two partial results: of its first unit and of its last.
   int partial_slots() const { return splitting_parts > 1 ? 2 * splitting_parts * team : 0; }
 
-  RAPT_SHARED int tiles(const Request& request) const {
-    return request.q_count <= tile_tokens ? lesser(request.q_count, 1) : ceil_div(request.q_count, tile_tokens);
-  }
+  RAPT_SHARED int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }
 
   RAPT_SHARED KeyRange tile_keys(const Lookup& lookup, const Request& request, int tile) const {
     const int first_token = tile * tile_tokens;
@@ -60,12 +60,13 @@ struct Tiling {
 };
 
 // The sum of clamp(first + t * step, low, high) for t from 0 to count - 1.
-RAPT_SHARED int64_t clamped_series(int first, int step, int count, int low, int high) {
-  if (count <= 1) return count * clamped(first, low, high);
-  const int64_t below = first >= low ? 0 : lesser(ceil_div(low - first, step), count);
-  const int64_t not_above = first >= high ? 0 : lesser(ceil_div(high - first, step), count);
+RAPT_SHARED int64_t clamped_series(int first, Divisor step, int count, int low, int high) {
+  if (count <= 1) return count == 1 ? clamped(first, low, high) : 0;
+  const int64_t below = lesser(step.quotient_up(greater(low - first, 0)), count);
+  const int64_t not_above = lesser(step.quotient_up(greater(high - first, 0)), count);
   const int64_t between = not_above - below;
-  return below * low + between * first + (below + not_above - 1) * between / 2 * step + (count - not_above) * high;
+  return below * low + between * first + (below + not_above - 1) * between / 2 * step.value +
+         (count - not_above) * high;
 }
 
 // The cost of a request's first `tiles` tiles in one round. It has a closed form, so planning is not O(tiles).
@@ -75,7 +76,7 @@ RAPT_SHARED int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, co
   const int row_blocks = ceil_div(tokens * tiling.slice_heads, costs.rows_per_block);
   const int per_key = greater(costs.per_key_load, costs.per_key_and_row_block * row_blocks);
   const auto sum_from = [&](int first) {
-    return clamped_series(first, tiling.tile_tokens, tiles, request.first_key, request.key_count);
+    return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.key_count);
   };
   const int position = request.position(0);
   const int64_t keys = sum_from(position + tokens + lookup.right) - sum_from(position - lookup.left);

@@ -1,0 +1,47 @@
+# Every instantiation of an attention kernel, as family_type_dim. Each is a translation unit of its own.
+set(instantiations
+  decode_BFloat16_64   decode_BFloat16_128   decode_BFloat16_256
+  decode_Float16_64    decode_Float16_128    decode_Float16_256
+  decode_E4M3_64       decode_E4M3_128       decode_E4M3_256
+  decode_E5M2_64       decode_E5M2_128       decode_E5M2_256
+  general_BFloat16_64  general_BFloat16_128  general_BFloat16_256  general_BFloat16_576
+  general_Float16_64   general_Float16_128   general_Float16_256   general_Float16_576)
+
+set(RAPT_KERNELS ".*" CACHE STRING "Build only the instantiations that match this regular expression")
+option(RAPT_PORTABLE "Also build for sm_80, with PTX for later GPUs" ON)
+option(RAPT_BOUNDED_WAITS "For testing: a barrier that hangs gives up and reports a fault" OFF)
+
+find_package(CUDAToolkit 12.4 REQUIRED)
+
+list(FILTER instantiations INCLUDE REGEX "${RAPT_KERNELS}")
+set(kernel_sources kernels/append.cu kernels/merge.cu kernels/planner.cu)
+foreach(name IN LISTS instantiations)
+  string(REPLACE "_" ";" fields ${name})
+  list(POP_FRONT fields family dtype dim)
+  configure_file(kernels/instance.cu.in ${name}.cu @ONLY)
+  list(APPEND kernel_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
+  string(TOLOWER "${family}-${dtype}-${dim}" label)
+  string(APPEND declarations "const void* ${name}();\n")
+  string(APPEND entries "\n      {Family::${family}, DType::k${dtype}, ${dim}, \"${label}\", ${name}()},")
+endforeach()
+configure_file(kernel_table.cc.in kernel_table.cc @ONLY)
+
+add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/kernel_table.cc
+            device.cc gpu.cc launch_choice.cc plan.cc)
+target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)
+set_target_properties(rapt_cuda PROPERTIES CUDA_STANDARD 20)
+set(flags --generate-code=arch=compute_90a,code=sm_90a --ftz=true --prec-div=false --prec-sqrt=false
+          -Xptxas=--warn-on-spills)
+if(RAPT_PORTABLE)
+  list(APPEND flags --generate-code=arch=compute_80,code=[sm_80,compute_80])
+endif()
+if(RAPT_BOUNDED_WAITS)
+  list(APPEND flags -DRAPT_BOUNDED_WAITS)
+endif()
+target_compile_options(rapt_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+# Quantising must round as a true division does.
+set_source_files_properties(kernels/append.cu PROPERTIES COMPILE_OPTIONS "--ftz=false;--prec-div=true")
+
+target_sources(rapt PRIVATE $<TARGET_OBJECTS:rapt_cuda>)
+target_link_libraries(rapt PRIVATE CUDA::cudart_static)

@@ -1,0 +1,172 @@
+#include "cuda/device.h"
+
+#include <array>
+
+#include "core/require.h"
+
+namespace rapt::gpu {
+namespace {
+
+constexpr int kMaxDevices = 64;
+constexpr int kReservedSharedBytesPerBlock = 1024;
+
+std::array<std::atomic<DeviceState*>, kMaxDevices>& devices() {
+  static std::array<std::atomic<DeviceState*>, kMaxDevices> states{};
+  return states;
+}
+
+// Rapt's first call on a device or a stream may come during a capture, which forbids allocating by default.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+void* allocate_filled(size_t bytes, int value) {
+  const OutsideCapture outside;
+  void* memory = nullptr;
+  cudaStream_t stream = nullptr;
+  check_status(cudaMalloc(&memory, bytes), "allocating");
+  check_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  check_status(cudaMemsetAsync(memory, value, bytes, stream), "filling memory");
+  check_status(cudaStreamSynchronize(stream), "filling memory");
+  cudaStreamDestroy(stream);
+  return memory;
+}
+
+}  // namespace
+
+void check_status(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  core::fail<Error::Kind::kRuntime>("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+}
+
+CurrentDevice::CurrentDevice(int index) {
+  int current = 0;
+  check_status(cudaGetDevice(&current), "looking for the current device");
+  if (current == index) return;
+  check_status(cudaSetDevice(index), "selecting a device");
+  previous_ = current;
+}
+
+CurrentDevice::~CurrentDevice() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+DeviceState& DeviceState::of(Device device) {
+  core::require_range("device", device.cuda_index, 0, kMaxDevices - 1);
+  std::atomic<DeviceState*>& state = devices()[device.cuda_index];
+  if (state == nullptr) {
+    static std::mutex creating;
+    const std::lock_guard lock(creating);
+    if (state == nullptr) state = new DeviceState(device.cuda_index);
+  }
+  return *state;
+}
+
+DeviceState::DeviceState(int index) : index_(index) {
+  const CurrentDevice current(index);
+  const OutsideCapture outside;
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check_status(cudaDeviceGetAttribute(&value, which, index), "reading the device's properties");
+    return value;
+  };
+  if (const int major = attribute(cudaDevAttrComputeCapabilityMajor); major < 8) {
+    core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major, ".",
+                                      attribute(cudaDevAttrComputeCapabilityMinor));
+  }
+  sms_ = attribute(cudaDevAttrMultiProcessorCount);
+  max_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  shared_bytes_per_sm_ = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  void* word = nullptr;
+  check_status(cudaHostAlloc(&word, sizeof(uint64_t), cudaHostAllocMapped), "mapping host memory");
+  fault_word_ = new (word) uint64_t{0};
+  // All ones is NaN in every type that a cache can have.
+  nan_row_ = static_cast<const char*>(allocate_filled(size_t{2} * core::kMaxDim, 0xFF));
+}
+
+int DeviceState::shared_bytes_for_blocks_per_sm(int blocks) const {
+  return std::min(max_shared_bytes_, shared_bytes_per_sm_ / blocks - kReservedSharedBytesPerBlock);
+}
+
+void DeviceState::raise_fault() const {
+  const std::atomic_ref word(*fault_word_);
+  if (word.load(std::memory_order_relaxed) == 0) return;
+  core::Fault{word.exchange(0)}.raise(" (found on the GPU, by an earlier call)");
+}
+
+void DeviceState::synchronise_and_check_all() {
+  for (const DeviceState* state : devices()) {
+    if (state == nullptr) continue;
+    const CurrentDevice current(state->index_);
+    check_status(cudaDeviceSynchronize(), "waiting for the device");
+    state->raise_fault();
+  }
+}
+
+uint32_t* DeviceState::arrival_counters(Lane lane) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = counters_.find(lane); found != counters_.end()) return found->second;
+  const size_t per_lane = size_t{kMaxBlocksPerSm} * sms_;
+  if (unused_lanes_ == 0) {
+    constexpr int kLanesAtOnce = 256;
+    unused_counters_ = static_cast<uint32_t*>(allocate_filled(kLanesAtOnce * per_lane * sizeof(uint32_t), 0));
+    unused_lanes_ = kLanesAtOnce;
+  }
+  return counters_[lane] = unused_counters_ + --unused_lanes_ * per_lane;
+}
+
+// Returns whether the code that this GPU runs can wait for the previous kernel, which that built for sm_80 cannot.
+bool DeviceState::prepare(const void* kernel) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = waits_itself_.find(kernel); found != waits_itself_.end()) return found->second;
+  const OutsideCapture outside;
+  cudaFuncAttributes attributes{};
+  check_status(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes);
+  check_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+               "configuring a kernel");
+  // Kernels can share an SM only if they divide its memory alike.
+  check_status(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+      "configuring a kernel");
+  return waits_itself_[kernel] = attributes.ptxVersion >= 90;
+}
+
+Queue::Queue(DeviceState& device, Stream stream)
+    : device_(&device), current_(device.index_), stream_(static_cast<cudaStream_t>(stream.handle)) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_status(cudaStreamGetCaptureInfo(stream_, &status, &capture_), "asking about the stream");
+  capture_ = status == cudaStreamCaptureStatusNone ? 0 : capture_ + 1;
+  if (!is_capturing()) device.raise_fault();
+}
+
+uint32_t* Queue::arrival_counters() const {
+  // Outside a capture a handle will not do: the per-thread stream has the same one in every thread.
+  unsigned long long stream_id = reinterpret_cast<std::uintptr_t>(stream_);
+  if (!is_capturing()) check_status(cudaStreamGetId(stream_, &stream_id), "asking about the stream");
+  return device_->arrival_counters({capture_, stream_id});
+}
+
+void Queue::launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments) const {
+  launch(kernel, shape, arguments, device_->prepare(kernel));
+}
+
+void Queue::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+                   bool early) const {
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes), stream_,
+      &overlap,           early ? 1U : 0U};
+  check_status(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())), "launching a kernel");
+}
+
+}  // namespace rapt::gpu

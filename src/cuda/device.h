@@ -1,0 +1,99 @@
+// What Rapt keeps per GPU, and the few things that it asks of the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <tuple>
+#include <unordered_map>
+
+#include "cuda/params.h"
+#include "rapt/context.h"
+
+namespace rapt::gpu {
+
+void check_status(cudaError_t status, const char* action);
+
+inline constexpr int kMaxBlocksPerSm = 4;
+
+struct LaunchShape {
+  int blocks;
+  int threads;
+  int shared_bytes;
+};
+
+// Lives as long as the process: captured graphs point into it.
+class DeviceState {
+ public:
+  static DeviceState& of(Device device);
+  static void synchronise_and_check_all();
+
+  int sms() const { return sms_; }
+  int max_shared_bytes() const { return max_shared_bytes_; }
+  int shared_bytes_for_blocks_per_sm(int blocks) const;
+  uint64_t* fault_word() const { return fault_word_; }
+  const char* nan_row() const { return nan_row_; }
+
+ private:
+  friend class Queue;
+  // A capture or 0, and a stream.
+  using Lane = std::tuple<unsigned long long, unsigned long long>;
+
+  explicit DeviceState(int index);
+  void raise_fault() const;
+  uint32_t* arrival_counters(Lane lane);
+  bool prepare(const void* kernel);
+
+  int index_;
+  int sms_ = 0;
+  int max_shared_bytes_ = 0;
+  int shared_bytes_per_sm_ = 0;
+  uint64_t* fault_word_ = nullptr;  // in mapped host memory
+  const char* nan_row_ = nullptr;
+
+  std::mutex mutex_;
+  std::map<Lane, uint32_t*> counters_;
+  uint32_t* unused_counters_ = nullptr;
+  int unused_lanes_ = 0;
+  std::unordered_map<const void*, bool> waits_itself_;
+};
+
+// Makes a device current for a scope.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int index);
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+  ~CurrentDevice();
+
+ private:
+  int previous_ = -1;
+};
+
+// A stream for the length of one call. Unless it is being captured, making one throws what an earlier kernel reported.
+class Queue {
+ public:
+  Queue(DeviceState& device, Stream stream);
+
+  cudaStream_t stream() const { return stream_; }
+  bool is_capturing() const { return capture_ != 0; }
+
+  // Zeroed, and shared only with launches that are ordered with this one: those of its stream, or in a graph those that
+  // were captured from its stream.
+  uint32_t* arrival_counters() const;
+
+  // For a kernel that calls wait_for_previous_kernel, and so may start before that one has ended.
+  void launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments) const;
+  void launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+              bool early = false) const;
+
+ private:
+  DeviceState* device_;
+  CurrentDevice current_;
+  cudaStream_t stream_;
+  unsigned long long capture_ = 0;
+};
+
+}  // namespace rapt::gpu

@@ -1,0 +1,39 @@
+// The GPU calls that need no plan.
+#include "cuda/gpu.h"
+
+#include "cuda/device.h"
+#include "cuda/kernel_table.h"
+
+namespace rapt::gpu {
+namespace {
+
+LaunchShape warp_per_row(const DeviceState& device, int64_t rows) {
+  const int64_t blocks = core::ceil_div<int64_t>(rows, kRowKernelThreads / kWarpSize);
+  return {static_cast<int>(core::clamped<int64_t>(blocks, 1, int64_t{64} * device.sms())), kRowKernelThreads, 0};
+}
+
+}  // namespace
+
+void append(Device device, const core::AppendProblem& problem, Stream stream) {
+  DeviceState& state = DeviceState::of(device);
+  const uint64_t* fault_word = state.fault_word();
+  Queue(state, stream)
+      .launch_early(append_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads),
+                    {&problem, &fault_word});
+}
+
+void merge(Device device, const core::MergeProblem& problem, Stream stream) {
+  DeviceState& state = DeviceState::of(device);
+  Queue(state, stream)
+      .launch_early(merge_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads), {&problem});
+}
+
+void check() { DeviceState::synchronise_and_check_all(); }
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const KernelEntry& entry : attention_kernels()) names.emplace_back(entry.name);
+  return names;
+}
+
+}  // namespace rapt::gpu

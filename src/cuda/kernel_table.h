@@ -1,0 +1,25 @@
+// The kernels in this build. CMakeLists.txt beside this file lists the instantiations.
+#pragma once
+
+#include <span>
+
+#include "cuda/params.h"
+
+namespace rapt::gpu {
+
+enum class Family : core::uint8_t { decode, general };
+
+struct KernelEntry {
+  Family family;
+  DType dtype;  // of the cache for decode, of Q for general
+  int dim;
+  const char* name;
+  const void* function;
+};
+
+std::span<const KernelEntry> attention_kernels();
+const void* planner_kernel();
+const void* append_kernel();
+const void* merge_kernel();
+
+}  // namespace rapt::gpu

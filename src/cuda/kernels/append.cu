@@ -1,0 +1,44 @@
+// Cache append: a warp per row and KV head.
+#include "core/append_problem.h"
+#include "cuda/kernel_table.h"
+#include "cuda/parts/faults.cuh"
+#include "cuda/parts/team.cuh"
+
+namespace rapt::gpu {
+namespace {
+
+__device__ void write_row(const core::AppendProblem& problem, const core::AppendSide& side, int row, int head,
+                          core::KeyPlace place) {
+  const char* from = side.from.row(row, head);
+  char* to = side.to.row(place, head);
+  const int bytes = side.dim * core::size_of(problem.to_dtype);
+  if (problem.copies_bits(side) &&
+      (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to) | bytes) % 16 == 0) {
+    for (int chunk = lane_index(); chunk < bytes / 16; chunk += kWarpSize) {
+      reinterpret_cast<uint4*>(to)[chunk] = reinterpret_cast<const uint4*>(from)[chunk];
+    }
+    return;
+  }
+  for (int channel = lane_index(); channel < side.dim; channel += kWarpSize) {
+    core::append_element(problem, side, from, to, channel);
+  }
+}
+
+__global__ void __launch_bounds__(kRowKernelThreads)
+    append(const __grid_constant__ core::AppendProblem problem, uint64_t* fault_word) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
+    const core::Destination destination = core::find_destination(problem, row);
+    if (destination.fault && head == 0 && lane_index() == 0) report(fault_word, destination.fault);
+    if (!destination.is_written) return;
+    write_row(problem, problem.k, row, head, destination.place);
+    write_row(problem, problem.v, row, head, destination.place);
+  });
+}
+
+}  // namespace
+
+const void* append_kernel() { return reinterpret_cast<const void*>(append); }
+
+}  // namespace rapt::gpu

@@ -1,0 +1,90 @@
+// What the warps of the decode program share.
+#pragma once
+
+#include "core/softmax.h"
+#include "cuda/kernels/decode/layout.h"
+#include "cuda/parts/ring.cuh"
+#include "cuda/parts/team.cuh"
+
+namespace rapt::gpu::decode {
+
+template <DType kCacheType, int kHeadDim>
+struct Config {
+  static constexpr DType kCache = kCacheType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr bool kIsFp8 = core::is_fp8(kCache);
+  // FP8 widens to float16 in one instruction per pair and to bfloat16 in four, so there Q is converted instead.
+  static constexpr DType kMath = kIsFp8 ? DType::kFloat16 : kCache;
+  static constexpr int kRowBytes = kDim * core::size_of(kCache);
+  static constexpr int kStepKeys = Layout{kDim, kRowBytes}.step_keys();
+
+  static __device__ constexpr Layout layout() { return {kDim, kRowBytes}; }
+};
+
+struct Job {
+  core::Item item;
+  RingPosition first_stage;
+  int steps;  // -1 after the last job
+};
+
+class JobQueue {
+ public:
+  __device__ void init(int slot, int readers) { ring_.init_stage(slot, 1, readers); }
+
+  // By the scheduler warp.
+  __device__ void push(RingPosition& at, const Job& job) {
+    ring_.wait_until_empty(at);
+    if (lane_index() == 0) {
+      jobs_[at.stage] = job;
+      ring_.publish(at);
+    }
+    __syncwarp();
+    at.advance(1, kDepth);
+  }
+
+  // By each other warp.
+  template <class Visit>
+  __device__ void for_each(Visit visit) {
+    for (RingPosition at{};; at.advance(1, kDepth)) {
+      ring_.wait_until_full(at);
+      if (jobs_[at.stage].steps < 0 || ptx::timed_out()) return;
+      visit(jobs_[at.stage]);
+      __syncwarp();
+      if (lane_index() == 0) ring_.release(at);
+    }
+  }
+
+  static constexpr int kDepth = 2;
+
+ private:
+  Ring<kDepth> ring_;
+  Job jobs_[kDepth];
+};
+
+struct Control {
+  Ring<kMaxStages> stages;
+  JobQueue jobs;
+  core::Lookup lookup;
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+template <class C>
+struct Shared {
+  char* base;  // a multiple of 128
+  int math_warps;
+
+  __device__ Control& control() const { return *reinterpret_cast<Control*>(base); }
+  __device__ char* ring() const { return base + C::layout().ring_offset(math_warps); }
+
+  __device__ core::SoftmaxState& state(int warp, int row) const {
+    return reinterpret_cast<core::SoftmaxState*>(base + kControlBytes)[warp * kWarpRows + row];
+  }
+
+  // Swizzled in runs of 8 channels, so that the four lanes which hold one channel write to different banks.
+  __device__ float* accumulator(int warp, int row, int channel) const {
+    auto* all = reinterpret_cast<float*>(base + C::layout().accumulators_offset(math_warps));
+    return all + (warp * kWarpRows + row) * C::kDim + (channel ^ (row / 2 * 8));
+  }
+};
+
+}  // namespace rapt::gpu::decode

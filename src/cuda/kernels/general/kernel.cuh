@@ -1,0 +1,302 @@
+// General: every form of the problem, on mma.sync. Dims are run-time values up to the instantiation's.
+//
+// Warps      4, which all load and compute. Each owns 16 packed rows, or above 256 channels half of their output.
+// Registers  168 up to head dim 128 (three blocks per SM), else 255 (two).
+// Memory     one tile each of Q, K and V: V loads under the scores, and the next K under the output.
+//            Planning, and at the end of an item the accumulators, reuse the tiles.
+// Barriers   two of the whole block per step.
+#pragma once
+
+#include "cuda/kernels/general/loader.cuh"
+#include "cuda/parts/assignment.cuh"
+#include "cuda/parts/completion.cuh"
+
+namespace rapt::gpu::general {
+
+template <DType kType, int kDim>
+class Program {
+  static constexpr int kRows = Layout{kDim}.rows();
+  static constexpr int kKeys = Layout{kDim}.step_keys();
+  static constexpr int kRowBytes = Layout{kDim}.row_bytes();
+  static constexpr int kWarpChannels = kDim / Layout{kDim}.column_warps();
+  static constexpr int kAccumulatorPitch = kDim + 8;
+
+  struct KeyRows {
+    const char* k;
+    const char* k_tail;
+    const char* v;
+  };
+
+  // The keys of one step, which all come from one source.
+  struct Step {
+    int begin;
+    int end;
+    bool is_fresh;
+  };
+
+ public:
+  struct Shared {
+    Assignment assignment;
+    core::Item item;
+    KeyRows key_rows[2][kKeys];
+    core::SoftmaxState states[kRows];
+    union alignas(16) {
+      struct {
+        char q[kRows * kRowBytes];
+        char k[kKeys * kRowBytes];
+        char v[kKeys * kRowBytes];
+      } tiles;
+      float accumulators[kRows][kAccumulatorPitch];
+      PlanningSpace planning;
+    };
+  };
+  static_assert(sizeof(Shared) <= Layout{kDim}.total_bytes());
+
+  __device__ Program(const AttentionParams& params, Shared& shared)
+      : params_(params), problem_(params.problem), shared_(shared), item_(shared.item) {}
+
+  __device__ void run_item() {
+    load_tile<kType>(shared_.tiles.q, kRows, kRowBytes, format_of_keys(kType), [&](int row) {
+      const RowIndex index = RowIndex::of(item_, row);
+      return RowSource{row < item_.rows() ? index.in(problem_.q, item_) : nullptr, index.in(problem_.q_tail, item_),
+                       item_.request.position(index.token)};
+    });
+
+    // The first pass only starts the loads of the first step.
+    Step step{item_.keys.begin, item_.keys.begin, false};
+    for (int buffer = 0;; buffer ^= 1) {
+      const bool has_keys = step.end > step.begin;
+      const Step next = step_from(step.end);
+      const int own_key = next.begin + threadIdx.x;
+      const bool fetches = own_key < next.end && !next.is_fresh;
+      const auto page_id =
+          fetches ? core::fetch_page_id(lookup(), item_.request.page_begin, own_key) : core::IndexArray::Fetched{};
+      uint4 p[kKeys / 16];
+      if (has_keys) {
+        finish_loads();
+        load_values(step, shared_.key_rows[buffer]);
+        if (has_rows()) compute_probabilities(p, step);
+      }
+      if (threadIdx.x < kKeys) shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
+      finish_loads();
+      if (next.end > next.begin) load_keys(next, shared_.key_rows[buffer ^ 1]);
+      if (has_keys && has_rows()) multiply_values(p);
+      if (next.end == next.begin) break;
+      if (!has_keys || next.is_fresh != step.is_fresh) enter_source(source_of(next));
+      step = next;
+    }
+    complete();
+  }
+
+ private:
+  __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
+  __device__ const core::SourceView& source_of(Step step) const {
+    return step.is_fresh ? problem_.fresh : problem_.cached;
+  }
+  __device__ DType type_of(Step step) const { return step.is_fresh ? kType : problem_.dims.kv_dtype; }
+  static __device__ int first_row() { return threadIdx.x / kWarpSize * kWarpRows % kRows; }
+  static __device__ int first_channel() { return threadIdx.x / kWarpSize * kWarpRows / kRows * kWarpChannels; }
+  __device__ bool has_rows() const { return first_row() < item_.rows(); }
+
+  static __device__ void finish_loads() {
+    ptx::wait_for_copies();
+    __syncthreads();
+  }
+
+  __device__ Step step_from(int key) const {
+    const int cached_end = item_.request.cached_count;
+    const bool is_fresh = key >= cached_end;
+    return {key, min(key + kKeys, is_fresh ? item_.keys.end : min(item_.keys.end, cached_end)), is_fresh};
+  }
+
+  __device__ KeyRows find_rows(Step step, int key, core::IndexArray::Fetched page_id) const {
+    if (key >= step.end) return {};
+    const core::Request& request = item_.request;
+    const core::SourceView& source = source_of(step);
+    const core::KeyPlace place = step.is_fresh ? core::KeyPlace{request.fresh_begin + key - request.cached_count, 0}
+                                               : core::locate_key(lookup(), request.page_begin, key, page_id);
+    if (!core::is_in_pool(place.page, source.pages)) {
+      report(params_.fault_word, core::page_fault(lookup(), item_.request_index, place.page));
+      return {params_.nan_row, params_.nan_row, params_.nan_row};
+    }
+    return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
+            source.v.row(place, item_.kv_head)};
+  }
+
+  __device__ RowFormat format_of_keys(DType dtype) const {
+    return {dtype, problem_.main_dim, problem_.dims.head_dim, params_.inputs_are_aligned,
+            problem_.score.has_rope ? &problem_.score : nullptr};
+  }
+
+  __device__ void load_keys(Step step, const KeyRows* rows) const {
+    load_tile<kType>(shared_.tiles.k, kKeys, kRowBytes, format_of_keys(type_of(step)), [&](int row) {
+      return RowSource{rows[row].k, rows[row].k_tail, step.begin + row};
+    });
+  }
+
+  __device__ void load_values(Step step, const KeyRows* rows) const {
+    const int dim = problem_.dims.v_dim;
+    load_tile<kType>(shared_.tiles.v, kKeys, kRowBytes, {type_of(step), dim, dim, params_.inputs_are_aligned, nullptr},
+                     [&](int row) {
+                       return RowSource{rows[row].v, nullptr, 0};
+                     });
+  }
+
+  // The accumulators count in units of the current source's V scale, which therefore must not be quite zero.
+  __device__ void enter_source(const core::SourceView& source) {
+    const float k_scale = source.k_scale.at(item_.request_index, item_.kv_head);
+    const float v_scale = source.v_scale.at(item_.request_index, item_.kv_head);
+    const float unit = fabsf(v_scale) < 0x1p-60F ? 0x1p-60F : v_scale;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      rules_[r] = RowRule::of(problem_, lookup(), item_, first_row() + lane_index() / 4 + 8 * r, k_scale);
+      rescale(r, v_unit_ / unit);
+    }
+    v_unit_ = unit;
+  }
+
+  __device__ void rescale(int r, float factor) {
+#pragma unroll
+    for (auto& block : o_) block[2 * r] *= factor, block[2 * r + 1] *= factor;
+  }
+
+  template <class Visit>
+  static __device__ void for_each_score(float (&s)[kKeys / 8][4], Visit visit) {
+#pragma unroll
+    for (int block = 0; block < kKeys / 8; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(s[block][i], i / 2, 8 * block + i % 2);
+    }
+  }
+
+  __device__ void multiply_keys(float (&s)[kKeys / 8][4]) const {
+    const int lane = lane_index();
+    const uint32_t q = ptx::shared_address(shared_.tiles.q) + (first_row() + lane % 16) * kRowBytes + lane / 16 * 16;
+    const uint32_t k =
+        ptx::shared_address(shared_.tiles.k) + (lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
+#pragma unroll 2
+    for (int byte = 0; byte < 2 * problem_.dims.head_dim; byte += 32) {
+      const uint4 queries = ptx::load_matrices(q + byte);
+#pragma unroll
+      for (int block = 0; block < kKeys / 16; ++block) {
+        const uint4 keys = ptx::load_matrices(k + 16 * block * kRowBytes + byte);
+        ptx::multiply_add<kType>(s[2 * block], queries, {keys.x, keys.y});
+        ptx::multiply_add<kType>(s[2 * block + 1], queries, {keys.z, keys.w});
+      }
+    }
+  }
+
+  __device__ void apply_rules(float (&s)[kKeys / 8][4], Step step) const {
+    const int own_key = step.begin + 2 * (lane_index() % 4);
+    if (core::RowScore::is_linear(problem_.score)) {
+      for_each_score(s, [&](float& score, int r, int) { score *= rules_[r].score.linear_factor(); });
+    } else {
+      for_each_score(s, [&](float& score, int r, int key) {
+        score = rules_[r].score.logit(score, own_key + key, problem_.score.soft_cap);
+      });
+    }
+    if (step.end - step.begin == kKeys && unmasked_keys(lookup(), item_).covers(step.begin, kKeys)) return;
+    // One rolled loop finds the hidden scores, since a copy of the mask lookup per score would double the kernel.
+    uint32_t hidden = 0;
+#pragma unroll 1
+    for (int bit = 0; bit < kKeys / 4; ++bit) {
+      const int key = own_key + 8 * (bit / 2) + bit % 2;
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+        hidden |= (rules_[r].sees(lookup(), item_, key, step.end) ? 0U : 1U) << (16 * r + bit);
+    }
+    for_each_score(s, [&](float& score, int r, int key) {
+      if (hidden >> (16 * r + key / 8 * 2 + key % 2) & 1) score = -core::kInfinity;
+    });
+  }
+
+  __device__ void compute_probabilities(uint4 (&p)[kKeys / 16], Step step) {
+    float s[kKeys / 8][4] = {};
+    multiply_keys(s);
+    apply_rules(s, step);
+    float largest[2] = {-core::kInfinity, -core::kInfinity};
+    for_each_score(s, [&](float score, int r, int) { largest[r] = fmaxf(largest[r], score); });
+#pragma unroll
+    for (int r = 0; r < 2; ++r) rescale(r, states_[r].raise_to(max_of_lanes<1, 2>(largest[r])));
+    for_each_score(s, [&](float& score, int r, int) {
+      score = biased_probability<kType>(score, core::finite_reference(states_[r].reference));
+      states_[r].sum += score;
+    });
+#pragma unroll
+    for (int block = 0; block < kKeys / 16; ++block) {
+      const auto pair = [&](int half, int r) {
+        return ptx::pack<kType>(s[2 * block + half][2 * r], s[2 * block + half][2 * r + 1]);
+      };
+      p[block] = {pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1)};
+    }
+  }
+
+  __device__ void multiply_values(const uint4 (&p)[kKeys / 16]) {
+    const int lane = lane_index();
+    const uint32_t v =
+        ptx::shared_address(shared_.tiles.v) + lane % 16 * kRowBytes + lane / 16 * 16 + 2 * first_channel();
+    const int channels = problem_.dims.v_dim - first_channel();
+#pragma unroll
+    for (int column = 0; column < kWarpChannels / 16; ++column) {
+      if (16 * column >= channels) break;
+#pragma unroll
+      for (int block = 0; block < kKeys / 16; ++block) {
+        const uint4 values = ptx::load_matrices_transposed(v + 16 * block * kRowBytes + 32 * column);
+        ptx::multiply_add<kType>(o_[2 * column], p[block], {values.x, values.y});
+        ptx::multiply_add<kType>(o_[2 * column + 1], p[block], {values.z, values.w});
+      }
+    }
+  }
+
+  __device__ void complete() {
+    const int lane = lane_index();
+    __syncthreads();  // the tiles have been read
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = first_row() + lane / 4 + 8 * r;
+      const float sum = sum_of_lanes<1, 2>(states_[r].sum) * kProbabilityUnbias<kType>;
+      if (lane % 4 == 0 && first_channel() == 0) shared_.states[row] = {states_[r].reference, sum};
+#pragma unroll
+      for (int block = 0; block < kWarpChannels / 8; ++block) {
+        float* to = &shared_.accumulators[row][first_channel() + 8 * block + 2 * (lane % 4)];
+        *reinterpret_cast<float2*>(to) = {o_[block][2 * r], o_[block][2 * r + 1]};
+      }
+    }
+    __syncthreads();
+    const Threads<kWholeBlock> block{static_cast<int>(threadIdx.x), kThreads};
+    complete_item(params_, item_, block, params_.partials.channels / Strip::kChannels, [&](int row, int channel) {
+      const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
+      Strip strip{shared_.states[row], values[0], values[1]};
+      strip.scale(v_unit_ * kProbabilityUnbias<kType>);
+      return strip;
+    });
+  }
+
+  const AttentionParams& params_;
+  const core::Problem& problem_;
+  Shared& shared_;
+  const core::Item& item_;
+  float o_[kWarpChannels / 8][4] = {};
+  float v_unit_ = 1;
+  RowRule rules_[2];
+  core::SoftmaxState states_[2] = {core::SoftmaxState::empty(), core::SoftmaxState::empty()};
+};
+
+template <DType kType, int kDim>
+__global__ void __launch_bounds__(kThreads, Layout{kDim}.blocks_per_sm())
+    kernel(const __grid_constant__ AttentionParams params) {
+  extern __shared__ __align__(128) char memory[];
+  auto& shared = *reinterpret_cast<typename Program<kType, kDim>::Shared*>(memory);
+  if (threadIdx.x < kWarpSize) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment);
+  ptx::wait_for_previous_kernel();
+  __syncthreads();
+  walk_items(params, shared.assignment, blockIdx.x, [&](const core::Item& item) {
+    if (threadIdx.x == 0) shared.item = item;
+    __syncthreads();
+    if (item.is_final) ptx::let_next_kernel_start();
+    Program<kType, kDim>(params, shared).run_item();
+    __syncthreads();
+  });
+}
+
+}  // namespace rapt::gpu::general

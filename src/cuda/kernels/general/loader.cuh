@@ -1,0 +1,116 @@
+// Rows of any type, alignment and length into a 16-bit tile in shared memory, padded with zeros to 16 channels.
+#pragma once
+
+#include "core/score.h"
+#include "cuda/kernels/general/layout.h"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/matrix.cuh"
+
+namespace rapt::gpu::general {
+
+// A row in global memory, in one or two tensors. A null `main` stands for a row of zeros.
+struct RowSource {
+  const char* main;
+  const char* tail;
+  int position;  // for RoPE
+};
+
+struct RowFormat {
+  DType dtype;
+  int main_dim;
+  int dim;
+  bool is_aligned;
+  const core::ScoreView* rope;  // null for none
+};
+
+__device__ __forceinline__ float read_channel(const RowSource& row, const RowFormat& format, int channel) {
+  const bool is_main = channel < format.main_dim;
+  return core::load_number(is_main ? row.main : row.tail, format.dtype, is_main ? channel : channel - format.main_dim);
+}
+
+template <DType kType>
+__device__ __forceinline__ void convert_by_element(uint16_t* to, const RowSource& row, const RowFormat& format,
+                                                   int first_channel) {
+#pragma unroll 1
+  for (int channel = first_channel; channel < first_channel + 8; ++channel) {
+    float x = channel < format.dim ? read_channel(row, format, channel) : 0;
+    if (format.rope != nullptr && channel < format.dim) {
+      const int half = format.dim / 2;
+      const int pair = channel < half ? channel : channel - half;
+      const float partner = channel < half ? -read_channel(row, format, pair + half) : read_channel(row, format, pair);
+      float sine, cosine;
+      sincospif(2 * core::rope_turns(core::rope_frequency(*format.rope, pair, format.dim), row.position), &sine,
+                &cosine);
+      x = x * cosine + partner * sine;
+    }
+    *to++ = static_cast<uint16_t>(ptx::pack<kType>(x, 0));
+  }
+}
+
+template <DType kType, DType kCache>
+__device__ __forceinline__ uint4 widen_chunk(uint2 codes) {
+  const uint2 low = ptx::widen<kCache>(codes.x), high = ptx::widen<kCache>(codes.y);
+  const auto convert = [](uint32_t pair) {
+    if constexpr (kType == DType::kFloat16) return pair;
+    return ptx::pack<kType>(core::from_float16(pair & 0xFFFF), core::from_float16(pair >> 16));
+  };
+  return {convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
+}
+
+template <DType kType>
+__device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const RowFormat& format, int channel) {
+  const bool is_main = channel < format.main_dim;
+  const int available = (is_main ? format.main_dim : format.dim) - channel;
+  const bool is_16_bit = format.dtype == kType;
+  const char* from =
+      is_main ? row.main + (channel << is_16_bit) : row.tail + ((channel - format.main_dim) << is_16_bit);
+  const bool is_one_piece = format.rope == nullptr && (available >= 8 || channel + available == format.dim);
+  uint4& chunk = *reinterpret_cast<uint4*>(to);
+
+  if (row.main == nullptr || available <= 0) {
+    chunk = {};
+  } else if (is_one_piece && format.is_aligned && available >= 8) {
+    if (is_16_bit) return ptx::copy_16(ptx::shared_address(to), from, true);
+    const uint2 codes = *reinterpret_cast<const uint2*>(from);
+    chunk = format.dtype == DType::kE4M3 ? widen_chunk<kType, DType::kE4M3>(codes)
+                                         : widen_chunk<kType, DType::kE5M2>(codes);
+  } else if (is_one_piece && is_16_bit) {
+    const auto element = [&](int k) -> uint32_t {
+      return k < available ? reinterpret_cast<const uint16_t*>(from)[k] : 0;
+    };
+    const auto pair = [&](int k) { return element(k) | element(k + 1) << 16; };
+    chunk = {pair(0), pair(2), pair(4), pair(6)};
+  } else {
+    convert_by_element<kType>(reinterpret_cast<uint16_t*>(to), row, format, channel);
+  }
+}
+
+// By the whole block. The tile is complete after `wait_for_copies` and a barrier.
+template <DType kType, class SourceOfRow>
+__device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, const RowFormat& format,
+                                          SourceOfRow source_of_row) {
+  constexpr int kLanesPerRow = 8;
+  const int padded_dim = core::round_up(format.dim, 16);
+  const int first_channel = threadIdx.x % kLanesPerRow * 8;
+  const bool is_plain_copy =
+      format.dtype == kType && format.is_aligned && format.rope == nullptr && format.main_dim == padded_dim;
+#pragma unroll 1
+  for (int row = threadIdx.x / kLanesPerRow; row < rows; row += kThreads / kLanesPerRow) {
+    const RowSource source = source_of_row(row);
+    char* to = tile + row * row_bytes;
+    if (is_plain_copy && source.main != nullptr) {
+#pragma unroll 1
+      for (int channel = first_channel; channel < padded_dim; channel += 8 * kLanesPerRow) {
+        ptx::copy_16(ptx::shared_address(to + 2 * channel), source.main + 2 * channel, true);
+      }
+    } else {
+#pragma unroll 1
+      for (int channel = first_channel; channel < padded_dim; channel += 8 * kLanesPerRow) {
+        load_chunk<kType>(to + 2 * channel, source, format, channel);
+      }
+    }
+  }
+}
+
+}  // namespace rapt::gpu::general

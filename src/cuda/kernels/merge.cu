@@ -1,0 +1,27 @@
+// Merging finished partial results: a warp per row and head.
+#include "core/merge_problem.h"
+#include "cuda/kernel_table.h"
+#include "cuda/parts/team.cuh"
+
+namespace rapt::gpu {
+namespace {
+
+__global__ void __launch_bounds__(kRowKernelThreads) merge(const __grid_constant__ core::MergeProblem problem) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
+    if (!problem.is_wanted(row)) return;
+    const core::SoftmaxState merged = problem.merged_state(row, head);
+    for (int channel = lane_index(); channel < problem.dim; channel += kWarpSize) {
+      problem.merge_channel(row, head, merged, channel);
+    }
+    __syncwarp();
+    if (lane_index() == 0) problem.store_lse(row, head, merged);
+  });
+}
+
+}  // namespace
+
+const void* merge_kernel() { return reinterpret_cast<const void*>(merge); }
+
+}  // namespace rapt::gpu

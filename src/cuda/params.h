@@ -1,0 +1,78 @@
+// What the host hands to the kernels.
+#pragma once
+
+#include "core/items.h"
+
+namespace rapt::gpu {
+
+using core::int64_t;
+using core::uint32_t;
+using core::uint64_t;
+
+inline constexpr int kWarpSize = 32;
+
+// Up to this many requests, each block of a call without a plan can work out its own part.
+inline constexpr int kMaxSelfPlannedRequests = 256;
+
+// All that a block must know of the batch. As it is on the device, a captured launch follows later plans.
+struct Assignment {
+  core::Lookup lookup;
+  const core::Request* requests;  // null where blocks plan for themselves
+  core::Part part;
+};
+
+// Where pieces of split units wait for each other. A slot is [rows][channels] floats, then a state per row.
+struct Partials {
+  float* slots;
+  uint32_t* arrivals;  // by first worker; zero between launches
+  int rows;
+  int channels;  // V's, rounded up to 8
+
+  RAPT_SHARED int slot_floats() const { return core::round_up(rows * (channels + 2), 4); }
+};
+
+// How the decode program uses the warps and the shared memory that it is given.
+struct DecodeGeometry {
+  int math_warps;    // a power of two
+  int loader_warps;  // one more warp schedules
+  int stages;        // a multiple of both, so that a stage always has the same loader, and in one item the same readers
+  int prefetch_keys;
+  int trigger_lead_steps;
+  int prefetch_mode;
+  int evict_first;
+
+  RAPT_SHARED int threads() const { return (math_warps + loader_warps + 1) * kWarpSize; }
+};
+
+struct AttentionParams {
+  const Assignment* assignments;  // one per part, or null to plan from `batch`
+  DecodeGeometry decode;
+  core::Tiling tiling;
+  Partials partials;
+  uint64_t* fault_word;
+  const char* nan_row;      // read in place of a key whose page is outside the pool
+  bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
+  bool output_is_aligned;   // likewise, and of 16-bit numbers
+  core::Problem problem;
+  core::BatchView batch;
+};
+
+inline constexpr int kMaxSchedules = 3;
+
+// A block of the planner kernel makes each schedule.
+struct PlannerParams {
+  struct Schedule {
+    core::Tiling tiling;
+    int64_t* cost_before;  // [requests + 1]
+    Assignment* assignments;
+  };
+
+  core::BatchView batch;
+  core::Request* requests;
+  Schedule schedules[kMaxSchedules];
+};
+
+inline constexpr int kPlannerThreads = 256;
+inline constexpr int kRowKernelThreads = 128;  // append and merge: a warp per row and head
+
+}  // namespace rapt::gpu

@@ -1,0 +1,96 @@
+// How a block learns its part of the batch, and walks through it.
+#pragma once
+
+#include "cuda/parts/faults.cuh"
+#include "cuda/parts/team.cuh"
+
+namespace rapt::gpu {
+
+// Shared memory that a block needs only while it plans.
+struct PlanningSpace {
+  core::Request requests[kMaxSelfPlannedRequests];
+  int64_t cost_before[kMaxSelfPlannedRequests + 1];
+  core::Cut cuts[2];
+};
+
+__device__ __forceinline__ void plan_own_part(const AttentionParams& params, int part, PlanningSpace& space,
+                                              Assignment& assignment) {
+  const core::BatchView& batch = params.batch;
+  const core::Tiling& tiling = params.tiling;
+  const int lane = lane_index();
+  int64_t total = 0;
+  int64_t tiles = 0;
+  if (lane == 0) space.cost_before[0] = 0;
+#pragma unroll 1
+  for (int index = lane; index - lane < batch.requests; index += kWarpSize) {
+    int64_t cost = 0;
+    if (index < batch.requests) {
+      const core::Request request = space.requests[index] = core::resolve_request(batch, index);
+      cost = core::cost_of_request(tiling, batch.lookup, request);
+      tiles += tiling.tiles(request);
+    }
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int64_t below = __shfl_up_sync(kAllLanes, cost, distance);
+      if (lane >= distance) cost += below;
+    }
+    if (index < batch.requests) space.cost_before[index + 1] = total + cost;
+    total += __shfl_sync(kAllLanes, cost, kWarpSize - 1);
+  }
+  const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles));
+  const core::CostedBatch costed{space.requests, space.cost_before, batch.requests};
+  __syncwarp();
+  if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
+  __syncwarp();
+  if (lane == 0) assignment = {batch.lookup, nullptr, core::make_part(costed, space.cuts[0], space.cuts[1])};
+}
+
+// By one warp, into shared memory.
+// A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
+// it, and that kernel fences its writes and never lets the next one start before it has exited.
+__device__ __forceinline__ void fetch_assignment(const AttentionParams& params, int worker, PlanningSpace& space,
+                                                 Assignment& assignment) {
+  const int part = worker / params.tiling.team;
+  if (params.assignments != nullptr) {
+    constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
+    static_assert(kWords <= kWarpSize);
+    const auto* stored = reinterpret_cast<const uint64_t*>(params.assignments + part);
+    if (const int word = lane_index(); word < kWords) {
+      const uint64_t bits = __ldcg(stored + word);
+      memcpy(reinterpret_cast<uint64_t*>(&assignment) + word, &bits, sizeof bits);
+    }
+  } else {
+    ptx::wait_for_previous_kernel();
+    plan_own_part(params, part, space, assignment);
+  }
+  __syncwarp();
+}
+
+struct RequestSource {
+  const core::BatchView& batch;
+  const core::Request* stored;
+
+  __device__ core::Request operator[](int index) const {
+    if (stored == nullptr) return core::resolve_request(batch, index);
+    // Past L1, for the same reason as index tensors.
+    uint64_t words[sizeof(core::Request) / sizeof(uint64_t)];
+    const auto* from = reinterpret_cast<const uint64_t*>(stored + index);
+    for (uint64_t& word : words) word = __ldcg(from++);
+    core::Request request;
+    memcpy(&request, words, sizeof request);
+    return request;
+  }
+};
+
+// By whole warps.
+template <class Visit>
+__device__ __forceinline__ void walk_items(const AttentionParams& params, const Assignment& assignment, int worker,
+                                           Visit visit) {
+  core::for_each_item(params.problem, params.tiling, assignment.lookup,
+                      RequestSource{params.batch, assignment.requests}, assignment.part, worker, visit,
+                      [&](core::Fault fault) {
+                        if (lane_index() == 0) report(params.fault_word, fault);
+                      });
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,45 @@
+// A ring of stages in shared memory, handed from producers to consumers and back.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace rapt::gpu {
+
+// A stage, and whether the ring has been gone round an odd number of times.
+struct RingPosition {
+  int stage;
+  uint32_t parity;
+
+  // By at most one lap.
+  __device__ void advance(int steps, int stages) {
+    stage += steps;
+    if (stage >= stages) stage -= stages, parity ^= 1;
+  }
+
+  __device__ RingPosition far_ahead(int steps, int stages) const {
+    const int unwrapped = stage + steps;
+    return {unwrapped % stages, parity ^ (unwrapped / stages & 1)};
+  }
+};
+
+// A parity tells only neighbouring laps apart: whoever waits on a stage must know that its previous lap has ended.
+template <int kMaxStages>
+class Ring {
+ public:
+  __device__ void init_stage(int stage, int producer_arrivals, int consumer_arrivals) {
+    full_[stage].init(producer_arrivals);
+    empty_[stage].init(consumer_arrivals);
+  }
+
+  __device__ void wait_until_empty(RingPosition at) { empty_[at.stage].wait(at.parity ^ 1); }
+  __device__ void publish(RingPosition at) { full_[at.stage].arrive(); }
+  __device__ void publish_after_copies(RingPosition at) { full_[at.stage].arrive_after_copies(); }
+  __device__ void wait_until_full(RingPosition at) { full_[at.stage].wait(at.parity); }
+  __device__ void release(RingPosition at) { empty_[at.stage].arrive(); }
+
+ private:
+  ptx::Barrier full_[kMaxStages];
+  ptx::Barrier empty_[kMaxStages];
+};
+
+}  // namespace rapt::gpu

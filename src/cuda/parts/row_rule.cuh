@@ -1,0 +1,65 @@
+// The score and visibility rules of one packed row of an item.
+#pragma once
+
+#include "core/score.h"
+#include "cuda/params.h"
+
+namespace rapt::gpu {
+
+struct RowIndex {
+  int token;  // of the request
+  int head;
+
+  // Rows past the item's last repeat it, so that a tile's padding needs no case of its own.
+  static __device__ RowIndex of(const core::Item& item, int row) {
+    const auto clamped = static_cast<uint32_t>(min(row, item.rows() - 1));
+    const auto token = static_cast<int>(item.tokens == 1 ? 0 : clamped / item.heads);
+    return {item.first_token + token, item.first_head + static_cast<int>(clamped) - token * item.heads};
+  }
+
+  __device__ char* in(const core::RowsView& rows, const core::Item& item) const {
+    return rows.row(item.request.q_begin + token, head);
+  }
+};
+
+struct RowRule {
+  core::RowScore score;
+  core::KeyRange window;
+  int token;
+
+  static __device__ RowRule of(const core::Problem& problem, const core::Lookup& lookup, const core::Item& item,
+                               int row, float k_scale) {
+    const RowIndex index = RowIndex::of(item, row);
+    return {core::RowScore::of(problem.score, item.request, index.token, index.head, k_scale),
+            core::keys_in_window(lookup, item.request, index.token), index.token};
+  }
+
+  // Keys from `end` on are not part of the tile.
+  __device__ bool sees(const core::Lookup& lookup, const core::Item& item, int key, int end) const {
+    const bool is_in_window = window.contains(key) && key < end;
+    return is_in_window && (lookup.mask == nullptr || core::mask_allows(lookup, item.request, token, key));
+  }
+};
+
+// The keys of an item that every row sees, so that tiles within them need no test.
+__device__ __forceinline__ core::KeyRange unmasked_keys(const core::Lookup& lookup, const core::Item& item) {
+  if (lookup.mask != nullptr) return {0, 0};
+  const core::KeyRange common = core::keys_of_all(lookup, item.request, item.first_token, item.tokens);
+  return {common.begin, min(common.end, item.keys.end)};
+}
+
+// float16 loses precision below 2^-14, which the keys of a long row with one dominant logit would all be.
+// So probabilities are computed 2^bias times too large.
+template <DType kType>
+inline constexpr float kProbabilityBias = kType == DType::kFloat16 ? 14 : 0;
+
+template <DType kType>
+inline constexpr float kProbabilityUnbias = kType == DType::kFloat16 ? 0x1p-14F : 1;
+
+template <DType kType>
+__device__ __forceinline__ float biased_probability(float logit, float reference) {
+  const float exponent = logit - reference;
+  return core::power_of_two(kType == DType::kFloat16 ? exponent + kProbabilityBias<kType> : exponent);
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,209 @@
+// Attention on the GPU, with a stored plan and without one.
+#include <cstring>
+
+#include "cuda/gpu.h"
+#include "cuda/launch_choice.h"
+
+namespace rapt::gpu {
+namespace {
+
+using Block = std::shared_ptr<void>;
+
+Block allocate_with_cuda(Device device, size_t bytes) {
+  const CurrentDevice current(device.cuda_index);
+  void* memory = nullptr;
+  check_status(cudaMalloc(&memory, bytes), "allocating");
+  return {memory, cudaFree};
+}
+
+// For memory that one call needs: neither taking nor dropping it waits for the device.
+Allocator stream_ordered_allocator(cudaStream_t stream) {
+  return [stream](Device, size_t bytes) {
+    void* memory = nullptr;
+    check_status(cudaMallocAsync(&memory, bytes, stream), "allocating");
+    return Block(memory, [stream](void* block) { cudaFreeAsync(block, stream); });
+  };
+}
+
+// Device memory that can grow. What it outgrows stays, since a captured graph may point there; doubling bounds that.
+class Buffer {
+ public:
+  Buffer(Device device, const Allocator& allocate) : device_(device), allocate_(&allocate) {}
+
+  char* reserve(size_t bytes) {
+    if (bytes > capacity_) {
+      const size_t capacity = std::max(bytes, 2 * capacity_);
+      blocks_.push_back((*allocate_)(device_, capacity));
+      capacity_ = capacity;
+    }
+    return blocks_.empty() ? nullptr : static_cast<char*>(blocks_.back().get());
+  }
+
+ private:
+  Device device_;
+  const Allocator* allocate_;
+  std::vector<Block> blocks_;
+  size_t capacity_ = 0;
+};
+
+// Copies the batch's CPU tensors to the device, all at once, and returns the view that points to the copies.
+core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, const Queue& queue) {
+  core::BatchView view = batch.view;
+  if (batch.to_upload.empty()) return view;
+  core::require(!queue.is_capturing(), "queries, keys: expected index tensors on the GPU while a graph is captured, ",
+                "since a replay would not read those on the CPU again");
+  // Views of one tensor may start together; the longest serves them all.
+  std::map<const void*, size_t> sizes;
+  for (const auto& [data, size] : batch.to_upload) sizes[data] = std::max(sizes[data], size);
+  std::map<const void*, size_t> offsets;
+  std::vector<char> packed;
+  for (const auto& [data, size] : sizes) {
+    packed.resize(offsets[data] = core::round_up<size_t>(packed.size(), 16));
+    packed.insert(packed.end(), static_cast<const char*>(data), static_cast<const char*>(data) + size);
+  }
+  char* copy = buffer.reserve(packed.size());
+  // From pageable memory, so the bytes have been taken when this returns.
+  check_status(cudaMemcpyAsync(copy, packed.data(), packed.size(), cudaMemcpyHostToDevice, queue.stream()),
+               "copying index tensors");
+
+  const auto moved = [&](const void* data) -> const void* {
+    const auto found = offsets.find(data);
+    return found == offsets.end() ? data : copy + found->second;
+  };
+  for (core::IndexArray* array :
+       {&view.queries.indptr, &view.queries.lengths, &view.cached.indptr, &view.cached.lengths, &view.fresh.indptr,
+        &view.fresh.lengths, &view.first_keys, &view.mask_offsets, &view.mask_columns, &view.lookup.page_ids}) {
+    array->data = moved(array->data);
+  }
+  view.lookup.mask = static_cast<const core::uint8_t*>(moved(view.lookup.mask));
+  return view;
+}
+
+size_t bytes_of(const Tensor& tensor) {
+  size_t bytes = core::size_of(tensor.dtype);
+  for (int axis = 0; axis < tensor.rank; ++axis) bytes *= tensor.shape[axis];
+  return bytes;
+}
+
+// Launches with the memory that they need. A stored plan holds a schedule for each launch that a run could choose, so
+// a run never plans again, and whichever launch a graph has captured follows every update.
+class Schedules {
+ public:
+  Schedules(Device device, std::vector<Launch> launches, const Tensor& scratch, Allocator allocate)
+      : device_(&DeviceState::of(device)),
+        launches_(std::move(launches)),
+        allocate_(std::move(allocate)),
+        scratch_(scratch.data),
+        own_scratch_(device, allocate_),
+        uploads_(device, allocate_),
+        assignment_memory_(device, allocate_),
+        request_memory_(device, allocate_) {
+    size_t wanted = 0;
+    for (Launch& launch : launches_) {
+      if (scratch) launch.limit_scratch(bytes_of(scratch));
+      wanted = std::max(wanted, launch.scratch_bytes());
+    }
+    if (!scratch) scratch_ = own_scratch_.reserve(wanted);
+  }
+  Schedules(const Schedules&) = delete;
+  Schedules& operator=(const Schedules&) = delete;
+
+  DeviceState& device() const { return *device_; }
+  const std::vector<Launch>& launches() const { return launches_; }
+
+  // Leaves the planning to the blocks of the attention kernel.
+  void adopt(const core::CheckedBatch& batch, const Queue& queue) { planner_.batch = upload(batch, uploads_, queue); }
+
+  void plan(const core::CheckedBatch& batch, const Queue& queue) {
+    const size_t requests = batch.view.requests;
+    size_t parts = 0;
+    for (const Launch& launch : launches_) parts += launch.tiling.parts;
+    auto* assignments = reinterpret_cast<Assignment*>(assignment_memory_.reserve(parts * sizeof(Assignment)));
+    char* memory =
+        request_memory_.reserve(requests * sizeof(core::Request) + launches_.size() * (requests + 1) * sizeof(int64_t));
+    adopt(batch, queue);
+    planner_.requests = reinterpret_cast<core::Request*>(memory);
+    auto* cost_before = reinterpret_cast<int64_t*>(planner_.requests + requests);
+    for (size_t index = 0; index < launches_.size(); ++index) {
+      planner_.schedules[index] = {launches_[index].tiling, cost_before + index * (requests + 1), assignments};
+      assignments += launches_[index].tiling.parts;
+    }
+    if (launches_.empty()) return;
+    queue.launch(planner_kernel(), {static_cast<int>(launches_.size()), kPlannerThreads, 0}, {&planner_});
+  }
+
+  void run(size_t index, const core::Problem& problem, const Queue& queue) const {
+    const Launch& launch = launches_[index];
+    const core::OutputView& out = problem.out;
+    AttentionParams params{
+        .assignments = planner_.schedules[index].assignments,
+        .decode = launch.decode,
+        .tiling = launch.tiling,
+        .partials = launch.partials,
+        .fault_word = device_->fault_word(),
+        .nan_row = device_->nan_row(),
+        .inputs_are_aligned = inputs_are_aligned(problem),
+        .output_is_aligned = core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0,
+        .problem = problem,
+        .batch = planner_.batch};
+    params.partials.slots = static_cast<float*>(scratch_);
+    params.partials.arrivals = queue.arrival_counters();
+    queue.launch_early(launch.kernel->function, launch.shape, {&params});
+  }
+
+ private:
+  DeviceState* device_;
+  std::vector<Launch> launches_;
+  Allocator allocate_;
+  void* scratch_;
+  Buffer own_scratch_;
+  Buffer uploads_;
+  Buffer assignment_memory_;
+  Buffer request_memory_;
+  PlannerParams planner_{};
+};
+
+class StoredPlan final : public Plan {
+ public:
+  StoredPlan(Device device, const core::Dims& dims, const Memory& memory)
+      : schedules_(device, possible_launches(DeviceState::of(device), dims), memory.scratch,
+                   memory.allocate ? memory.allocate : allocate_with_cuda) {}
+
+  void update(const core::CheckedBatch& batch, Stream stream) override {
+    schedules_.plan(batch, Queue(schedules_.device(), stream));
+  }
+
+  void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
+    schedules_.run(choose_launch(schedules_.launches(), batch, problem), problem, Queue(schedules_.device(), stream));
+  }
+
+  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const override {
+    return schedules_.launches()[choose_launch(schedules_.launches(), batch, problem)].describe();
+  }
+
+ private:
+  Schedules schedules_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Memory& memory) {
+  return std::make_unique<StoredPlan>(device, dims, memory);
+}
+
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Memory& memory,
+            Stream stream) {
+  DeviceState& state = DeviceState::of(device);
+  const Queue queue(state, stream);
+  const std::vector<Launch> launches = possible_launches(state, problem.dims);
+  Schedules schedules(device, {launches[choose_launch(launches, batch, problem)]}, memory.scratch,
+                      memory.allocate ? memory.allocate : stream_ordered_allocator(queue.stream()));
+  if (batch.view.requests <= kMaxSelfPlannedRequests) {
+    schedules.adopt(batch, queue);
+  } else {
+    schedules.plan(batch, queue);
+  }
+  schedules.run(0, problem, queue);
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,109 @@
+// Barriers in shared memory, named barriers, and ordering between kernels.
+#pragma once
+
+#include <cstdint>
+
+namespace rapt::gpu::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+#ifdef RAPT_BOUNDED_WAITS
+static __device__ volatile int any_wait_timed_out;
+__device__ __forceinline__ bool timed_out() { return any_wait_timed_out != 0; }
+#else
+__device__ __forceinline__ bool timed_out() { return false; }
+#endif
+
+// An mbarrier. A phase ends when `arrivals` have come; on a new barrier, waiting for parity 1 passes at once.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // One of the expected arrivals, once this thread's cp.async copies have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  __device__ void wait(uint32_t parity) {
+#ifdef RAPT_BOUNDED_WAITS
+    // Gives up after a second or two, and soon once any wait has. A trap would undo setmaxnreg.
+    for (const long long start = clock64(); !has_ended(parity);) {
+      const long long clocks = clock64() - start;
+      if (clocks > 100'000 && (clocks > 3'000'000'000 || timed_out())) {
+        any_wait_timed_out = 1;
+        return;
+      }
+    }
+#else
+    while (!has_ended(parity)) {
+    }
+#endif
+  }
+
+ private:
+#if __CUDA_ARCH__ >= 900
+#define RAPT_MBARRIER_POLL "try_wait"
+#else
+#define RAPT_MBARRIER_POLL "test_wait"
+#endif
+  __device__ bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{ .reg .pred p; mbarrier." RAPT_MBARRIER_POLL
+                 ".parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended != 0;
+  }
+#undef RAPT_MBARRIER_POLL
+
+  uint64_t state_;
+};
+
+template <int kId>
+__device__ __forceinline__ void sync_threads(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "r"(threads) : "memory");
+}
+
+template <int kId>
+__device__ __forceinline__ bool sync_threads_or(int threads, bool vote) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "n"(kId), "r"(threads), "r"(static_cast<int>(vote))
+               : "memory");
+  return any != 0;
+}
+
+// Returns how many came before. The last of `arrivals` leaves the counter at zero, and sees what the others wrote.
+__device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t arrivals) {
+  uint32_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(arrivals - 1)
+               : "memory");
+  return earlier;
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once a thread of every block has come here or exited.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace rapt::gpu::ptx

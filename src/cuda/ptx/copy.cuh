@@ -1,0 +1,48 @@
+// Asynchronous copies into shared memory, and prefetches into L2.
+#pragma once
+
+#include <cstdint>
+
+namespace rapt::gpu::ptx {
+
+struct CachePolicy {
+  uint64_t bits;
+
+  static __device__ CachePolicy of(bool evict_first) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return {evict_first ? first : normal};
+  }
+};
+
+// Copies 16 bytes, or writes 16 zeros if `is_valid` is false.
+__device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
+}
+
+// If ptxas 13.0 finds a warp-uniform term in the shared address of a copy with a policy, it emits an illegal
+// instruction. Such addresses must be constant offsets from one that has gone through here.
+__device__ __forceinline__ uint32_t hide_uniform_terms(uint32_t address, int lane) {
+  return __shfl_sync(~0U, address, lane);
+}
+
+__device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_valid, CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(is_valid ? 16 : 0), "l"(policy.bits)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_bytes(const void* address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+}  // namespace rapt::gpu::ptx

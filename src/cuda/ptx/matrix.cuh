@@ -1,0 +1,95 @@
+// Warp-level matrix instructions and the conversions that feed them. With g = lane / 4 and c = lane % 4:
+//   A (16 x 16): (g; 2c, 2c+1), (g+8; same), (g; 2c+8, 2c+9), (g+8; same)
+//   B (16 x 8):  (2c, 2c+1; g), (2c+8, 2c+9; g)
+//   C (16 x 8):  (g; 2c), (g; 2c+1), (g+8; 2c), (g+8; 2c+1)
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "rapt/tensor.h"
+
+namespace rapt::gpu::ptx {
+
+// Lanes 8m to 8m + 7 give the addresses of the 16-byte rows of matrix m.
+__device__ __forceinline__ uint4 load_matrices(uint32_t row_address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ uint4 load_matrices_transposed(uint32_t row_address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+template <DType kType>
+__device__ __forceinline__ void multiply_add(float (&c)[4], uint4 a, uint2 b) {
+#define RAPT_MMA(type)                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
+      "{%0, %1, %2, %3};"                                    \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (kType == DType::kFloat16) {
+    RAPT_MMA("f16");
+  } else {
+    RAPT_MMA("bf16");
+  }
+#undef RAPT_MMA
+}
+
+template <DType kType>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kType == DType::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t e4m3_pair_to_float16(uint16_t codes) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+#else
+  const uint32_t high_bytes = __byte_perm(codes, 0, 0x1404);
+  const uint32_t magnitudes = high_bytes >> 1 & 0x3F803F80;
+  const uint32_t nan_exponents = (magnitudes + 0x00800080) & 0x40004000;  // only the NaN code carries this far
+  constexpr uint32_t kTimes256 = 0x5C005C00;
+  asm("mul.f16x2 %0, %1, %2;"
+      : "=r"(pair)
+      : "r"((high_bytes & 0x80008000) | magnitudes | nan_exponents), "r"(kTimes256));
+#endif
+  return pair;
+}
+
+// Four FP8 codes, exactly, as two float16 pairs: bytes (0, 1) and (2, 3), or if interleaved (0, 2) and (1, 3).
+template <DType kType, bool kInterleaved = false>
+__device__ __forceinline__ uint2 widen(uint32_t codes) {
+  if constexpr (kType == DType::kE5M2) {
+    return {__byte_perm(codes, 0, kInterleaved ? 0x2404 : 0x1404),
+            __byte_perm(codes, 0, kInterleaved ? 0x3414 : 0x3424)};
+  } else {
+    if constexpr (kInterleaved) codes = __byte_perm(codes, 0, 0x3120);
+    return {e4m3_pair_to_float16(static_cast<uint16_t>(codes)),
+            e4m3_pair_to_float16(static_cast<uint16_t>(codes >> 16))};
+  }
+}
+
+}  // namespace rapt::gpu::ptx
