@@ -10,10 +10,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import rapt
+import pytest
 import torch
-from reference import assert_lse_close, assert_rows_close, attend, bits_of
 from torch import Tensor
+
+import rapt
+from reference import assert_lse_close, assert_rows_close, attend, bits_of
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WILD_ID = 2**31 - 1
@@ -35,7 +37,7 @@ class Case:
     dtype: torch.dtype = torch.bfloat16
     kv_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
-    q_magnitude: float = 1.0
+    q_magnitudes: Sequence[float] = (1.0,)  # repeated over the heads
     seed: int = 0
 
     q_form: str = "indptr"  # one of ROW_FORMS
@@ -79,6 +81,17 @@ class Case:
 class Result(NamedTuple):
     out: Tensor
     lse: Tensor
+
+
+def uneven(requests: int, longest: int, seed: int = 0) -> tuple[int, ...]:
+    """Lengths as in serving: most are short, some are empty, and a few are long."""
+    draws = torch.rand(requests, generator=torch.Generator().manual_seed(seed))
+    return tuple((draws**4 * (longest + 1)).long().tolist())
+
+
+def over(table: dict, names: str = "case"):
+    """Parametrises a test by a table whose keys are the ids."""
+    return pytest.mark.parametrize(names, table.values(), ids=table.keys())
 
 
 def poisoned(shape: Sequence[int], dtype: torch.dtype, device: str | torch.device) -> Tensor:
@@ -223,9 +236,11 @@ class Problem:
 
     def _draw_queries(self) -> None:
         case = self.case
-        self._q = (self._normal(sum(case.q_lengths), self.heads, case.dim) * case.q_magnitude).to(case.dtype)
+        magnitudes = torch.tensor(case.q_magnitudes, device=self.device).repeat(self.heads)[: self.heads, None]
+        self._q = (self._normal(sum(case.q_lengths), self.heads, case.dim) * magnitudes).to(case.dtype)
         placement = self._place_rows(case.q_form, case.q_lengths)
-        self.queries, self._q_places = placement.description, placement.places.to(self.device)
+        self.queries, self._q_rows = placement.description, placement.size
+        self._q_places = placement.places.to(self.device)
         self.q = self._split_tail("q_tail", placement.store(self._q), slack=1)
 
     def _draw_factors(self, name: str) -> Tensor:
@@ -239,10 +254,7 @@ class Problem:
 
     def _draw_source(self, prefix: str, lengths: Sequence[int], dtype: torch.dtype) -> _Source:
         k = self._normal(sum(lengths), self.case.kv_heads, self.case.dim).to(dtype)
-        if self.case.v_place == "in k":
-            v = k[..., : self.v_dim]
-        else:
-            v = self._normal(*k.shape[:2], self.v_dim).to(dtype)
+        v = k[..., : self.v_dim] if self.case.v_place == "in k" else self._normal(*k.shape[:2], self.v_dim).to(dtype)
         factors = [self._draw_factors(f"{prefix}{side}_scale") for side in "kv"]
         return _Source(k, v, *factors, offsets_of(lengths))
 
@@ -319,7 +331,7 @@ class Problem:
         return masks
 
     def new_result(self) -> Result:
-        rows, case = len(self.q), self.case
+        rows, case = self._q_rows, self.case
         out = poisoned((rows, self.heads, self.v_dim), case.out_dtype or case.dtype, self.device)
         lse = poisoned((rows, self.heads, 1), torch.float32, self.device)
         return Result(as_view(out, case.views), as_view(lse, case.views)[..., 0])
@@ -327,19 +339,23 @@ class Problem:
     def new_scratch(self) -> Tensor | None:
         return poisoned((64 << 20,), torch.uint8, self.device) if self.device == "cuda" else None
 
+    def _with_scratch(self, changes: dict) -> dict:
+        """Filling scratch takes a kernel, which tests of launch order avoid by giving their own."""
+        return changes if "scratch" in changes else changes | {"scratch": self.new_scratch()}
+
     def attention(self, result: Result | None = None, **changes) -> Result:
         result = result or self.new_result()
         arguments = {"q": self.q, "k": self.k, "v": self.v, "queries": self.queries, "keys": self.keys}
         arguments |= self.visibility | self.batch_options | self.run_options | result._asdict()
-        rapt.attention(**arguments | {"scratch": self.new_scratch()} | changes)
+        rapt.attention(**arguments | self._with_scratch(changes))
         return result
 
     def plan(self, **changes) -> rapt.Plan:
         case = self.case
-        arguments = {"queries": self.queries, "keys": self.keys, "device": self.device, "scratch": self.new_scratch()}
+        arguments = {"queries": self.queries, "keys": self.keys, "device": self.device}
         arguments |= {"num_q_heads": self.heads, "num_kv_heads": case.kv_heads, "head_dim": case.dim}
         arguments |= {"v_head_dim": case.v_dim, "dtype": case.dtype, "kv_dtype": case.kv_dtype}
-        return rapt.Plan(**arguments | self.visibility | self.batch_options | changes)
+        return rapt.Plan(**arguments | self.visibility | self.batch_options | self._with_scratch(changes))
 
     def update(self, plan: rapt.Plan) -> None:
         plan.update(self.queries, self.keys, **self.batch_options)
@@ -349,46 +365,44 @@ class Problem:
         plan.run(**{"q": self.q, "k": self.k, "v": self.v} | self.run_options | result._asdict() | changes)
         return result
 
-    def rows_of(self, request: int) -> Tensor:
-        """The request's rows in Q and in a result."""
-        return self._q_places[self._q_offsets[request] : self._q_offsets[request + 1]]
+    def _queries_of(self, request: int) -> slice:
+        return slice(self._q_offsets[request], self._q_offsets[request + 1])
 
-    def reference(self, request: int, **changes) -> Result:
+    def _reference(self, request: int) -> tuple[Tensor, Tensor]:
         k, v = map(torch.cat, zip(*(source.dequantised(request) for source in self._sources), strict=True))
-        options = self.visibility | self._score
-        options["first_key"] = self.case.first_keys[request] if self.case.first_keys else 0
-        options["mask"] = self._masks[request] if self._masks else None
-        q = self._q[self._q_offsets[request] : self._q_offsets[request + 1]]
-        return Result(*attend(q, k, v, **options | changes))
+        first_key = self.case.first_keys[request] if self.case.first_keys else 0
+        mask = self._masks[request] if self._masks else None
+        q = self._q[self._queries_of(request)]
+        return attend(q, k, v, first_key=first_key, mask=mask, **self.visibility, **self._score)
 
     @functools.cached_property
     def expected(self) -> Result:
-        """In float64, with zeros in the rows of no request."""
-        out = torch.zeros(len(self.q), self.heads, self.v_dim, dtype=torch.float64, device=self.device)
-        lse = torch.zeros_like(out[..., 0])
+        """In float64, for the queries of all requests back to back."""
+        out = torch.empty(len(self._q), self.heads, self.v_dim, dtype=torch.float64, device=self.device)
+        lse = torch.empty_like(out[..., 0])
         for request, q_count in enumerate(self.case.q_lengths):
             if q_count:
-                rows = self.rows_of(request)
-                out[rows], lse[rows] = self.reference(request)
+                out[self._queries_of(request)], lse[self._queries_of(request)] = self._reference(request)
         return Result(out, lse)
 
     def verify(self, result: Result, faulty: Sequence[int] = ()) -> None:
         """The rows of `faulty` requests are NaN, those of the others are right, and all the rest are untouched."""
-        is_unused = torch.ones(len(result.out), dtype=torch.bool, device=self.device)
+        is_unused = torch.ones(len(result[0]), dtype=torch.bool, device=self.device)
         is_unused[self._q_places] = False
         assert all(is_poisoned(part[is_unused]) for part in result), f"wrote rows of no request in {self.case}"
 
-        out, lse = (part[self._q_places].double() for part in result)
-        want_out, want_lse = (part[self._q_places] for part in self.expected)
+        out, lse = (part[self._q_places] for part in result)
+        is_sound = torch.ones(len(out), 1, dtype=torch.bool, device=self.device)
         for request in faulty:
-            rows = slice(self._q_offsets[request], self._q_offsets[request + 1])
+            rows = self._queries_of(request)
             assert out[rows].isnan().all() and lse[rows].isnan().all(), f"request {request} is not NaN in {self.case}"
-            assert not is_poisoned(result.out[self.rows_of(request)]), f"request {request} is unwritten in {self.case}"
-            out[rows], lse[rows] = want_out[rows], want_lse[rows]
+            assert not is_poisoned(out[rows]), f"request {request} is unwritten in {self.case}"
+            is_sound[rows] = False
 
-        coarser = max(self.case.dtype, result.out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        assert_rows_close(out, want_out, coarser, self._locate)
-        assert_lse_close(lse, want_lse, self.case.dtype, self._locate)
+        want_out, want_lse = self.expected
+        coarser = max(self.case.dtype, out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        assert_rows_close(out.double().where(is_sound[..., None], want_out), want_out, coarser, self._locate)
+        assert_lse_close(lse.double().where(is_sound, want_lse), want_lse, self.case.dtype, self._locate)
 
     def _locate(self, row: int) -> str:
         request = next(index for index, end in enumerate(self._q_offsets[1:]) if row < end)

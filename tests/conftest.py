@@ -1,8 +1,9 @@
 """Devices and seeding. Everything that needs a GPU has the marker `gpu`, so `-m gpu` selects it."""
 
 import pytest
-import rapt
 import torch
+
+import rapt
 
 pytest.register_assert_rewrite("cases", "reference")
 
@@ -26,15 +27,22 @@ def device(request):
     return request.param
 
 
+def _forcing(kernel, value):
+    rapt._core.force_kernel(kernel)
+    yield value
+    rapt._core.force_kernel(None)
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    """The name of each GPU kernel in turn, which then serves every call that it can."""
+    yield from _forcing(request.param, request.param)
+
+
 @pytest.fixture(params=["cpu", *KERNELS])
 def backend(request):
-    """Like `device`, but the GPU comes once for each kernel, which then serves every call that it can."""
-    if request.param == "cpu":
-        yield "cpu"
-    else:
-        rapt._core.force_kernel(request.param)
-        yield "cuda"
-        rapt._core.force_kernel(None)
+    """Like `device`, but the GPU comes once for each `kernel`."""
+    yield from _forcing(None, "cpu") if request.param == "cpu" else _forcing(request.param, "cuda")
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 import torch
-from rapt._reference import TOLERANCES, attend, row_errors
 from torch import Tensor
+
+from rapt._reference import TOLERANCES, attend, row_errors
 
 __all__ = ["assert_lse_close", "assert_rows_close", "assert_same_bits", "attend", "bits_of"]
 

@@ -1,0 +1,256 @@
+"""What only a GPU has: graphs, streams, kernels that overlap, and very large caches."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+
+import rapt
+from cases import Case, Problem, offsets_of, poisoned, uneven
+from reference import assert_same_bits, bits_of
+
+pytestmark = pytest.mark.gpu
+
+BASE = Case(causal=True)
+STEPS = [
+    BASE.but(q_lengths=(1, 1, 1, 1), key_lengths=(16, 3, 40, 9)),
+    BASE.but(q_lengths=(1, 4, 0, 2), key_lengths=(4096, 7, 0, 900), seed=1),
+    BASE.but(q_lengths=(1, 1, 1, 0), key_lengths=(0, 2500, 33, 0), seed=2),
+]
+CROWDED_STEPS = [BASE.but(q_lengths=(1, 0, 0) * 100, key_lengths=uneven(300, 900, seed), seed=seed) for seed in (0, 1)]
+
+
+class Stage:
+    """Fixed tensors that take on the contents of each of several problems, as a server's do under CUDA graphs.
+
+    They all lie in one buffer, so that a single kernel can write them.
+    """
+
+    def __init__(self, cases):
+        self.problems = [Problem(case, "cuda") for case in cases]
+        tensors = [(p.q, p.k, p.v, p.queries, p.keys.indptr, p.keys.indices, p.keys.lengths) for p in self.problems]
+        self._largest = [max(alike, key=len) for alike in zip(*tensors, strict=True)]
+        self._offsets = offsets_of([-(-tensor.nbytes // 512) * 512 for tensor in self._largest])
+        self.buffer, *self.images = (poisoned((self._offsets[-1],), torch.uint8, "cuda") for _ in range(len(cases) + 1))
+        for image, contents in zip(self.images, tensors, strict=True):
+            for view, content in zip(self._views(image), contents, strict=True):
+                view[: len(content)] = content
+
+        self.fixed = fixed = copy.copy(max(self.problems, key=lambda problem: len(problem.q)))
+        fixed.q, fixed.k, fixed.v, fixed.queries, *pages = self._views(self.buffer)
+        fixed.keys = rapt.PageList(*pages, page_size=fixed.case.page_size)
+        self.load(0)
+
+    def _views(self, buffer):
+        return [
+            buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for offset, tensor in zip(self._offsets, self._largest, strict=False)
+        ]
+
+    def load(self, step):
+        torch.bitwise_or(self.images[step], 0, out=self.buffer)  # a kernel, which `copy_` is not
+
+    def verify_replays(self, graph, result, before_replay=lambda step: None):
+        for step in [*range(len(self.problems)), 0]:
+            self.load(step)
+            for part in result:
+                bits_of(part).fill_(-1)
+            before_replay(step)
+            graph.replay()
+            self.problems[step].verify(result)
+
+
+def captured(work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
+def occupy_stream() -> torch.cuda.Event:
+    """Queues about 100 ms of work, and returns the event of its end."""
+    torch.cuda._sleep(200_000_000)
+    return torch.cuda.current_stream().record_event()
+
+
+few_and_many = pytest.mark.parametrize("steps", [STEPS, CROWDED_STEPS], ids=["4 requests", "300 requests"])
+
+
+@few_and_many
+def test_a_graph_of_update_and_run(kernel, steps):
+    stage = Stage(steps)
+    plan, result = stage.fixed.plan(), stage.fixed.new_result()
+
+    def step():
+        stage.fixed.update(plan)
+        stage.fixed.run(plan, result)
+
+    stage.verify_replays(captured(step), result)
+
+
+@pytest.mark.parametrize("place", ["device", "host"])
+def test_a_graph_of_run_follows_eager_updates_to_other_tensors_and_more_requests(kernel, place):
+    stage = Stage([*STEPS, CROWDED_STEPS[0]])
+    batches = [Problem(problem.case.but(index_place=place), "cuda") for problem in stage.problems]
+    plan, result = batches[0].plan(), stage.fixed.new_result()
+    graph = captured(lambda: stage.fixed.run(plan, result))
+    stage.verify_replays(graph, result, before_replay=lambda step: batches[step].update(plan))
+
+
+def test_a_graph_does_not_read_beyond_its_scales_when_the_batch_grows():
+    stage = Stage([STEPS[0], CROWDED_STEPS[0]])
+    plan, scales = stage.problems[0].plan(), torch.ones(4, 2, device="cuda")
+    graph = captured(lambda: stage.fixed.run(plan, k_scale=scales))
+    stage.load(1)
+    stage.problems[1].update(plan)
+    graph.replay()
+    with pytest.raises(ValueError, match="k_scale"):
+        rapt.check()
+
+
+def test_index_tensors_on_the_host_cannot_be_captured():
+    problem = Problem(STEPS[0].but(index_place="host"), "cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="keys"):
+        problem.attention()
+
+
+@few_and_many
+def test_a_graph_of_attention(kernel, steps):
+    stage = Stage(steps)
+    result = stage.fixed.new_result()
+    stage.verify_replays(captured(lambda: stage.fixed.attention(result, scratch=None)), result)
+
+
+def test_a_fault_in_a_graph_is_reported_and_the_graph_lives_on():
+    stage = Stage(STEPS)
+    result = stage.fixed.new_result()
+    graph = captured(lambda: stage.fixed.attention(result, scratch=None))
+    stage.fixed.keys.indices[0] = -1
+    graph.replay()
+    with pytest.raises(ValueError, match="page id -1"):
+        rapt.check()
+    stage.problems[0].verify(result, faulty=[0])
+    stage.verify_replays(graph, result)
+
+
+@pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
+@pytest.mark.parametrize("writer", ["torch", "append"])
+def test_the_previous_kernel_may_write_every_input(kernel, writer, planned):
+    """Kernels are launched before the previous one has ended, and must read nothing until it has."""
+    stage = Stage(STEPS)
+    plan, results = stage.fixed.plan(), [stage.fixed.new_result() for _ in STEPS]
+    scratch = stage.fixed.new_scratch()
+    buffer, *images = (memory.view(torch.bfloat16).view(-1, 2, 1, 128) for memory in (stage.buffer, *stage.images))
+    slots = torch.arange(len(buffer), device="cuda")
+
+    def all_steps():
+        for step, result in enumerate(results):
+            if writer == "append":
+                rapt.append(*images[step].unbind(1), buffer, None, slots)
+            else:
+                stage.load(step)
+            if planned:
+                stage.fixed.update(plan)
+                stage.fixed.run(plan, result)
+            else:
+                stage.fixed.attention(result, scratch=scratch)
+
+    graph = captured(all_steps)
+    graph.replay()
+    for problem, result in zip(stage.problems, results, strict=True):
+        problem.verify(result)
+    first = torch.cat([result.out for result in results])
+    for _ in range(50):
+        graph.replay()
+        assert_same_bits(torch.cat([result.out for result in results]), first)
+
+
+def test_one_run_may_write_the_queries_of_the_next(kernel):
+    problem = Problem(Case(key_lengths=(3000, 2, 3, 5), padding_rows=0), "cuda")
+    plan, layers = problem.plan(), [problem.q, *(problem.new_result().out for _ in range(8))]
+
+    def all_layers():
+        for q, out in itertools.pairwise(layers):
+            plan.run(q, problem.k, problem.v, out=out)
+
+    captured(all_layers).replay()
+    for q, out in itertools.pairwise(layers):
+        torch.cuda.synchronize()
+        assert not out.isnan().any()
+        assert_same_bits(out, plan.run(q, problem.k, problem.v))
+
+
+@few_and_many
+def test_nothing_synchronises(steps):
+    problem = Problem(steps[1], "cuda")
+
+    def every_call():
+        plan = problem.plan(scratch=None)
+        problem.update(plan)
+        return problem.run(plan), problem.attention(scratch=None)
+
+    every_call()  # CUDA loads a kernel at its first launch, and that synchronises
+    busy = occupy_stream()
+    results = every_call()
+    assert not busy.query()
+    for result in results:
+        problem.verify(result)
+
+
+@pytest.mark.parametrize("place", ["device", "host"])
+def test_updates_and_runs_queue_up_in_order(place):
+    problems = [Problem(case.but(index_place=place), "cuda") for case in STEPS]
+    plan, results = problems[0].plan(), [problem.new_result() for problem in problems]
+    problems[0].run(plan)
+    occupy_stream()
+    for problem, result in zip(problems, results, strict=True):
+        problem.update(plan)
+        problem.run(plan, result)
+        problem.keys.lengths.zero_()  # as a server reuses its buffers
+    for problem, result in zip(problems, results, strict=True):
+        problem.verify(result)
+
+
+def test_calls_run_on_the_current_stream():
+    stage, side = Stage(STEPS), torch.cuda.Stream()
+    plan = stage.fixed.plan()
+    stage.fixed.run(plan)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        occupy_stream()
+        stage.load(1)
+        stage.fixed.update(plan)
+        results = stage.fixed.run(plan), stage.fixed.attention()
+    side.synchronize()
+    for result in results:
+        stage.problems[1].verify(result)
+
+
+def test_split_calls_on_two_streams_do_not_disturb_each_other(kernel):
+    problems = [Problem(case, "cuda") for case in STEPS[1:]]
+    streams = [torch.cuda.Stream() for _ in problems]
+    results = [[problem.new_result() for _ in range(10)] for problem in problems]
+    problems[0].attention()
+    start = occupy_stream()
+    for problem, stream, own_results in zip(problems, streams, results, strict=True):
+        stream.wait_event(start)
+        with torch.cuda.stream(stream):
+            for result in own_results:
+                problem.attention(result, scratch=None)
+    torch.cuda.synchronize()
+    for problem, own_results in zip(problems, results, strict=True):
+        for result in own_results:
+            problem.verify(result)
+
+
+def test_a_cache_beyond_32_bit_offsets(kernel):
+    problem = Problem(STEPS[1].but(v_place="combined", key_form="last page"), "cuda")
+    pages, _, page_size, *_ = problem.k.shape
+    first_page = 2**32 // problem.k.stride(0) - pages // 2  # the pages straddle element 2^32
+    cache = problem.k.new_empty(first_page + pages, *problem.k.shape[1:])
+    k, v = (side.flatten(0, 1) for side in problem.k.unbind(1))
+    rapt.append(k, v, cache, None, torch.arange(len(k), device="cuda") + first_page * page_size)
+    assert_same_bits(cache[first_page:], problem.k)
+    problem.keys.indices[:-1] += first_page
+    problem.verify(problem.attention(k=cache))
