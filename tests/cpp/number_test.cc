@@ -20,7 +20,7 @@ struct Format {
   int largest_code;  // that is finite
   bool has_infinity;
 
-  int sign_bit() const { return 1 << (8 * size_of(type) - 1); }
+  int sign_bit() const { return is_fp8(type) ? 0x80 : 0x8000; }
 
   // Of a code without its sign, as if no code were infinity or NaN.
   double magnitude(int code) const {
