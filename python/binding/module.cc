@@ -177,5 +177,4 @@ NB_MODULE(_core, module) {
   module.def("cpu_description", rapt::cpu::description);
   module.def(
       "force_kernel", [](std::optional<std::string_view> name) { rapt::gpu::force_kernel(name.value_or("")); }, any);
-  module.def("tune", rapt::gpu::tune);
 }

@@ -172,8 +172,9 @@ class OperandChecker {
 Dims check_shape(const Shape& shape) {
   require_range("num_q_heads", shape.num_q_heads, 1, kMaxHeads);
   require_range("num_kv_heads", shape.num_kv_heads, 1, kMaxHeads);
-  require(shape.num_q_heads % shape.num_kv_heads == 0, "num_q_heads: expected a multiple of num_kv_heads, ",
-          shape.num_kv_heads, ", got ", shape.num_q_heads);
+  require(shape.num_q_heads % shape.num_kv_heads == 0,
+          "num_q_heads (the heads of q): expected a multiple of num_kv_heads (those of k), ", shape.num_kv_heads,
+          ", got ", shape.num_q_heads);
   const Dims dims{.q_heads = shape.num_q_heads,
                   .kv_heads = shape.num_kv_heads,
                   .group = shape.num_q_heads / shape.num_kv_heads,
@@ -184,7 +185,7 @@ Dims check_shape(const Shape& shape) {
   require_range("head_dim", dims.head_dim, 1, kMaxDim);
   require_range("v_head_dim", dims.v_dim, 1, kMaxDim);
   if (!is_16_bit(dims.dtype) && !(dims.dtype == DType::kFloat32 && shape.device.is_cpu())) {
-    fail<Error::Kind::kType>("q: expected dtype float16 or bfloat16, or on the CPU float32, got ", dims.dtype);
+    fail<Error::Kind::kType>("q: expected a dtype of float16 or bfloat16, or on the CPU float32, got ", dims.dtype);
   }
   if (dims.kv_dtype != dims.dtype && !is_fp8(dims.kv_dtype)) {
     fail<Error::Kind::kType>("k: expected kv_dtype ", dims.dtype, ", as q has, or ", DType::kE4M3, " or ", DType::kE5M2,

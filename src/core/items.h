@@ -31,8 +31,8 @@ struct Item {
 template <class Requests, class Visit, class Report>
 RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, const Lookup& lookup,
                                const Requests& requests, const Part& part, int worker, Visit visit, Report report) {
-  const int part_index = worker / tiling.team;
-  const int member = worker % tiling.team;
+  const int part_index = tiling.by_team.quotient(worker);
+  const int member = worker - part_index * tiling.team;
   const Cut& end = part.end;
   int loaded = -1;
   Item item{};
@@ -43,13 +43,13 @@ RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, con
     if (loaded != at.request) {
       request = loaded < 0 ? part.first_request : requests[at.request];
       item.request_index = loaded = at.request;
-      request.fault = request_fault(problem, request, loaded);
+      request.fault = request_fault(problem, lookup, request, loaded);
       if (request.fault) report(request.fault);
     }
 
     const int slice = at.round * tiling.team + member;
-    const int head_in_group = slice % tiling.slices_per_kv_head * tiling.slice_heads;
-    item.kv_head = slice / tiling.slices_per_kv_head;
+    item.kv_head = tiling.by_slices_per_kv_head.quotient(slice);
+    const int head_in_group = (slice - item.kv_head * tiling.slices_per_kv_head) * tiling.slice_heads;
     item.first_head = item.kv_head * problem.dims.group + head_in_group;
     item.heads = lesser(tiling.slice_heads, problem.dims.group - head_in_group);
     item.first_token = at.tile * tiling.tile_tokens;

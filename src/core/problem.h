@@ -99,10 +99,14 @@ struct Problem {
 };
 
 // What is wrong with a request, given the tensors that it runs on. Page ids are checked as they are read.
-RAPT_SHARED Fault request_fault(const Problem& problem, const Request& request, int index) {
+RAPT_SHARED Fault request_fault(const Problem& problem, const Lookup& lookup, const Request& request, int index) {
   if (request.fault) return request.fault;
   const int q_end = request.q_begin + request.q_count;
   if (request.q_count > 0 && q_end > problem.q_rows) return Fault::of(FaultKind::kQueryRows, index, q_end);
+  const int64_t last_row = request.page_begin + request.cached_count - 1;
+  if (!lookup.page_ids && request.cached_count > 0 && last_row >= problem.cached.pages) {
+    return page_fault(lookup, index, last_row);
+  }
   const int fresh_count = request.key_count - request.cached_count;
   const int fresh_end = request.fresh_begin + fresh_count;
   if (fresh_count > 0 && fresh_end > problem.fresh.pages) return Fault::of(FaultKind::kFreshRows, index, fresh_end);

@@ -8,7 +8,7 @@ namespace rapt::core {
 
 // In clocks of the processor that runs the kernel. Only their ratios matter.
 struct Costs {
-  int per_unit;  // loading the queries and storing the result
+  int per_unit;  // loading the queries and storing the result; at least 1, or a cut could skip a unit
   // A key costs the larger of its load and its arithmetic, which is paid per started block of rows.
   int per_key_load;
   int per_key_and_row_block;
@@ -32,7 +32,9 @@ struct Tiling {
   int parts;
   int splitting_parts;  // how many parts have scratch for partial results
   Costs costs;
+  Divisor by_slices_per_kv_head;
   Divisor by_tile_tokens;
+  Divisor by_team;
 
   static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs) {
     const int slices_per_kv_head = ceil_div(dims.group, tile_rows);
@@ -42,8 +44,18 @@ struct Tiling {
     while (slices % team != 0 || workers % team != 0) --team;
     const int parts = workers / team;
     const int tile_tokens = tile_rows / slice_heads;
-    return {slice_heads, slices_per_kv_head,      tile_tokens, step_keys, team, slices / team, parts, parts,
-            costs,       Divisor::of(tile_tokens)};
+    return {slice_heads,
+            slices_per_kv_head,
+            tile_tokens,
+            step_keys,
+            team,
+            slices / team,
+            parts,
+            parts,
+            costs,
+            Divisor::of(slices_per_kv_head),
+            Divisor::of(tile_tokens),
+            Divisor::of(team)};
   }
 
   RAPT_SHARED int workers() const { return parts * team; }
@@ -80,7 +92,8 @@ RAPT_SHARED int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, co
   };
   const int position = request.position(0);
   const int64_t keys = sum_from(position + tokens + lookup.right) - sum_from(position - lookup.left);
-  return int64_t{tiles} * costs.per_unit + keys * per_key;
+  // Only wild offsets reach the cap, which keeps sums of costs from overflowing.
+  return int64_t{tiles} * costs.per_unit + lesser(keys, int64_t{1} << 36) * per_key;
 }
 
 // Requests without queries cost a little too, so that a long run of them is spread over the parts.

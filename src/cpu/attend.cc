@@ -41,7 +41,7 @@ void raise_faults(const Schedule& schedule, const core::Problem& problem) {
   const core::Lookup& lookup = schedule.lookup;
   for (int index = 0; index < std::ssize(schedule.requests); ++index) {
     const core::Request& request = schedule.requests[index];
-    core::request_fault(problem, request, index).raise();
+    core::request_fault(problem, schedule.lookup, request, index).raise();
     for (int64_t key = 0; key < request.cached_count; key += lookup.page_size.value) {
       const int64_t page = core::locate_key(lookup, request.page_begin, static_cast<int>(key)).page;
       if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, index, page).raise();

@@ -17,6 +17,5 @@ void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
 std::vector<std::string> kernel_names() { return {}; }
 void force_kernel(std::string_view) {}
-void tune(std::string_view, int) {}
 
 }  // namespace rapt::gpu

@@ -27,13 +27,15 @@ class OutsideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-void* allocate_filled(size_t bytes, int value) {
+// Zeros, after `leading_ones` bytes that have every bit set.
+void* allocate_filled(size_t bytes, size_t leading_ones = 0) {
   const OutsideCapture outside;
   void* memory = nullptr;
   cudaStream_t stream = nullptr;
   check_status(cudaMalloc(&memory, bytes), "allocating");
   check_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  check_status(cudaMemsetAsync(memory, value, bytes, stream), "filling memory");
+  check_status(cudaMemsetAsync(memory, 0, bytes, stream), "filling memory");
+  check_status(cudaMemsetAsync(memory, 0xFF, leading_ones, stream), "filling memory");
   check_status(cudaStreamSynchronize(stream), "filling memory");
   cudaStreamDestroy(stream);
   return memory;
@@ -89,7 +91,7 @@ DeviceState::DeviceState(int index) : index_(index) {
   check_status(cudaHostAlloc(&word, sizeof(uint64_t), cudaHostAllocMapped), "mapping host memory");
   fault_word_ = new (word) uint64_t{0};
   // All ones is NaN in every type that a cache can have.
-  nan_row_ = static_cast<const char*>(allocate_filled(size_t{2} * core::kMaxDim, 0xFF));
+  nan_row_ = static_cast<const char*>(allocate_filled(size_t{2} * kNanRowBytes, kNanRowBytes));
 }
 
 int DeviceState::shared_bytes_for_blocks_per_sm(int blocks) const {
@@ -117,7 +119,7 @@ uint32_t* DeviceState::arrival_counters(Lane lane) {
   const size_t per_lane = size_t{kMaxBlocksPerSm} * sms_;
   if (unused_lanes_ == 0) {
     constexpr int kLanesAtOnce = 256;
-    unused_counters_ = static_cast<uint32_t*>(allocate_filled(kLanesAtOnce * per_lane * sizeof(uint32_t), 0));
+    unused_counters_ = static_cast<uint32_t*>(allocate_filled(kLanesAtOnce * per_lane * sizeof(uint32_t)));
     unused_lanes_ = kLanesAtOnce;
   }
   return counters_[lane] = unused_counters_ + --unused_lanes_ * per_lane;

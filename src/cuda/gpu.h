@@ -32,7 +32,4 @@ std::vector<std::string> kernel_names();
 // For tests and measurements: this kernel serves every call that it can. An empty name restores the usual choice.
 void force_kernel(std::string_view name);
 
-// For measurements: sets a field of `Tuning` for the plans and launches that follow.
-void tune(std::string_view field, int value);
-
 }  // namespace rapt::gpu

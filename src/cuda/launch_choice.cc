@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <optional>
 
 #include "cuda/gpu.h"
@@ -12,32 +13,9 @@ namespace rapt::gpu {
 namespace {
 
 constexpr std::array<std::string_view, 3> kVariantNames = {"decode", "decode-wide", "general"};
+constexpr int kMaxTeam = 4;
 
-// Decode's settings, from sweeps on an H100. Times are in SM clocks.
-struct Tuning {
-  int ring_kb = 96;
-  int prefetch_kb = 96;      // per block, into L2 while the previous kernel ends
-  int trigger_lead_kb = 64;  // what a block has left to load when it lets the next kernel start
-  int prefetch_mode = 128;
-  int evict_first = 1;
-  int max_team = 4;
-  int bytes_per_clock = 32;  // of one SM while memory is not the limit
-  int per_unit = 1000;
-  int per_split = 2000;
-  int per_piece = 100;
-  int least_share = 1000;
-  int slack_percent = 10;
-};
-
-struct Overrides {
-  Tuning tuning;
-  std::optional<Variant> variant;
-};
-
-Overrides& overrides() {
-  static Overrides instance;
-  return instance;
-}
+std::atomic<std::optional<Variant>> forced_variant;
 
 // The instantiation for this dim, or if `or_larger` the first that holds it.
 const KernelEntry* find_kernel(Family family, DType dtype, int dim, bool or_larger) {
@@ -49,43 +27,47 @@ const KernelEntry* find_kernel(Family family, DType dtype, int dim, bool or_larg
 }
 
 Partials partials_for(const core::Tiling& tiling, const core::Dims& dims) {
-  return {.rows = tiling.tile_rows(), .channels = core::round_up(dims.v_dim, 8)};
+  const int rows = tiling.tile_rows();
+  const int channels = core::round_up(dims.v_dim, 8);
+  return {.rows = rows, .channels = channels, .slot_floats = core::round_up(rows * (channels + 2), 32)};
+}
+
+// In SM clocks, from sweeps on an H100.
+core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
+  constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
+  return {.per_unit = 1000,
+          .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
+          .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
+          .rows_per_block = decode::kWarpRows,
+          .per_split = 2000,
+          .per_piece = 230,
+          .least_share = 1000,
+          .slack_percent = 10};
 }
 
 std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, const core::Dims& dims) {
   const KernelEntry* kernel = find_kernel(Family::decode, dims.kv_dtype, dims.head_dim, false);
   if (kernel == nullptr || dims.v_dim != dims.head_dim) return std::nullopt;
-  const Tuning& tuning = overrides().tuning;
+  const bool is_wide = variant == Variant::kDecodeWide;
   const decode::Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
-  const int math_warps = variant == Variant::kDecodeWide ? decode::kMaxMathWarps : decode::kMaxMathWarps / 2;
-  const int room = (device.max_shared_bytes() - layout.ring_offset(math_warps)) / layout.stage_bytes();
-  const int wanted = variant == Variant::kDecodeWide ? room : std::max(8, tuning.ring_kb * 1024 / layout.stage_bytes());
-  const int stages = std::min({room, wanted, decode::kMaxStages}) / math_warps * math_warps;
+  const int math_warps = is_wide ? decode::kMaxMathWarps : decode::kMaxMathWarps / 2;
+  const auto stages_in = [&](int bytes) { return (bytes - layout.ring_offset(math_warps)) / layout.stage_bytes(); };
+  const int half_sm = device.shared_bytes_for_blocks_per_sm(2);
+  const int wanted = is_wide ? decode::kMaxStages : std::clamp(stages_in(half_sm), 8, 12);
+  const int stages = std::min(wanted, stages_in(device.max_shared_bytes())) / math_warps * math_warps;
   if (stages < math_warps) return std::nullopt;
 
-  const int key_bytes = 2 * layout.row_bytes;
+  constexpr int kTriggerLeadBytes = 96 * 1024;  // the next launch takes about as long to get its first loads ready
+  const int shared_bytes = layout.total_bytes(math_warps, stages);
   const DecodeGeometry geometry{.math_warps = math_warps,
                                 .loader_warps = stages % 3 == 0 ? 3 : 2,
                                 .stages = stages,
-                                .prefetch_keys = tuning.prefetch_kb * 1024 / key_bytes,
-                                .trigger_lead_steps = tuning.trigger_lead_kb * 1024 / layout.stage_bytes(),
-                                .prefetch_mode = tuning.prefetch_mode,
-                                .evict_first = tuning.evict_first};
-  // A warp takes about dim / 4 clocks per key, and FP8 adds the conversions. More warps share the same schedulers.
-  const int math_clocks = dims.head_dim / 16 + (core::is_fp8(dims.kv_dtype) ? dims.head_dim / 64 : 0);
-  const core::Costs costs{.per_unit = tuning.per_unit,
-                          .per_key_load = core::ceil_div(key_bytes, tuning.bytes_per_clock),
-                          .per_key_and_row_block = math_clocks,
-                          .rows_per_block = decode::kWarpRows,
-                          .per_split = tuning.per_split,
-                          .per_piece = tuning.per_piece,
-                          .least_share = tuning.least_share,
-                          .slack_percent = tuning.slack_percent};
-  const auto tiling =
-      core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), device.sms(), tuning.max_team, costs);
-  const int threads = variant == Variant::kDecodeWide ? geometry.threads() : geometry.threads();
-  return Launch{variant, kernel,   {tiling.workers(), threads, layout.total_bytes(math_warps, stages)},
-                tiling,  geometry, partials_for(tiling, dims)};
+                                .shares_sm = !is_wide && shared_bytes <= half_sm,
+                                .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
+  const auto tiling = core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), device.sms(), kMaxTeam,
+                                       decode_costs(layout, core::is_fp8(dims.kv_dtype)));
+  const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
+  return Launch{variant, kernel, shape, tiling, geometry, partials_for(tiling, dims)};
 }
 
 std::optional<Launch> general_launch(const DeviceState& device, const core::Dims& dims) {
@@ -103,23 +85,37 @@ std::optional<Launch> general_launch(const DeviceState& device, const core::Dims
                           .per_split = 6000,
                           .per_piece = 1000,
                           .least_share = 6000};
-  const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * device.sms(), 4, costs);
-  return Launch{
-      Variant::kGeneral,         kernel, {tiling.workers(), general::kThreads, layout.total_bytes()}, tiling, {},
-      partials_for(tiling, dims)};
+  const auto tiling =
+      core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * device.sms(), kMaxTeam, costs);
+  const LaunchShape shape{tiling.workers(), general::kThreads, layout.total_bytes()};
+  return Launch{Variant::kGeneral, kernel, shape, tiling, {}, partials_for(tiling, dims)};
 }
 
-// The typical request's packed rows per KV head, from what the host can see.
-int64_t typical_rows(const core::CheckedBatch& batch, const core::Problem& problem) {
-  int64_t tokens = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
-  if (batch.max_q_len > 0) tokens = std::min(tokens, batch.max_q_len);
-  return tokens * problem.dims.group;
+// The most that the batch can read of the cache, given the sizes of its page list and its pool.
+double most_cache_bytes(const core::BatchView& batch, const core::Problem& problem) {
+  const core::Spans& spans = batch.cached;
+  const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
+  const auto pages = static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests);
+  const core::Dims& dims = problem.dims;
+  return pages * batch.lookup.page_size.value * dims.kv_heads * (dims.head_dim + dims.v_dim) *
+         core::size_of(dims.kv_dtype);
+}
+
+Variant best_variant(const core::CheckedBatch& batch, const core::Problem& problem) {
+  int64_t typical_tokens = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
+  if (batch.max_q_len > 0) typical_tokens = std::min(typical_tokens, batch.max_q_len);
+  const int64_t rows = typical_tokens * problem.dims.group;
+  if (rows > decode::kMaxMathWarps * decode::kWarpRows) return Variant::kGeneral;
+  // Overlapping launches saves a microsecond or two. Above this size, twice the math warps save more.
+  constexpr double kWideBytes = 100e6;
+  const bool is_large = rows > 2 * decode::kWarpRows || most_cache_bytes(batch.view, problem) > kWideBytes;
+  return is_large ? Variant::kDecodeWide : Variant::kDecode;
 }
 
 }  // namespace
 
 void Launch::limit_scratch(size_t bytes) {
-  const size_t per_part = sizeof(float) * 2 * tiling.team * partials.slot_floats();
+  const size_t per_part = sizeof(float) * 2 * tiling.team * partials.slot_floats;
   tiling.splitting_parts = static_cast<int>(std::min<size_t>(tiling.parts, bytes / per_part));
 }
 
@@ -149,9 +145,7 @@ size_t choose_launch(const std::vector<Launch>& launches, const core::CheckedBat
                      const core::Problem& problem) {
   const bool suits_decode = inputs_are_aligned(problem) && problem.main_dim == problem.dims.head_dim &&
                             !batch.form.has_fresh && !problem.score.has_rope;
-  const int64_t rows = typical_rows(batch, problem);
-  const Variant by_rows = rows <= 16 ? Variant::kDecode : (rows <= 64 ? Variant::kDecodeWide : Variant::kGeneral);
-  const Variant wanted = overrides().variant.value_or(by_rows);
+  const Variant wanted = forced_variant.load().value_or(best_variant(batch, problem));
   const Variant second = wanted == Variant::kGeneral ? wanted : Variant::kDecode;
   for (const Variant variant : {wanted, second, Variant::kGeneral}) {
     const auto found = std::ranges::find(launches, variant, &Launch::variant);
@@ -164,25 +158,7 @@ size_t choose_launch(const std::vector<Launch>& launches, const core::CheckedBat
 void force_kernel(std::string_view name) {
   const auto* found = std::ranges::find(kVariantNames, name);
   core::require(found != kVariantNames.end() || name.empty(), "name: no kernel is called '", name, "'");
-  overrides().variant =
-      name.empty() ? std::nullopt : std::optional(static_cast<Variant>(found - kVariantNames.begin()));
-}
-
-void tune(std::string_view field, int value) {
-  static const std::map<std::string_view, int Tuning::*> fields = {{"ring_kb", &Tuning::ring_kb},
-                                                                   {"prefetch_kb", &Tuning::prefetch_kb},
-                                                                   {"trigger_lead_kb", &Tuning::trigger_lead_kb},
-                                                                   {"prefetch_mode", &Tuning::prefetch_mode},
-                                                                   {"evict_first", &Tuning::evict_first},
-                                                                   {"max_team", &Tuning::max_team},
-                                                                   {"bytes_per_clock", &Tuning::bytes_per_clock},
-                                                                   {"per_unit", &Tuning::per_unit},
-                                                                   {"per_split", &Tuning::per_split},
-                                                                   {"per_piece", &Tuning::per_piece},
-                                                                   {"least_share", &Tuning::least_share},
-                                                                   {"slack_percent", &Tuning::slack_percent}};
-  core::require(fields.contains(field), "field: no setting is called '", field, "'");
-  overrides().tuning.*fields.at(field) = value;
+  forced_variant = name.empty() ? std::nullopt : std::optional(static_cast<Variant>(found - kVariantNames.begin()));
 }
 
 }  // namespace rapt::gpu

@@ -11,7 +11,7 @@
 namespace rapt::gpu {
 
 enum class Variant : core::uint8_t {
-  kDecode,      // 256 threads and half an SM's memory, so that consecutive launches overlap
+  kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
   kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
   kGeneral,
 };
@@ -24,7 +24,7 @@ struct Launch {
   DecodeGeometry decode;
   Partials partials;  // without its memory
 
-  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats(); }
+  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats; }
   void limit_scratch(size_t bytes);
   std::string describe() const;
 };

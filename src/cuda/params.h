@@ -27,8 +27,7 @@ struct Partials {
   uint32_t* arrivals;  // by first worker; zero between launches
   int rows;
   int channels;  // V's, rounded up to 8
-
-  RAPT_SHARED int slot_floats() const { return core::round_up(rows * (channels + 2), 4); }
+  int slot_floats;
 };
 
 // How the decode program uses the warps and the shared memory that it is given.
@@ -36,13 +35,13 @@ struct DecodeGeometry {
   int math_warps;    // a power of two
   int loader_warps;  // one more warp schedules
   int stages;        // a multiple of both, so that a stage always has the same loader, and in one item the same readers
-  int prefetch_keys;
-  int trigger_lead_steps;
-  int prefetch_mode;
-  int evict_first;
+  bool shares_sm;    // with a block of the next launch
+  int trigger_lead_steps;  // what a block has left to load when it lets the next kernel start
 
   RAPT_SHARED int threads() const { return (math_warps + loader_warps + 1) * kWarpSize; }
 };
+
+inline constexpr int kNanRowBytes = 2 * core::kMaxDim;
 
 struct AttentionParams {
   const Assignment* assignments;  // one per part, or null to plan from `batch`
@@ -50,7 +49,7 @@ struct AttentionParams {
   core::Tiling tiling;
   Partials partials;
   uint64_t* fault_word;
-  const char* nan_row;      // read in place of a key whose page is outside the pool
+  const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
   core::Problem problem;

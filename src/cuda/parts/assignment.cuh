@@ -50,7 +50,7 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
 // it, and that kernel fences its writes and never lets the next one start before it has exited.
 __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, int worker, PlanningSpace& space,
                                                  Assignment& assignment) {
-  const int part = worker / params.tiling.team;
+  const int part = params.tiling.by_team.quotient(worker);
   if (params.assignments != nullptr) {
     constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
     static_assert(kWords <= kWarpSize);

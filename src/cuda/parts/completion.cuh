@@ -36,21 +36,23 @@ struct Strip {
 template <int kBatch, class Load>
 __device__ __forceinline__ Strip merge_strips(int count, Load load) {
   Strip merged = Strip::empty();
+  int first = 0;
 #pragma unroll 1
-  for (int first = 0; first < count; first += kBatch) {
+  do {
     Strip batch[kBatch];
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      batch[k] = Strip::empty();
-      if (first + k < count) batch[k] = load(first + k);
-    }
     float reference = -core::kInfinity;
 #pragma unroll
-    for (const Strip& strip : batch) reference = fmaxf(reference, strip.state.reference);
+    for (int k = 0; k < kBatch; ++k) {
+      // Loading the last one again, at no weight, is quicker than a branch.
+      batch[k] = load(min(first + k, count - 1));
+      reference = fmaxf(reference, batch[k].state.reference);
+      if (first + k >= count) batch[k].state.reference = -core::kInfinity;
+    }
     merged.scale(merged.state.raise_to(reference));
 #pragma unroll
     for (const Strip& strip : batch) merged.absorb(strip);
-  }
+    first += kBatch;
+  } while (first < count);
   return merged;
 }
 
@@ -60,85 +62,121 @@ __device__ __forceinline__ uint4 packed(const Strip& strip) {
           ptx::pack<kType>(strip.high.x, strip.high.y), ptx::pack<kType>(strip.high.z, strip.high.w)};
 }
 
-__device__ __forceinline__ void store_result(const AttentionParams& params, const core::Item& item, int row,
-                                             int channel, Strip strip) {
-  const core::Problem& problem = params.problem;
-  const core::OutputView& out = problem.out;
-  const RowIndex index = RowIndex::of(item, row);
-  const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, strip.state);
-  strip.scale(result.factor);
-  char* to = index.in(out.rows, item);
-  if (params.output_is_aligned) {
-    *reinterpret_cast<uint4*>(to + 2 * channel) =
-        out.dtype == DType::kFloat16 ? packed<DType::kFloat16>(strip) : packed<DType::kBFloat16>(strip);
-  } else {
-#pragma unroll 1
-    for (int k = channel; k < min(channel + Strip::kChannels, problem.dims.v_dim); ++k) {
-      core::store_wide_number(to, out.dtype, k, strip.low.x);
-      strip.low = {strip.low.y, strip.low.z, strip.low.w, strip.high.x};
-      strip.high = {strip.high.y, strip.high.z, strip.high.w, 0};
-    }
-  }
-  if (channel == 0 && out.lse != nullptr) out.lse_at(item.request.q_begin + index.token, index.head) = result.lse;
-}
+// Where one strip of an item goes: to the output, or to scratch beside the same strip of the unit's other pieces.
+struct StripPlace {
+  int row;
+  int channel;
+  char* out;
+  float4* partial;       // of piece 0. A row has all its low halves first, so that a warp's accesses are contiguous
+  int partial_to_state;  // in float2s
 
-// One strip of each piece of a split unit, in scratch.
-class PartialStrips {
- public:
-  __device__ PartialStrips(const AttentionParams& params, const core::Item& item, int row, int channel) {
+  static __device__ StripPlace of(const AttentionParams& params, const core::Item& item, uint32_t index,
+                                  uint32_t strips_per_row) {
     const Partials& partials = params.partials;
-    float* first = partials.slots + item.first_slot * partials.slot_floats();
-    values_ = first + row * partials.channels + channel;
-    state_ = first + partials.rows * partials.channels + 2 * row;
-    stride_ = params.tiling.team * partials.slot_floats();
+    const int row = index / strips_per_row;
+    const int strip = index % strips_per_row;
+    const int values = row * partials.channels + 4 * strip;
+    float* slot = partials.slots + item.first_slot * partials.slot_floats;
+    return {row, strip * Strip::kChannels, RowIndex::of(item, row).in(params.problem.out.rows, item),
+            reinterpret_cast<float4*>(slot + values), (partials.rows * partials.channels - values) / 2 + row};
   }
+};
 
-  __device__ void store(int piece, const Strip& strip, bool with_state) const {
-    auto* values = reinterpret_cast<float4*>(values_ + piece * stride_);
-    __stcg(values, strip.low);
-    __stcg(values + 1, strip.high);
-    if (with_state)
-      __stcg(reinterpret_cast<float2*>(state_ + piece * stride_), {strip.state.reference, strip.state.sum});
-  }
+// Made before the item's keys are read, so that its address arithmetic is not on the path from last key to result.
+template <NamedBarrier kBarrier>
+class Completion {
+ public:
+  __device__ Completion(const AttentionParams& params, const core::Item& item, Threads<kBarrier> threads,
+                        int strips_per_row)
+      : params_(params),
+        item_(item),
+        threads_(threads),
+        strips_per_row_(strips_per_row),
+        first_place_(StripPlace::of(params, item, threads.index, strips_per_row)) {}
 
-  __device__ Strip operator()(int piece) const {
-    const auto* values = reinterpret_cast<const float4*>(values_ + piece * stride_);
-    const float2 state = __ldcg(reinterpret_cast<const float2*>(state_ + piece * stride_));
-    return {{state.x, state.y}, __ldcg(values), __ldcg(values + 1)};
+  // own_strip(row, channel) gives this item's result. No block waits for another: the last to arrive does the merge.
+  template <class OwnStrip>
+  __device__ void run(OwnStrip own_strip) const {
+    const int pieces = item_.pieces;
+    for_each_place([&](const StripPlace& place) {
+      const Strip strip = own_strip(place.row, place.channel);
+      if (pieces == 1) {
+        store_result(place, strip);
+      } else {
+        store_partial(place, strip);
+      }
+    });
+    if (pieces == 1) return;
+    uint32_t* arrivals = params_.partials.arrivals + item_.first_worker;
+    threads_.sync();
+    if (!threads_.sync_or(threads_.index == 0 && ptx::count_arrival(arrivals, pieces) == pieces - 1U)) return;
+    for_each_place([&](const StripPlace& place) {
+      store_result(place, merge_strips<8>(pieces, [&](int piece) { return load_partial(place, piece); }));
+    });
   }
 
  private:
-  float* values_;
-  float* state_;
-  int stride_;
-};
+  template <class Visit>
+  __device__ void for_each_place(Visit visit) const {
+    const int strips = item_.rows() * strips_per_row_;
+    if (threads_.index >= strips) return;
+    StripPlace place = first_place_;
+#pragma unroll 1
+    for (int index = threads_.index;;) {
+      visit(place);
+      if ((index += threads_.count) >= strips) return;
+      place = StripPlace::of(params_, item_, index, strips_per_row_);
+    }
+  }
 
-// own_strip(row, channel) gives this item's result. No block waits for another: the last to arrive does the merge.
-template <NamedBarrier kBarrier, class OwnStrip>
-__device__ __forceinline__ void complete_item(const AttentionParams& params, const core::Item& item,
-                                              Threads<kBarrier> threads, uint32_t strips_per_row, OwnStrip own_strip) {
-  const int pieces = item.pieces;
-  const uint32_t strips = item.rows() * strips_per_row;
+  __device__ float4* partial_of(const StripPlace& place, int piece) const {
+    return place.partial + static_cast<uint32_t>(piece * (params_.tiling.team * params_.partials.slot_floats / 4));
+  }
+
+  __device__ void store_partial(const StripPlace& place, const Strip& strip) const {
+    float4* to = partial_of(place, item_.piece);
+    __stcg(to, strip.low);
+    __stcg(to + strips_per_row_, strip.high);
+    if (place.channel > 0) return;
+    __stcg(reinterpret_cast<float2*>(to) + place.partial_to_state, {strip.state.reference, strip.state.sum});
+  }
+
+  __device__ Strip load_partial(const StripPlace& place, int piece) const {
+    const float4* from = partial_of(place, piece);
+    const float2 state = *(reinterpret_cast<const float2*>(from) + place.partial_to_state);
+    return {{state.x, state.y}, from[0], from[strips_per_row_]};
+  }
+
+  __device__ void store_result(const StripPlace& place, Strip strip) const {
+    const core::Problem& problem = params_.problem;
+    const core::OutputView& out = problem.out;
+    const auto finish = [&](RowIndex index) {
+      return core::finish_row(problem, item_.request, index.token, index.head, strip.state);
+    };
+    const bool is_plain = !problem.score.sinks && !item_.request.fault;
+    const float factor = is_plain ? strip.state.normaliser() : finish(RowIndex::of(item_, place.row)).factor;
+    strip.scale(factor);
+    if (params_.output_is_aligned) {
+      *reinterpret_cast<uint4*>(place.out + 2 * place.channel) =
+          out.dtype == DType::kFloat16 ? packed<DType::kFloat16>(strip) : packed<DType::kBFloat16>(strip);
+    } else {
 #pragma unroll 1
-  for (bool is_merging = false;; is_merging = true) {
-    const bool is_final = is_merging || pieces == 1;
-#pragma unroll 1
-    for (uint32_t index = threads.index; index < strips; index += threads.count) {
-      const int row = index / strips_per_row;
-      const int channel = index % strips_per_row * Strip::kChannels;
-      const PartialStrips partials(params, item, row, channel);
-      const Strip strip = is_merging ? merge_strips<8>(pieces, partials) : own_strip(row, channel);
-      if (is_final) {
-        store_result(params, item, row, channel, strip);
-      } else {
-        partials.store(item.piece, strip, channel == 0);
+      for (int k = place.channel; k < min(place.channel + Strip::kChannels, problem.dims.v_dim); ++k) {
+        core::store_wide_number(place.out, out.dtype, k, strip.low.x);
+        strip.low = {strip.low.y, strip.low.z, strip.low.w, strip.high.x};
+        strip.high = {strip.high.y, strip.high.z, strip.high.w, 0};
       }
     }
-    if (is_final) return;
-    uint32_t* arrivals = params.partials.arrivals + item.first_worker;
-    threads.sync();
-    if (!threads.sync_or(threads.index == 0 && ptx::count_arrival(arrivals, pieces) == pieces - 1U)) return;
+    if (out.lse == nullptr || place.channel > 0) return;
+    const RowIndex index = RowIndex::of(item_, place.row);
+    out.lse_at(item_.request.q_begin + index.token, index.head) = finish(index).lse;
   }
-}
+
+  const AttentionParams& params_;
+  const core::Item& item_;
+  Threads<kBarrier> threads_;
+  int strips_per_row_;
+  StripPlace first_place_;
+};
 
 }  // namespace rapt::gpu

@@ -39,10 +39,10 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__device__ __forceinline__ void prefetch_bytes(const void* address, uint32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
+// Closes a group of copies, and waits until at most kGroups groups are in flight.
+template <int kGroups>
+__device__ __forceinline__ void limit_copies_in_flight() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 }
 
 }  // namespace rapt::gpu::ptx

@@ -63,20 +63,24 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   return pair;
 }
 
-__device__ __forceinline__ uint32_t e4m3_pair_to_float16(uint16_t codes) {
-  uint32_t pair;
+__device__ __forceinline__ uint2 e4m3_to_float16(uint32_t codes) {
+  uint2 pairs;
 #if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
 #else
-  const uint32_t high_bytes = __byte_perm(codes, 0, 0x1404);
-  const uint32_t magnitudes = high_bytes >> 1 & 0x3F803F80;
-  const uint32_t nan_exponents = (magnitudes + 0x00800080) & 0x40004000;  // only the NaN code carries this far
-  constexpr uint32_t kTimes256 = 0x5C005C00;
-  asm("mul.f16x2 %0, %1, %2;"
-      : "=r"(pair)
-      : "r"((high_bytes & 0x80008000) | magnitudes | nan_exponents), "r"(kTimes256));
+  const auto convert = [](uint32_t high_bytes) {
+    const uint32_t magnitudes = high_bytes >> 1 & 0x3F803F80;
+    const uint32_t nan_exponents = (magnitudes + 0x00800080) & 0x40004000;  // only the NaN code carries this far
+    constexpr uint32_t kTimes256 = 0x5C005C00;
+    uint32_t pair = (high_bytes & 0x80008000) | magnitudes | nan_exponents;
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kTimes256));
+    return pair;
+  };
+  pairs = {convert(__byte_perm(codes, 0, 0x1404)), convert(__byte_perm(codes, 0, 0x3424))};
 #endif
-  return pair;
+  return pairs;
 }
 
 // Four FP8 codes, exactly, as two float16 pairs: bytes (0, 1) and (2, 3), or if interleaved (0, 2) and (1, 3).
@@ -86,9 +90,7 @@ __device__ __forceinline__ uint2 widen(uint32_t codes) {
     return {__byte_perm(codes, 0, kInterleaved ? 0x2404 : 0x1404),
             __byte_perm(codes, 0, kInterleaved ? 0x3414 : 0x3424)};
   } else {
-    if constexpr (kInterleaved) codes = __byte_perm(codes, 0, 0x3120);
-    return {e4m3_pair_to_float16(static_cast<uint16_t>(codes)),
-            e4m3_pair_to_float16(static_cast<uint16_t>(codes >> 16))};
+    return e4m3_to_float16(kInterleaved ? __byte_perm(codes, 0, 0x3120) : codes);
   }
 }
 

@@ -2,29 +2,45 @@
 //
 // Warps      4 or 8 math warps, 2 or 3 loaders and a scheduler, in that order. No role ever waits for a later item.
 // Registers  128 up to head dim 128, so that a block of the next launch fits beside this one; else 168.
-// Memory     see layout.h. With 4 math warps and head dim 128: 1 KB of control, 16 KB for merging, a 96 KB ring.
+// Memory     see layout.h. With 4 math warps and head dim 128: 17 KB for merging, 9 KB for Q and a 64 KB ring.
 //
 // Barrier      arrivals               from                              awaited by
 // job full     1                      the scheduler                     all other warps
 // job empty    one per other warp     those warps                       the scheduler
+// Q full       32                     the scheduler, as copies land     the math warps
+// Q empty      one per math warp      those warps                       the scheduler
 // stage full   32                     a loader's lanes, as copies land  the math warps that read the stage
 // stage empty  one per math warp      those readers, in equal shares    the same loader
 #pragma once
 
+#include "cuda/kernels/decode/loader.cuh"
 #include "cuda/kernels/decode/math.cuh"
 #include "cuda/parts/assignment.cuh"
 
 namespace rapt::gpu::decode {
 
-// The scheduler runs ahead of the other warps, so their first loads for a job hit L2.
+// Under load a global read takes over a microsecond, which the math warps should not wait for at every job.
 template <class C>
-__device__ __forceinline__ void prefetch_job(const core::Problem& problem, const core::Lookup& lookup,
-                                             const core::Item& item) {
-  constexpr int kLines = C::kDim * 2 / 128;
+__device__ __forceinline__ void load_queries(const core::Problem& problem, const core::Item& item, Shared<C> shared,
+                                             RingPosition at) {
+  constexpr int kLanesPerRow = 4;
+  const int own_byte = lane_index() % kLanesPerRow * 16;
+  shared.control().queries.wait_until_empty(at);
 #pragma unroll 1
-  for (int line = lane_index(); line < item.rows() * kLines; line += kWarpSize) {
-    ptx::prefetch_line(RowIndex::of(item, line / kLines).in(problem.q, item) + 128 * (line % kLines));
+  for (int first_row = 0; first_row < item.rows(); first_row += kWarpSize / kLanesPerRow) {
+    const int row = first_row + lane_index() / kLanesPerRow;
+    const char* from = RowIndex::of(item, row).in(problem.q, item) + own_byte;
+    const uint32_t to = ptx::shared_address(shared.query(row)) + own_byte;
+    ptx::prefetch_line(from + own_byte / 16 * (C::kDim / 2 - 16));
+    ptx::wait_for_previous_kernel();
+#pragma unroll
+    for (int byte = 0; byte < 2 * C::kDim; byte += 16 * kLanesPerRow) ptx::copy_16(to + byte, from + byte, true);
   }
+  shared.control().queries.publish_after_copies(at);
+}
+
+// The scheduler runs ahead of the loaders, so their first page ids for a job come from L2.
+__device__ __forceinline__ void prefetch_page_ids(const core::Lookup& lookup, const core::Item& item) {
   const core::IndexArray& ids = lookup.page_ids;
   const int page = lookup.page_size.quotient(item.keys.begin) + 8 * lane_index();
   if (ids && item.keys.size() > 0 && page <= lookup.page_size.quotient(item.keys.end - 1)) {
@@ -50,14 +66,17 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
 
   RingPosition slot{};
   RingPosition stage{};
+  RingPosition queries{};
   walk_items(params, assignment, worker, [&](const core::Item& item) {
     const int steps = core::ceil_div(item.keys.size(), C::kStepKeys);
     control.jobs.push(slot, {item, stage, steps});
-    prefetch_job<C>(params.problem, assignment.lookup, item);
+    prefetch_page_ids(assignment.lookup, item);
+    load_queries(params.problem, item, shared, queries);
+    queries.advance(1, 1);
     stage = stage.far_ahead(steps, params.decode.stages);
   });
   control.jobs.push(slot, {.steps = -1});
-  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
+  ptx::wait_for_copies();
 }
 
 // Runs one worker's part on `params.decode.threads()` threads, of which this is number `thread`.
@@ -69,21 +88,26 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const int job_readers = geometry.math_warps + geometry.loader_warps;
   if (thread < geometry.stages) shared.control().stages.init_stage(thread, kWarpSize, geometry.math_warps);
   if (thread < JobQueue::kDepth) shared.control().jobs.init(thread, job_readers);
+  if (thread == 0) shared.control().queries.init_stage(0, kWarpSize, geometry.math_warps);
   Threads<kDecodeStart>{thread, geometry.threads()}.sync();
 
   if (warp < geometry.math_warps) {
     run_math(params, shared, warp);
   } else if (warp < job_readers) {
-    run_loader(params, shared, warp - geometry.math_warps);
+    Loader<C>(params, shared, warp - geometry.math_warps).run();
   } else {
     run_scheduler(params, shared, worker);
   }
+  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
 template <DType kCache, int kDim>
 __global__ void __maxnreg__(kDim <= 128 ? 128 : 168) kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
-  run<Config<kCache, kDim>>(params, blockIdx.x, memory, threadIdx.x);
+  // The last workers may be idle, and leave their SMs empty, where the next launch puts its first blocks. If it can put
+  // a second one there too, those first blocks must be the idle ones again.
+  const int worker = params.decode.shares_sm ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  if (threadIdx.x < params.decode.threads()) run<Config<kCache, kDim>>(params, worker, memory, threadIdx.x);
 }
 
 }  // namespace rapt::gpu::decode

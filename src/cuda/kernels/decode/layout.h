@@ -1,4 +1,4 @@
-// The decode program's shared memory, for the host and the device: control block, merge buffer, ring.
+// The decode program's shared memory, for the host and the device: control block, merge buffer, queries, ring.
 #pragma once
 
 #include "cuda/params.h"
@@ -25,8 +25,13 @@ struct Layout {
   RAPT_SHARED constexpr int accumulators_offset(int math_warps) const {
     return kControlBytes + math_warps * kWarpRows * 8;
   }
-  RAPT_SHARED constexpr int ring_offset(int math_warps) const {
+  RAPT_SHARED constexpr int queries_offset(int math_warps) const {
     return accumulators_offset(math_warps) + math_warps * kWarpRows * dim * 4;
+  }
+  // The padding keeps the loads of Q's fragments free of bank conflicts.
+  RAPT_SHARED constexpr int query_row_bytes() const { return 2 * dim + (row_bytes == dim ? 32 : 16); }
+  RAPT_SHARED constexpr int ring_offset(int math_warps) const {
+    return queries_offset(math_warps) + math_warps * kWarpRows * query_row_bytes();
   }
   constexpr int total_bytes(int math_warps, int stages) const {
     return ring_offset(math_warps) + stages * stage_bytes();

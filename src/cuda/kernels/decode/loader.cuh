@@ -7,113 +7,182 @@
 
 namespace rapt::gpu::decode {
 
-// Lane i has the address of the step's row i. Each instruction copies whole 128-byte lines of several rows.
-template <class C>
-__device__ __forceinline__ void copy_rows(uint32_t stage, const char* k_row, const char* v_row, int valid_rows,
-                                          ptx::CachePolicy policy) {
-  constexpr Layout kLayout = C::layout();
-  constexpr int kRowChunks = C::kRowBytes / 16;
-  constexpr int kLanesPerRow = core::lesser(kRowChunks, 8);
-  const int lane = lane_index();
-  const int own_row = lane / kLanesPerRow;
-  const int own_chunk = lane % kLanesPerRow;
-  const uint32_t to = ptx::hide_uniform_terms(stage + kLayout.chunk_offset(own_row, own_chunk), lane);
+// The addresses of 32 runs of kRun keys, a run in each lane. The keys of a run lie in one page.
+template <class C, int kRun>
+struct Runs {
+  static constexpr int kPerStep = C::kStepKeys / kRun;
+  static constexpr int kSteps = kWarpSize / kPerStep;
+
+  const core::SourceView& cache;
+  const char* k;
+  const char* v;
+
+  __device__ const char* first_row(int side, int step, int row) const {
+    const auto own = reinterpret_cast<uint64_t>(side == 0 ? k : v);
+    return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, own, step * kPerStep + row / kRun));
+  }
+
+  __device__ int64_t row_stride(int side) const { return side == 0 ? cache.k.slot_stride : cache.v.slot_stride; }
+
+  // Each instruction copies whole 128-byte lines of several rows.
+  __device__ void copy(int step, uint32_t stage, int valid_rows, ptx::CachePolicy policy) const {
+    constexpr Layout kLayout = C::layout();
+    constexpr int kRowChunks = C::kRowBytes / 16;
+    constexpr int kLanesPerRow = core::lesser(kRowChunks, 8);
+    constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
+    const int own_row = lane_index() / kLanesPerRow;
+    const int own_chunk = lane_index() % kLanesPerRow;
+    const uint32_t to = ptx::hide_uniform_terms(stage + kLayout.chunk_offset(own_row, own_chunk), lane_index());
 #pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const auto source = reinterpret_cast<uint64_t>(side == 0 ? k_row : v_row);
+    for (int side = 0; side < 2; ++side) {
+      const char* from = nullptr;
 #pragma unroll
-    for (int rows = 0; rows < C::kStepKeys; rows += kWarpSize / kLanesPerRow) {
-      const char* from = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, source, rows + own_row)) + 16 * own_chunk;
+      for (int rows = 0; rows < C::kStepKeys; rows += kRowsAtOnce) {
+        from = rows % kRun == 0
+                   ? first_row(side, step, rows + own_row) + (own_row % kRun * row_stride(side) + 16 * own_chunk)
+                   : from + kRowsAtOnce * row_stride(side);
 #pragma unroll
-      for (int chunks = 0; chunks < kRowChunks; chunks += kLanesPerRow) {
-        // Rows past the end become zeros: a stale V row times a zero probability may be NaN.
-        ptx::copy_16(kLayout.moved(to, rows, chunks) + side * kLayout.values_offset(), from + 16 * chunks,
-                     rows + own_row < valid_rows, policy);
+        for (int chunks = 0; chunks < kRowChunks; chunks += kLanesPerRow) {
+          // Rows past the end become zeros: a stale V row times a zero probability may be NaN.
+          ptx::copy_16(kLayout.moved(to, rows, chunks) + side * kLayout.values_offset(), from + 16 * chunks,
+                       rows + own_row < valid_rows, policy);
+        }
       }
     }
   }
-}
 
+  __device__ void prefetch(int step) const {
+    const int row = lane_index() % C::kStepKeys;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const char* from = first_row(side, step, row) + row % kRun * row_stride(side) + lane_index() / C::kStepKeys * 128;
+#pragma unroll
+      for (int byte = 0; byte < C::kRowBytes; byte += kWarpSize / C::kStepKeys * 128) ptx::prefetch_line(from + byte);
+    }
+  }
+};
+
+// A loader's stages are every loader_warps-th of the ring, whichever jobs they fall in.
 template <class C>
-__device__ __forceinline__ void run_loader(const AttentionParams& params, Shared<C> shared, int loader) {
-  const DecodeGeometry& geometry = params.decode;
-  const core::SourceView& cache = params.problem.cached;
-  Control& control = shared.control();
-  const uint32_t ring = ptx::shared_address(shared.ring());
-  const int stride_keys = geometry.loader_warps * C::kStepKeys;
-  const int own_row = lane_index() % C::kStepKeys;
-  // This warp's stages are every loader_warps-th of the ring, whichever jobs they fall in.
-  RingPosition at{loader, 0};
-  int step = loader;
+class Loader {
+ public:
+  __device__ Loader(const AttentionParams& params, Shared<C> shared, int index)
+      : params_(params),
+        control_(shared.control()),
+        ring_(ptx::shared_address(shared.ring())),
+        at_{index, 0},
+        step_(index),
+        is_early_(params.assignments != nullptr) {}
 
-  control.jobs.for_each([&](const Job& job) {
-    const core::Item& item = job.item;
-    const core::Lookup lookup = control.lookup;
-    const int64_t page_begin = item.request.page_begin;
-    const int end = item.keys.end;
-    const int steps = job.steps;
-    const int trigger_step = item.is_final ? steps - geometry.trigger_lead_steps : steps;
-    const char* k_head = cache.k.row(0, item.kv_head);
-    const char* v_head = cache.v.row(0, item.kv_head);
-    // Keys that another tile of rows will read should stay in L2.
-    const auto policy = ptx::CachePolicy::of(geometry.evict_first && item.tokens == item.request.q_count &&
-                                             params.tiling.slices_per_kv_head == 1);
-    const auto fetch = [&](int key) {
-      return key < end ? core::fetch_page_id(lookup, page_begin, key) : core::IndexArray::Fetched{};
-    };
-
-    int key = item.keys.begin + step * C::kStepKeys + own_row;
+  __device__ void run() {
+    control_.jobs.for_each([&](const Job& job) {
+      // One warp runs some 4 clocks per instruction, so addressing by the page is what lets two keep up with L2.
+      constexpr int kPageRun = 16;
+      if ((control_.lookup.page_size.value | job.item.keys.begin) % kPageRun == 0) load<kPageRun>(job);
+      load<1>(job);
+      step_ -= job.steps;
+    });
     ptx::wait_for_previous_kernel();
-    auto page_id = fetch(key);
-#pragma unroll 1
-    for (; step < steps; step += geometry.loader_warps, key += stride_keys) {
-      if (step >= trigger_step) ptx::let_next_kernel_start();
-      const auto next_page_id = fetch(key + stride_keys);
-      const core::KeyPlace place = core::locate_key(lookup, page_begin, key, page_id);
-      const char* k_row = params.nan_row;
-      const char* v_row = params.nan_row;
-      if (core::is_in_pool(place.page, cache.pages)) {
-        k_row = k_head + place.page * cache.k.page_stride + place.slot * cache.k.slot_stride;
-        v_row = v_head + place.page * cache.v.page_stride + place.slot * cache.v.slot_stride;
-      } else if (key < end) {
-        report(params.fault_word, core::page_fault(lookup, item.request_index, place.page));
-      }
-      control.stages.wait_until_empty(at);
-      copy_rows<C>(ring + at.stage * C::layout().stage_bytes(), k_row, v_row, end - (key - own_row), policy);
-      control.stages.publish_after_copies(at);
-      at.advance(geometry.loader_warps, geometry.stages);
-      page_id = next_page_id;
-    }
-    step -= steps;
-  });
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
-  ptx::wait_for_copies();
-}
+    ptx::let_next_kernel_start();
+    ptx::wait_for_copies();
+  }
 
-// Runs while the previous kernel may still be writing page ids. A stale id costs a useless prefetch, no more.
-template <class C>
-__device__ __forceinline__ void prefetch_first_keys(const AttentionParams& params, const core::Lookup& lookup,
-                                                    const core::Item& item, int thread, int threads) {
-  const core::SourceView& cache = params.problem.cached;
-  const int end = min(item.keys.end, item.keys.begin + params.decode.prefetch_keys);
+ private:
+  // Memory serves SMs unevenly once its queues are long: with 64 KB in flight each, some ended 30% before others.
+  static constexpr int kStagesInFlight = core::clamped(24 * 1024 / C::layout().stage_bytes(), 2, 4);
+  static constexpr int kPrefetchedSteps = 6;
+  static constexpr int kGuessedSteps = 2;  // as long as reading the ids again takes
+
+  // Loads this warp's remaining steps of a job. With runs of several keys it stops short of a page outside the pool.
+  //
+  // While the previous kernel runs, the page ids that it may yet write are a guess. The guess starts prefetches, and
+  // after the wait the first copies, which stay unpublished until the ids have been read again and found the same.
+  template <int kRun>
+  __device__ void load(const Job& job) {
+    using Batch = Runs<C, kRun>;
+    const int steps = job.steps;
+    if (step_ >= steps) return;
+    const DecodeGeometry& geometry = params_.decode;
+    const core::SourceView& cache = params_.problem.cached;
+    const core::Item& item = job.item;
+    const core::Lookup lookup = control_.lookup;
+    const int64_t page_begin = item.request.page_begin;
+    const core::KeyRange keys = item.keys;
+    const int stride = geometry.loader_warps;
+    const int trigger_step = item.is_final ? steps - geometry.trigger_lead_steps : steps;
+    // Keys that another tile of rows will read should stay in L2.
+    const auto policy =
+        ptx::CachePolicy::of(item.tokens == item.request.q_count && params_.tiling.slices_per_kv_head == 1);
+
+    // Lanes past the end repeat the last run.
+    const int own_key =
+        keys.begin + lane_index() / Batch::kPerStep * stride * C::kStepKeys + lane_index() % Batch::kPerStep * kRun;
+    const auto key_at = [&](int step) { return min(own_key + step * C::kStepKeys, (keys.end - 1) & -kRun); };
+    const auto fetch = [&](int step) { return core::fetch_page_id(lookup, page_begin, key_at(step)); };
+
+    auto ids = fetch(step_);
 #pragma unroll 1
-  for (int key = item.keys.begin + thread; key < end; key += threads) {
-    const core::KeyPlace place = core::locate_key(lookup, item.request.page_begin, key);
-    if (!core::is_in_pool(place.page, cache.pages)) continue;
-    const char* k_row = cache.k.row(place, item.kv_head);
-    const char* v_row = cache.v.row(place, item.kv_head);
-    if (params.decode.prefetch_mode == 0) {
-      ptx::prefetch_bytes(k_row, C::kRowBytes);
-      ptx::prefetch_bytes(v_row, C::kRowBytes);
-    } else {
+    while (step_ < steps) {
+      const core::KeyPlace place = core::locate_key(lookup, page_begin, key_at(step_), ids);
+      const bool is_bad = !core::is_in_pool(place.page, cache.pages);
+      const bool any_is_bad = __any_sync(kAllLanes, is_bad);
+      Batch batch{cache, cache.k.row(place, item.kv_head), cache.v.row(place, item.kv_head)};
+      const int batch_end = min(steps, step_ + Batch::kSteps * stride);
+
+      const auto copy = [&](int nth, int step, int stage) {
+        if (step >= trigger_step) ptx::let_next_kernel_start();
+        batch.copy(nth, ring_ + stage * C::layout().stage_bytes(), keys.size() - step * C::kStepKeys, policy);
+      };
+      const auto publish = [&] {
+        control_.stages.publish_after_copies(at_);
+        at_.advance(stride, geometry.stages);
+        step_ += stride;
+      };
+
+      int nth = 0;
+      if (is_early_) {
+        is_early_ = false;
+        const int guess_end = any_is_bad ? step_ : batch_end;
 #pragma unroll 1
-      for (int byte = 0; byte < C::kRowBytes; byte += params.decode.prefetch_mode) {
-        ptx::prefetch_line(k_row + byte);
-        ptx::prefetch_line(v_row + byte);
+        for (int n = 0; n < kPrefetchedSteps && step_ + n * stride < guess_end; ++n) batch.prefetch(n);
+        ptx::wait_for_previous_kernel();
+        const auto true_ids = fetch(step_);
+#pragma unroll 1
+        for (; nth < kGuessedSteps && step_ + nth * stride < guess_end; ++nth) {
+          copy(nth, step_ + nth * stride, at_.stage + nth * stride);
+        }
+        if (__any_sync(kAllLanes, ids.low != true_ids.low || ids.high != true_ids.high)) {
+          ptx::wait_for_copies();
+          ids = true_ids;
+          continue;
+        }
+#pragma unroll 1
+        for (int n = 0; n < nth; ++n) publish();
       }
+      if (kRun > 1 && any_is_bad) return;
+      if (kRun == 1 && is_bad) {
+        report(params_.fault_word, core::page_fault(lookup, item.request_index, place.page));
+        batch.k = params_.nan_row, batch.v = params_.nan_row + kNanRowBytes;
+      }
+
+      const auto next_ids = batch_end < steps ? fetch(batch_end) : ids;
+#pragma unroll 1
+      for (; step_ < batch_end; ++nth) {
+        control_.stages.wait_until_empty(at_);
+        copy(nth, step_, at_.stage);
+        publish();
+        ptx::limit_copies_in_flight<kStagesInFlight - 1>();
+      }
+      ids = next_ids;
     }
   }
-}
+
+  const AttentionParams& params_;
+  Control& control_;
+  uint32_t ring_;
+  RingPosition at_;
+  int step_;       // this warp's next, counted from the current job's first
+  bool is_early_;  // it has neither waited for the previous kernel nor used a stage
+};
 
 }  // namespace rapt::gpu::decode

@@ -3,7 +3,7 @@
 // 2c + 1: their scores for keys g and g + 8 of every 16, and their outputs for two of every 16 channels.
 #pragma once
 
-#include "cuda/kernels/decode/loader.cuh"
+#include "cuda/kernels/decode/shared.cuh"
 #include "cuda/parts/completion.cuh"
 
 namespace rapt::gpu::decode {
@@ -13,14 +13,31 @@ class WarpAttention {
  public:
   __device__ WarpAttention(const core::Problem& problem, const core::Lookup& lookup, const core::Item& item,
                            int first_row) {
-    const int lane = lane_index();
-    const char* q_row = RowIndex::of(item, first_row + lane / 4).in(problem.q, item);
-    ptx::wait_for_previous_kernel();
-    load_queries(q_row);
+    // Only these may come from the previous kernel. Otherwise the first job's rules are ready when it ends.
+    if (problem.cached.k_scale.per_head != nullptr || problem.score.alibi_slopes) ptx::wait_for_previous_kernel();
     const float k_scale = problem.cached.k_scale.at(item.request_index, item.kv_head);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) rules_[r] = RowRule::of(problem, lookup, item, first_row + 2 * (lane % 4) + r, k_scale);
-    if (C::kIsFp8 && problem.dims.dtype == DType::kBFloat16) convert_queries_to_float16();
+    for (int r = 0; r < 2; ++r)
+      rules_[r] = RowRule::of(problem, lookup, item, first_row + 2 * (lane_index() % 4) + r, k_scale);
+  }
+
+  // ldmatrix hands a lane channels 4c to 4c + 3 of an FP8 key. A dot product ignores order, so Q simply follows.
+  __device__ void read_queries(const char* rows, DType type) {
+    const int lane = lane_index();
+    if constexpr (C::kIsFp8) {
+      const auto* own = reinterpret_cast<const uint2*>(rows + lane / 4 * C::layout().query_row_bytes()) + lane % 4;
+#pragma unroll
+      for (int block = 0; block < kChannelBlocks; ++block) q_[block] = own[4 * block];
+      if (type == DType::kBFloat16) convert_queries_to_float16();
+    } else {
+      const uint32_t own = ptx::shared_address(rows) + lane % 8 * C::layout().query_row_bytes() + lane / 8 * 16;
+#pragma unroll
+      for (int block = 0; block < kChannelBlocks; block += 2) {
+        const uint4 q = ptx::load_matrices(own + 32 * block);
+        q_[block] = {q.x, q.y};
+        q_[block + 1] = {q.z, q.w};
+      }
+    }
   }
 
   // `is_plain` promises that every row sees every key of the step, with a linear score.
@@ -53,12 +70,12 @@ class WarpAttention {
       if (g == 0) shared.state(warp, row) = {states_[r].reference, sum};
 #pragma unroll
       for (int block = 0; block < kChannelBlocks; ++block) {
+        const auto at = [&](int channel) { return shared.accumulator(warp, row, block % 2 * 16 + channel, block / 2); };
         if constexpr (C::kIsFp8) {
-          *reinterpret_cast<float2*>(shared.accumulator(warp, row, 16 * block + 2 * g)) = {o_[block][r],
-                                                                                           o_[block][2 + r]};
+          *reinterpret_cast<float2*>(at(2 * g)) = {o_[block][r], o_[block][2 + r]};
         } else {
-          *shared.accumulator(warp, row, 16 * block + g) = o_[block][r];
-          *shared.accumulator(warp, row, 16 * block + g + 8) = o_[block][2 + r];
+          *at(g) = o_[block][r];
+          *at(g + 8) = o_[block][2 + r];
         }
       }
     }
@@ -75,20 +92,6 @@ class WarpAttention {
     for (int block = 0; block < kKeyBlocks; ++block) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) visit(s[block][i], i % 2, 16 * block + 8 * (i / 2) + lane_index() / 4);
-    }
-  }
-
-  // ldmatrix hands a lane channels 4c to 4c + 3 of an FP8 key. A dot product ignores order, so Q simply follows.
-  __device__ void load_queries(const char* row) {
-    const int c = lane_index() % 4;
-#pragma unroll
-    for (int block = 0; block < kChannelBlocks; ++block) {
-      if constexpr (C::kIsFp8) {
-        q_[block] = reinterpret_cast<const uint2*>(row)[4 * block + c];
-      } else {
-        const auto* pairs = reinterpret_cast<const uint32_t*>(row) + 8 * block + c;
-        q_[block] = {pairs[0], pairs[4]};
-      }
     }
   }
 
@@ -195,13 +198,11 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
   Control& control = shared.control();
   const Threads<kDecodeMath> threads{warp * kWarpSize + lane_index(), geometry.math_warps * kWarpSize};
   const uint32_t ring = ptx::shared_address(shared.ring());
-  bool may_be_early = params.assignments != nullptr;
+
+  RingPosition queries{};
 
   control.jobs.for_each([&](const Job& job) {
     const core::Item& item = job.item;
-    if (may_be_early) prefetch_first_keys<C>(params, control.lookup, item, threads.index, threads.count);
-    may_be_early = false;
-
     const int log2_row_blocks = 32 - __clz((item.rows() - 1) / kWarpRows);
     const int turns = geometry.math_warps >> log2_row_blocks;
     const int turn = warp >> log2_row_blocks;
@@ -211,8 +212,16 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     int key = item.keys.begin + turn * C::kStepKeys;
     RingPosition at = job.first_stage;
     at.advance(turn, geometry.stages);
-    WarpAttention<C> attention(problem, control.lookup, item, (warp - (turn << log2_row_blocks)) * kWarpRows);
-    const float v_scale = problem.cached.v_scale.at(item.request_index, item.kv_head) * kProbabilityUnbias<C::kMath>;
+    const Completion completion(params, item, threads, C::kDim / Strip::kChannels);
+    // Warps beyond the last block of rows repeat it.
+    const int first_row = min(warp - (turn << log2_row_blocks), (item.rows() - 1) / kWarpRows) * kWarpRows;
+    WarpAttention<C> attention(problem, control.lookup, item, first_row);
+    ptx::wait_for_previous_kernel();
+    control.queries.wait_until_full(queries);
+    attention.read_queries(shared.query(first_row), problem.dims.dtype);
+    __syncwarp();
+    if (lane_index() == 0) control.queries.release(queries);
+    queries.advance(1, 1);
 #pragma unroll 1
     for (; key < end; key += turns * C::kStepKeys, at.advance(turns, geometry.stages)) {
       control.stages.wait_until_full(at);
@@ -225,13 +234,16 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     threads.sync();  // the previous job's accumulators have been read
     attention.store(shared, warp);
     threads.sync();
-    complete_item(params, item, threads, C::kDim / Strip::kChannels, [&](int row, int channel) {
+    completion.run([&](int row, int channel) {
+      const int warp_row = row % kWarpRows;
+      const core::SoftmaxState* states = &shared.state(row / kWarpRows, warp_row);
+      const float* values = shared.accumulator(row / kWarpRows, warp_row, channel % 32, channel / 32);
       Strip strip = merge_strips<4>(turns, [&](int nth) {
-        const int owner = (nth << log2_row_blocks) + row / kWarpRows;
-        const auto* values = reinterpret_cast<const float4*>(shared.accumulator(owner, row % kWarpRows, channel));
-        return Strip{shared.state(owner, row % kWarpRows), values[0], values[1]};
+        const int rows_on = nth * (kWarpRows << log2_row_blocks);
+        const auto* halves = reinterpret_cast<const float4*>(values + rows_on * C::kDim);
+        return Strip{states[rows_on], halves[0], halves[1]};
       });
-      strip.scale(v_scale);
+      strip.scale(problem.cached.v_scale.at(item.request_index, item.kv_head) * kProbabilityUnbias<C::kMath>);
       return strip;
     });
   });

@@ -63,6 +63,7 @@ class JobQueue {
 
 struct Control {
   Ring<kMaxStages> stages;
+  Ring<1> queries;
   JobQueue jobs;
   core::Lookup lookup;
 };
@@ -76,14 +77,19 @@ struct Shared {
   __device__ Control& control() const { return *reinterpret_cast<Control*>(base); }
   __device__ char* ring() const { return base + C::layout().ring_offset(math_warps); }
 
+  __device__ char* query(int row) const {
+    return base + C::layout().queries_offset(math_warps) + row * C::layout().query_row_bytes();
+  }
+
   __device__ core::SoftmaxState& state(int warp, int row) const {
     return reinterpret_cast<core::SoftmaxState*>(base + kControlBytes)[warp * kWarpRows + row];
   }
 
   // Swizzled in runs of 8 channels, so that the four lanes which hold one channel write to different banks.
-  __device__ float* accumulator(int warp, int row, int channel) const {
+  // `channel` is below 32, and `block` counts 32 channels.
+  __device__ float* accumulator(int warp, int row, int channel, int block = 0) const {
     auto* all = reinterpret_cast<float*>(base + C::layout().accumulators_offset(math_warps));
-    return all + (warp * kWarpRows + row) * C::kDim + (channel ^ (row / 2 * 8));
+    return all + ((warp * kWarpRows + row) * C::kDim + (channel ^ (row / 2 * 8))) + 32 * block;
   }
 };
 

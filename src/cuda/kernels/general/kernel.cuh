@@ -117,7 +117,7 @@ class Program {
                                                : core::locate_key(lookup(), request.page_begin, key, page_id);
     if (!core::is_in_pool(place.page, source.pages)) {
       report(params_.fault_word, core::page_fault(lookup(), item_.request_index, place.page));
-      return {params_.nan_row, params_.nan_row, params_.nan_row};
+      return {params_.nan_row, params_.nan_row, nullptr};
     }
     return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
             source.v.row(place, item_.kv_head)};
@@ -264,7 +264,7 @@ class Program {
     }
     __syncthreads();
     const Threads<kWholeBlock> block{static_cast<int>(threadIdx.x), kThreads};
-    complete_item(params_, item_, block, params_.partials.channels / Strip::kChannels, [&](int row, int channel) {
+    Completion(params_, item_, block, params_.partials.channels / Strip::kChannels).run([&](int row, int channel) {
       const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
       Strip strip{shared_.states[row], values[0], values[1]};
       strip.scale(v_unit_ * kProbabilityUnbias<kType>);
