@@ -118,7 +118,8 @@ Trace trace_of(const Scenario& scenario) {
   const Tiling& tiling = scenario.tiling;
   const std::vector<Request> requests = scenario.resolve();
   const std::vector<Part> parts = plan_parts(tiling, scenario.lookup, requests);
-  const Problem problem{.dims = scenario.dims, .q_rows = scenario.q_rows, .fresh = {.pages = kRoom}};
+  const Problem problem{
+      .dims = scenario.dims, .q_rows = scenario.q_rows, .cached = {.pages = kRoom}, .fresh = {.pages = kRoom}};
   Trace trace;
   for (int worker = 0; worker < tiling.workers(); ++worker) {
     for_each_item(
