@@ -56,6 +56,7 @@ struct Batch {
   Keys keys;                  // in the cache
   std::optional<Rows> fresh;  // keys in tensors of their own, which follow the cached ones in the same softmax
   Tensor first_keys;          // [requests] keys before this one are hidden (left padding), optional
+  Tensor end_keys;            // [requests] keys from this one on are hidden, but still count for positions, optional
   std::optional<Mask> mask;
   std::int64_t max_q_len = 0;  // a hint for the choice of kernel: no request has more queries; 0 if unknown
 };

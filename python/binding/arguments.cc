@@ -75,6 +75,7 @@ const OptionTable<BatchArguments>& batch_options() {
   static const OptionTable<BatchArguments> table = {
       {"fresh", [](To to, Option o) { to.batch.fresh = to.to_rows(o.value, o.name); }},
       {"first_keys", [](To to, Option o) { to.batch.first_keys = to.hold(o.value, o.name); }},
+      {"end_keys", [](To to, Option o) { to.batch.end_keys = to.hold(o.value, o.name); }},
       {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
       {"max_q_len", [](To to, Option o) { to.batch.max_q_len = to_integer(o.value, o.name); }},
   };

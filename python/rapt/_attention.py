@@ -15,6 +15,7 @@ class BatchOptions(TypedDict, total=False):
 
     fresh: Rows | None  # keys in `fresh_k` and `fresh_v`, after the cached ones in the same softmax
     first_keys: Tensor | None  # keys before this one are hidden (left padding)
+    end_keys: Tensor | None  # keys from this one on are hidden, but still count for positions
     mask: Mask | None
     max_q_len: int | None  # a hint for the choice of kernel
 

@@ -67,6 +67,7 @@ struct BatchView {
   Spans cached;
   Spans fresh;
   IndexArray first_keys;
+  IndexArray end_keys;
   IndexArray mask_offsets;
   IndexArray mask_columns;
   int64_t mask_bytes;
@@ -85,7 +86,9 @@ struct Request {
   int cached_count;
   int key_count;
   int fresh_begin;
+  int hidden_at_end;
 
+  RAPT_SHARED int end_key() const { return key_count - hidden_at_end; }
   RAPT_SHARED int position(int token) const { return token + key_count - q_count; }
 };
 
@@ -156,8 +159,13 @@ RAPT_SHARED Request resolve_request(const BatchView& batch, int index) {
   if (!fault && (first_key < 0 || first_key > request.key_count)) {
     fault = Fault::of(FaultKind::kFirstKey, index, first_key);
   }
+  if (!fault && batch.end_keys) {
+    const int64_t end_key = batch.end_keys[index];
+    if (end_key < first_key || end_key > request.key_count) fault = Fault::of(FaultKind::kEndKey, index, end_key);
+    request.hidden_at_end = fault ? 0 : request.key_count - static_cast<int>(end_key);
+  }
   if (!fault && batch.lookup.mask != nullptr) fault = resolve_mask(batch, index, request);
-  if (fault) request.first_key = request.cached_count = request.key_count = 0;
+  if (fault) request.first_key = request.cached_count = request.key_count = request.hidden_at_end = 0;
   return request;
 }
 

@@ -60,6 +60,7 @@ class BatchChecker {
     view.cached = rows(batch.keys, {"keys", "keys.indptr", "keys.lengths"}, INT64_MAX / 2);
     if (batch.fresh) view.fresh = rows(*batch.fresh, {"fresh", "fresh.indptr", "fresh.lengths"}, kMaxRows);
     view.first_keys = per_request({"first_keys", batch.first_keys});
+    view.end_keys = per_request({"end_keys", batch.end_keys});
     if (batch.mask) check_mask(*batch.mask);
     require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
     checked_.max_q_len = batch.max_q_len;
@@ -206,9 +207,9 @@ class BatchChecker {
       });
     }
     const bool reads_all = host_reads(view.queries) && host_reads(view.cached) && host_reads(view.fresh) &&
-                           host_reads(view.first_keys) && host_reads(view.mask_offsets) &&
+                           host_reads(view.first_keys) && host_reads(view.end_keys) && host_reads(view.mask_offsets) &&
                            host_reads(view.mask_columns);
-    if (!reads_all || (!view.first_keys && view.lookup.mask == nullptr)) return;
+    if (!reads_all || (!view.first_keys && !view.end_keys && view.lookup.mask == nullptr)) return;
     for (int request = 0; request < view.requests; ++request) resolve_request(view, request).fault.raise();
   }
 

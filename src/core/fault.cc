@@ -35,6 +35,8 @@ std::string explain(const Fault& fault) {
       return length("fresh.lengths", "rows");
     case FaultKind::kFirstKey:
       return text("first_keys: expected 0 to the number of keys, but ", request, " has ", value);
+    case FaultKind::kEndKey:
+      return text("end_keys: expected the first key to the number of keys, but ", request, " has ", value);
     case FaultKind::kMaskRange:
       return text("mask: the block of ", request, " reaches byte ", value, ", outside the mask's data");
     case FaultKind::kQueryRows:

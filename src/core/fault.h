@@ -15,6 +15,7 @@ enum class FaultKind : uint8_t {
   kFreshOffsets,
   kFreshLength,
   kFirstKey,
+  kEndKey,
   kMaskRange,
   kQueryRows,
   kFreshRows,

@@ -88,7 +88,7 @@ RAPT_SHARED int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, co
   const int row_blocks = ceil_div(tokens * tiling.slice_heads, costs.rows_per_block);
   const int per_key = greater(costs.per_key_load, costs.per_key_and_row_block * row_blocks);
   const auto sum_from = [&](int first) {
-    return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.key_count);
+    return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.end_key());
   };
   const int position = request.position(0);
   const int64_t keys = sum_from(position + tokens + lookup.right) - sum_from(position - lookup.left);

@@ -17,8 +17,8 @@ struct KeyRange {
 // The keys within a query's bounds. Both ends grow with the token.
 RAPT_SHARED KeyRange keys_in_window(const Lookup& lookup, const Request& request, int token) {
   const int position = request.position(token);
-  return {clamped(position - lookup.left, request.first_key, request.key_count),
-          clamped(position + lookup.right + 1, request.first_key, request.key_count)};
+  return {clamped(position - lookup.left, request.first_key, request.end_key()),
+          clamped(position + lookup.right + 1, request.first_key, request.end_key())};
 }
 
 // The keys within the bounds of some of these queries, and of all of them.

@@ -70,9 +70,9 @@ core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, const Qu
     const auto found = offsets.find(data);
     return found == offsets.end() ? data : copy + found->second;
   };
-  for (core::IndexArray* array :
-       {&view.queries.indptr, &view.queries.lengths, &view.cached.indptr, &view.cached.lengths, &view.fresh.indptr,
-        &view.fresh.lengths, &view.first_keys, &view.mask_offsets, &view.mask_columns, &view.lookup.page_ids}) {
+  for (core::IndexArray* array : {&view.queries.indptr, &view.queries.lengths, &view.cached.indptr,
+                                  &view.cached.lengths, &view.fresh.indptr, &view.fresh.lengths, &view.first_keys,
+                                  &view.end_keys, &view.mask_offsets, &view.mask_columns, &view.lookup.page_ids}) {
     array->data = moved(array->data);
   }
   view.lookup.mask = static_cast<const core::uint8_t*>(moved(view.lookup.mask));
