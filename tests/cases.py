@@ -7,7 +7,8 @@ on the seed, sizes and types alone, so cases that differ only in how they are st
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pytest
@@ -39,6 +40,7 @@ class Case:
     out_dtype: torch.dtype | None = None
     q_magnitudes: Sequence[float] = (1.0,)  # repeated over the heads
     seed: int = 0
+    sampled_queries: int | None = None  # per request, where the reference for all would be too large
 
     q_form: str = "indptr"  # one of ROW_FORMS
     key_form: str = "page list"  # one of KEY_FORMS
@@ -57,6 +59,7 @@ class Case:
     window_left: int = -1
     window_right: int = -1
     first_keys: Sequence[int] | None = None
+    end_keys: Sequence[int] | None = None
     mask: str | None = None  # "bool", "bytes" or "bits"
     mask_columns: Sequence[int] | None = None
     mask_fresh_only: bool = False
@@ -69,6 +72,7 @@ class Case:
     temperature_length: int | None = None
     rope: rapt.Rope | None = None
     kv_scales: str | None = None  # one of SCALE_FORMS
+    fresh_scales: bool = True  # whether fresh keys have `kv_scales` too
 
     def but(self, **changes) -> "Case":
         return dataclasses.replace(self, **changes)
@@ -80,7 +84,7 @@ class Case:
 
 class Result(NamedTuple):
     out: Tensor
-    lse: Tensor
+    lse: Tensor | None
 
 
 def uneven(requests: int, longest: int, seed: int = 0) -> tuple[int, ...]:
@@ -116,6 +120,13 @@ def as_view(tensor: Tensor, kind: str, slack: int = 1) -> Tensor:
     view = room[(*map(slice, tensor.shape[:-1]), slice(margin, None))]
     bits_of(view).copy_(bits_of(tensor))
     return view
+
+
+def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
 
 
 def offsets_of(lengths: Sequence[int]) -> list[int]:
@@ -166,13 +177,16 @@ class Problem:
         self.visibility = {name: getattr(case, name) for name in ("causal", "window_left", "window_right")}
         self.batch_options, self.run_options = {}, {"kv_layout": case.layout}
         self._random = torch.Generator(device).manual_seed(case.seed)
-        self._host_random = torch.Generator().manual_seed(case.seed)
+        self._mask_random = torch.Generator(device).manual_seed(case.seed)
         self._q_offsets = offsets_of(case.q_lengths)
 
         self._draw_queries()
         self._sources = [self._draw_cache()]
         if case.fresh_lengths is not None:
             self._sources.append(self._draw_fresh())
+        for name in ("first_keys", "end_keys"):
+            if (bounds := getattr(case, name)) is not None:
+                self.batch_options[name] = self.index(bounds)
         self._score = self._draw_score()
         self.run_options |= self._score
         self._masks = self._draw_masks() if case.mask else None
@@ -245,7 +259,7 @@ class Problem:
 
     def _draw_factors(self, name: str) -> Tensor:
         form, shape = self.case.kv_scales, (len(self.case.q_lengths), self.case.kv_heads)
-        if form is None:
+        if form is None or (name.startswith("fresh") and not self.case.fresh_scales):
             return torch.ones(shape, device=self.device)
         factors = self._uniform(*{"head": shape[1:], "request": shape[::-1]}.get(form, (1,))) + 0.3
         factors = factors.t()  # so that neither stride of a matrix is the contiguous one
@@ -258,18 +272,25 @@ class Problem:
         factors = [self._draw_factors(f"{prefix}{side}_scale") for side in "kv"]
         return _Source(k, v, *factors, offsets_of(lengths))
 
+    def _store_shown(self, source: _Source, placement: _Placement, keys_before: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """K and V, with NaN in place of the keys that `first_keys` and `end_keys` hide."""
+        k, v = placement.store(source.k), placement.store(source.v)
+        if self.case.first_keys or self.case.end_keys:
+            lengths = torch.tensor(source.offsets).diff()
+            keys = _ranges(keys_before, lengths.tolist())
+            first = torch.tensor(self.case.first_keys or 0).expand_as(lengths).repeat_interleave(lengths)
+            end = torch.tensor(self.case.end_keys or WILD_ID).expand_as(lengths).repeat_interleave(lengths)
+            hidden = placement.places[(keys < first) | (keys >= end)].to(self.device)
+            bits_of(k)[hidden] = bits_of(v)[hidden] = -1
+        return k, v
+
     def _draw_cache(self) -> _Source:
         case = self.case
         source = self._draw_source("", case.key_lengths, case.kv_dtype or case.dtype)
         is_paged = case.key_form in PAGED_FORMS
         placement = self._place_pages() if is_paged else self._place_rows(case.key_form, case.key_lengths)
         self.keys = placement.description
-        k, v = placement.store(source.k), placement.store(source.v)
-        if case.first_keys is not None:
-            self.batch_options["first_keys"] = self.index(case.first_keys)
-            hidden = _ranges(source.offsets, list(map(min, case.first_keys, case.key_lengths)))
-            padding = placement.places[hidden].to(self.device)
-            bits_of(k)[padding] = bits_of(v)[padding] = -1
+        k, v = self._store_shown(source, placement, keys_before=[0] * len(case.key_lengths))
 
         has_slots = is_paged and case.slot_axis
         if has_slots:
@@ -288,8 +309,9 @@ class Problem:
         source = self._draw_source("fresh_", case.fresh_lengths, case.dtype)
         placement = self._place_rows(case.fresh_form, case.fresh_lengths)
         self.batch_options["fresh"] = placement.description
-        k = self._split_tail("fresh_k_tail", placement.store(source.k), slack=2)
-        v = k[..., : self.v_dim] if case.v_place == "in k" else as_view(placement.store(source.v), case.views)
+        k, v = self._store_shown(source, placement, keys_before=case.key_lengths)
+        k = self._split_tail("fresh_k_tail", k, slack=2)
+        v = k[..., : self.v_dim] if case.v_place == "in k" else as_view(v, case.views)
         self.run_options |= {"fresh_k": k, "fresh_v": v}
         return source
 
@@ -310,19 +332,19 @@ class Problem:
         for request, (q_count, cached) in enumerate(zip(case.q_lengths, case.key_lengths, strict=True)):
             unused = case.mask_columns[request] if case.mask_columns else 0
             fresh = case.fresh_lengths[request] if case.fresh_lengths else 0
-            block = torch.rand(q_count, unused + cached + fresh, generator=self._host_random) < 0.6
+            block = torch.rand(q_count, unused + cached + fresh, generator=self._mask_random, device=self.device) < 0.6
             block[1::4] = False  # rows that see nothing, beside rows that do
             block[2::4, : unused + cached // 2] = False  # and rows whose first steps are all hidden
             entries = block.flatten().to(torch.uint8)
             if case.mask == "bits":
                 octets = torch.nn.functional.pad(entries, (0, -len(entries) % 8), value=1).view(-1, 8)
-                entries = (octets << torch.arange(8)).sum(dim=1).to(torch.uint8)
+                entries = (octets << torch.arange(8, device=self.device)).sum(dim=1).to(torch.uint8)
             blocks.append({"bool": entries.bool(), "bytes": entries * 6, "bits": entries}[case.mask])
             mask = block[:, unused:].clone()
             mask[:, :cached] |= case.mask_fresh_only
             masks.append(mask)
         self.batch_options["mask"] = rapt.Mask(
-            torch.cat(blocks).to(self.device),
+            torch.cat(blocks),
             self.index(offsets_of(map(len, blocks))[:-1]) if len(blocks) > 1 else None,
             packed=case.mask == "bits",
             column_offsets=self.index(case.mask_columns) if case.mask_columns else None,
@@ -357,6 +379,11 @@ class Problem:
         arguments |= {"v_head_dim": case.v_dim, "dtype": case.dtype, "kv_dtype": case.kv_dtype}
         return rapt.Plan(**arguments | self.visibility | self.batch_options | self._with_scratch(changes))
 
+    def kernel(self) -> str:
+        """The name of the GPU kernel that serves this problem."""
+        description = self.plan().describe(self.q, self.k, self.v, **self.run_options, out=self.new_result().out)
+        return re.match(r"[\w-]+", description)[0]
+
     def update(self, plan: rapt.Plan) -> None:
         plan.update(self.queries, self.keys, **self.batch_options)
 
@@ -368,43 +395,63 @@ class Problem:
     def _queries_of(self, request: int) -> slice:
         return slice(self._q_offsets[request], self._q_offsets[request + 1])
 
+    def _checked_queries(self, request: int) -> Tensor:
+        count = self.case.q_lengths[request]
+        return torch.linspace(0, count - 1, min(count, self.case.sampled_queries or count)).round().long()
+
+    @functools.cached_property
+    def _checked_rows(self) -> Tensor:
+        rows = [start + self._checked_queries(request) for request, start in enumerate(self._q_offsets[:-1])]
+        return torch.cat([torch.empty(0, dtype=torch.int64), *rows]).to(self.device)
+
     def _reference(self, request: int) -> tuple[Tensor, Tensor]:
         k, v = map(torch.cat, zip(*(source.dequantised(request) for source in self._sources), strict=True))
-        first_key = self.case.first_keys[request] if self.case.first_keys else 0
-        mask = self._masks[request] if self._masks else None
-        q = self._q[self._queries_of(request)]
-        return attend(q, k, v, first_key=first_key, mask=mask, **self.visibility, **self._score)
+        return attend(
+            self._q[self._queries_of(request)],
+            k,
+            v,
+            first_key=self.case.first_keys[request] if self.case.first_keys else 0,
+            end_key=self.case.end_keys[request] if self.case.end_keys else None,
+            mask=self._masks[request] if self._masks else None,
+            rows=self._checked_queries(request) if self.case.sampled_queries else None,
+            **self.visibility,
+            **self._score,
+        )
 
     @functools.cached_property
     def expected(self) -> Result:
-        """In float64, for the queries of all requests back to back."""
-        out = torch.empty(len(self._q), self.heads, self.v_dim, dtype=torch.float64, device=self.device)
-        lse = torch.empty_like(out[..., 0])
-        for request, q_count in enumerate(self.case.q_lengths):
-            if q_count:
-                out[self._queries_of(request)], lse[self._queries_of(request)] = self._reference(request)
-        return Result(out, lse)
+        """In float64, for the checked queries of all requests back to back."""
+        no_rows = torch.empty(0, self.heads, self.v_dim, dtype=torch.float64, device=self.device)
+        parts = [self._reference(request) for request, q_count in enumerate(self.case.q_lengths) if q_count]
+        return Result(*map(torch.cat, zip((no_rows, no_rows[..., 0]), *parts, strict=True)))
 
     def verify(self, result: Result, faulty: Sequence[int] = ()) -> None:
         """The rows of `faulty` requests are NaN, those of the others are right, and all the rest are untouched."""
-        is_unused = torch.ones(len(result[0]), dtype=torch.bool, device=self.device)
+        parts = [part for part in result if part is not None]
+        is_unused = torch.ones(len(parts[0]), dtype=torch.bool, device=self.device)
         is_unused[self._q_places] = False
-        assert all(is_poisoned(part[is_unused]) for part in result), f"wrote rows of no request in {self.case}"
+        assert all(is_poisoned(part[is_unused]) for part in parts), f"wrote rows of no request in {self.case}"
 
-        out, lse = (part[self._q_places] for part in result)
-        is_sound = torch.ones(len(out), 1, dtype=torch.bool, device=self.device)
+        parts = [part[self._q_places] for part in parts]
+        is_sound = torch.ones(len(self._q), dtype=torch.bool, device=self.device)
         for request in faulty:
             rows = self._queries_of(request)
-            assert out[rows].isnan().all() and lse[rows].isnan().all(), f"request {request} is not NaN in {self.case}"
-            assert not is_poisoned(out[rows]), f"request {request} is unwritten in {self.case}"
+            assert all(part[rows].isnan().all() for part in parts), f"request {request} is not NaN in {self.case}"
+            assert not is_poisoned(parts[0][rows]), f"request {request} is unwritten in {self.case}"
             is_sound[rows] = False
+        if self.case.sampled_queries:
+            assert parts[0][is_sound].isfinite().all(), f"some rows are unwritten or not finite in {self.case}"
 
         want_out, want_lse = self.expected
+        out, is_sound = parts[0][self._checked_rows], is_sound[self._checked_rows, None]
         coarser = max(self.case.dtype, out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
         assert_rows_close(out.double().where(is_sound[..., None], want_out), want_out, coarser, self._locate)
-        assert_lse_close(lse.double().where(is_sound, want_lse), want_lse, self.case.dtype, self._locate)
+        if len(parts) > 1:
+            lse = parts[1][self._checked_rows].double().where(is_sound, want_lse)
+            assert_lse_close(lse, want_lse, self.case.dtype, self._locate)
 
-    def _locate(self, row: int) -> str:
+    def _locate(self, checked_row: int) -> str:
+        row = int(self._checked_rows[checked_row])
         request = next(index for index, end in enumerate(self._q_offsets[1:]) if row < end)
         return (
             f"That is query {row - self._q_offsets[request]} of {self.case.q_lengths[request]} in request {request}, "

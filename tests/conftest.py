@@ -7,7 +7,9 @@ import rapt
 
 pytest.register_assert_rewrite("cases", "reference")
 
-KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode", "decode-wide", "general")]
+DECODE_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode", "decode-wide")]
+TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
+KERNELS = DECODE_KERNELS + TILED_KERNELS
 
 
 def pytest_configure(config):
@@ -27,8 +29,8 @@ def device(request):
     return request.param
 
 
-def _forcing(kernel, value):
-    rapt._core.force_kernel(kernel)
+def _forcing(name, value):
+    rapt._core.force_kernel(None if name == "cpu" else name)
     yield value
     rapt._core.force_kernel(None)
 
@@ -42,7 +44,19 @@ def kernel(request):
 @pytest.fixture(params=["cpu", *KERNELS])
 def backend(request):
     """Like `device`, but the GPU comes once for each `kernel`."""
-    yield from _forcing(None, "cpu") if request.param == "cpu" else _forcing(request.param, "cuda")
+    yield from _forcing(request.param, "cpu" if request.param == "cpu" else "cuda")
+
+
+@pytest.fixture(params=["cpu", *TILED_KERNELS])
+def tiled_backend(request):
+    """Like `backend`, for calls that the decode kernels cannot serve."""
+    yield from _forcing(request.param, "cpu" if request.param == "cpu" else "cuda")
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the prefill kernel needs sm_90")
 
 
 @pytest.fixture(autouse=True)

@@ -93,6 +93,8 @@ BAD_BATCHES = {
     "fresh keys without tensors": (lambda p: {"fresh": p.queries}, ValueError, "fresh_k"),
     "scratch with gaps": (lambda p: {"scratch": floats(p, 64)[::2]}, ValueError, "scratch"),
     "unaligned scratch": (lambda p: {"scratch": floats(p, 64)[1:]}, ValueError, "scratch"),
+    "too few end keys": (lambda p: {"end_keys": p.index([0])}, ValueError, "end_keys"),
+    "end keys that are no integers": (lambda p: {"end_keys": p.index([0] * 4).float()}, TypeError, "end_keys"),
     "unknown option": (lambda p: {"first_key": p.index([0] * 4)}, TypeError, "first_key"),
 }
 

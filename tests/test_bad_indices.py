@@ -18,6 +18,7 @@ TABLE = PAGED.but(key_form="table")
 LAST_PAGE = PAGED.but(key_form="last page")
 FRESH = PAGED.but(fresh_lengths=(1, 3, 1, 2), fresh_form="ragged")
 MASKED = PAGED.but(mask="bytes", mask_columns=(0, 1, 2, 3))
+BOUNDED = PAGED.but(first_keys=(0, 9, 0, 0), end_keys=PAGED.key_lengths)
 CROWD = PAGED.but(q_lengths=(*PAGED.q_lengths, *(0,) * 300), key_lengths=(*PAGED.key_lengths, *(0,) * 300))
 
 
@@ -83,6 +84,9 @@ FAULTS = {
     "too few fresh rows": Fault(FRESH, drop_fresh_row, "fresh_k: too few rows", [3]),
     "fresh offsets that decrease": Fault(FRESH, setting("fresh.indptr", 4, 0), "fresh.indptr", [3]),
     "first key beyond the keys": Fault(PAGED.but(first_keys=(0,) * 4), setting("first_keys", 0, 38), "first_keys", [0]),
+    "end key beyond the keys": Fault(BOUNDED, setting("end_keys", 0, 38), "end_keys: .* request 0", [0]),
+    "end key before the first": Fault(BOUNDED, setting("end_keys", 1, 8), "end_keys: .* request 1", [1]),
+    "negative end key": Fault(BOUNDED.but(first_keys=None), setting("end_keys", 3, -1), "end_keys: .* request 3", [3]),
     "short mask": Fault(MASKED, drop_mask_byte, "mask: .* request 3", [3]),
     "negative mask offset": Fault(MASKED, setting("mask.offsets", 1, -1), "mask: .* request 1", [1]),
     "negative mask columns": Fault(MASKED, setting("mask.column_offsets", 2, -1), "mask: .* request 2", [2]),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rapt
-from cases import Case, Problem, offsets_of, poisoned, uneven
+from cases import Case, Problem, captured, offsets_of, over, poisoned, uneven
 from reference import assert_same_bits, bits_of
 
 pytestmark = pytest.mark.gpu
@@ -59,13 +59,6 @@ class Stage:
             before_replay(step)
             graph.replay()
             self.problems[step].verify(result)
-
-
-def captured(work):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph
 
 
 def occupy_stream() -> torch.cuda.Event:
@@ -227,8 +220,9 @@ def test_calls_run_on_the_current_stream():
         stage.problems[1].verify(result)
 
 
-def test_split_calls_on_two_streams_do_not_disturb_each_other(kernel):
-    problems = [Problem(case, "cuda") for case in STEPS[1:]]
+@over({"split keys": STEPS[1:], "queued tiles": [Case((n,) * 9, (n,) * 9, kv_heads=8) for n in (130, 170)]}, "cases")
+def test_calls_on_two_streams_do_not_disturb_each_other(kernel, cases):
+    problems = [Problem(case, "cuda") for case in cases]
     streams = [torch.cuda.Stream() for _ in problems]
     results = [[problem.new_result() for _ in range(10)] for problem in problems]
     problems[0].attention()

@@ -15,6 +15,7 @@ CAUSAL = BASE.but(causal=True)
 EXTEND = CAUSAL.but(fresh_lengths=BASE.q_lengths)
 ALIBI = BASE.but(alibi_slopes=torch.float32)
 FIRST_KEYS = (517, 130, 1, 33, 0)
+END_KEYS = (701, 130, 1, 64, 0)
 COLUMNS = (3, 0, 8, 13, 1)
 
 # Each is a case, and a change to it that must show in the result.
@@ -28,6 +29,10 @@ TUNED_OPTIONS = {
     "causal within a right window": (BASE.but(window_right=5), {"causal": True}),
     "first keys": (CAUSAL, {"first_keys": FIRST_KEYS}),
     "first keys within a window": (CAUSAL.but(window_left=50), {"first_keys": FIRST_KEYS}),
+    "end keys": (BASE, {"end_keys": (701, 0, 2, 64, 0)}),
+    "end keys after first keys": (CAUSAL.but(first_keys=FIRST_KEYS), {"end_keys": END_KEYS}),
+    "end keys within a window": (CAUSAL.but(window_left=200, temperature_length=64), {"end_keys": END_KEYS}),
+    "end keys over a mask": (BASE.but(mask="bits"), {"end_keys": END_KEYS}),
     "mask of bools": (BASE, {"mask": "bool"}),
     "mask of bytes": (BASE, {"mask": "bytes", "mask_columns": COLUMNS}),
     "mask of bits": (BASE, {"mask": "bits"}),
@@ -54,7 +59,7 @@ TUNED_OPTIONS = {
 }
 
 ROPE = CAUSAL.but(dtype=torch.float16, rope=rapt.Rope())
-GENERAL_OPTIONS = {
+TILED_OPTIONS = {
     "rope": (ROPE.but(rope=None), {"rope": rapt.Rope()}),
     "rope's theta": (ROPE, {"rope": rapt.Rope(theta=5e5)}),
     "rope's scale": (ROPE, {"rope": rapt.Rope(scale=4.0)}),
@@ -63,6 +68,7 @@ GENERAL_OPTIONS = {
     "fresh keys": (CAUSAL, {"fresh_lengths": (3, 0, 70, 19, 2)}),
     "window over fresh keys": (EXTEND, {"window_left": 9}),
     "first key among the fresh ones": (EXTEND, {"first_keys": (901, 5, 0, 80, 2)}),
+    "end key in either source": (EXTEND, {"end_keys": (900, 77, 4, 80, 1)}),
     "mask over both sources": (EXTEND, {"mask": "bits", "mask_columns": COLUMNS}),
     "mask over fresh keys only": (EXTEND.but(mask="bytes"), {"mask_fresh_only": True}),
     "alibi over fresh keys": (EXTEND, {"alibi_slopes": torch.float32}),
@@ -85,9 +91,9 @@ def test_options_of_every_kernel(backend, case, change):
     verify_option(case, change, backend)
 
 
-@over(GENERAL_OPTIONS, "case, change")
-def test_rope_and_fresh_keys(device, case, change):
-    verify_option(case, change, device)
+@over(TILED_OPTIONS, "case, change")
+def test_rope_and_fresh_keys(tiled_backend, case, change):
+    verify_option(case, change, tiled_backend)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -1,7 +1,5 @@
 """However the work is divided, each row gets each of its keys once."""
 
-import re
-
 import pytest
 import torch
 
@@ -115,7 +113,7 @@ def test_update_moves_on_to_any_batch(backend, form, place):
 
 def test_update_replaces_the_options_of_the_batch(backend):
     plan = Problem(Case(causal=True), backend).plan()
-    for change in ({"mask": "bits"}, {"first_keys": (5, 99, 0, 1)}, {}):
+    for change in ({"mask": "bits"}, {"first_keys": (5, 99, 0, 1)}, {"end_keys": (5, 99, 0, 1)}, {}):
         problem = Problem(Case(causal=True, **change), backend)
         problem.update(plan)
         problem.verify(problem.run(plan))
@@ -143,30 +141,40 @@ def test_a_plan_lives_where_its_batch_is(device):
     problem.verify(problem.run(problem.plan(device=None)))
 
 
-def kernel_for(case: Case) -> str:
-    problem = Problem(case, "cuda")
-    description = problem.plan().describe(problem.q, problem.k, problem.v, **problem.run_options)
-    return re.match(r"[\w-]+", description)[0]
+# Each has few rows. With it come the kernels that can serve it, the usual choice first.
+ANY, TILED, GENERAL = ("decode", "decode-wide", "prefill", "general"), ("prefill", "general"), ("general",)
+SERVED_BY = {
+    "64": (Case(dim=64), ANY),
+    "128, FP8": (Case(kv_dtype=E4M3, kv_scales="request", views="strided"), ANY),
+    "256, options": (Case(dim=256, mask="bits", soft_cap=5.0, alibi_slopes=torch.float32, window_left=9), ANY),
+    "float32 output": (Case(out_dtype=torch.float32), ("decode", "decode-wide", "general")),
+    "a multiple of 8": (Case(dim=72), TILED),
+    "V of another size": (Case(v_dim=64), TILED),
+    "fresh keys": (Case(fresh_lengths=(1, 3, 1, 2)), TILED),
+    "odd size": (Case(dim=68), GENERAL),
+    "too many channels": (Case(dim=264), GENERAL),
+    "unaligned": (Case(views="unaligned"), GENERAL),
+    "tails": (Case(tail_dim=64), GENERAL),
+    "rope": (Case(rope=rapt.Rope()), GENERAL),
+}
+
+
+@over(SERVED_BY, "case, able")
+def test_a_forced_kernel_serves_what_it_can(hopper, kernel, case, able):
+    assert Problem(case, "cuda").kernel() in ([kernel] if kernel in able else able)
 
 
 @pytest.mark.gpu
-def test_decode_runs_on_the_decode_kernel():
-    assert kernel_for(Case(q_lengths=(1, 1, 1, 1))).startswith("decode")
+@over(SERVED_BY, "case, able")
+def test_few_rows_go_to_decode_if_it_can_serve_them(hopper, case, able):
+    assert Problem(case, "cuda").kernel().startswith(able[0])
 
 
-@over(
-    {
-        "64": (Case(dim=64), True),
-        "128, FP8": (Case(kv_dtype=E4M3, kv_scales="request", views="strided"), True),
-        "256, options": (Case(dim=256, mask="bits", soft_cap=5.0, alibi_slopes=torch.float32, window_left=9), True),
-        "odd size": (Case(dim=72), False),
-        "V of another size": (Case(v_dim=64), False),
-        "unaligned": (Case(views="unaligned"), False),
-        "fresh keys": (Case(fresh_lengths=(1, 3, 1, 2)), False),
-        "tails": (Case(tail_dim=64), False),
-        "rope": (Case(rope=rapt.Rope()), False),
-    },
-    "case, suits_decode",
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "tokens, group, out_dtype, name",
+    [(8, 4, None, "decode"), (33, 1, None, "prefill"), (3, 11, None, "prefill"), (65, 1, torch.float32, "general")],
 )
-def test_a_forced_kernel_serves_what_it_can(kernel, case, suits_decode):
-    assert kernel_for(case) == (kernel if suits_decode else "general")
+def test_decode_gives_way_above_32_packed_rows(hopper, tokens, group, out_dtype, name):
+    case = Case(q_lengths=(tokens,) * 4, group=group, out_dtype=out_dtype, padding_rows=0)
+    assert Problem(case, "cuda").kernel().startswith(name)

@@ -25,6 +25,7 @@ LOGITS = {
     "plain": ({}, [0, 1, 2, 3, 4]),
     "causal": ({"causal": True}, [0, 1, 2, 3, HIDDEN]),
     "window": ({"window_left": 1, "window_right": 0}, [HIDDEN, HIDDEN, 2, 3, HIDDEN]),
+    "end key": ({"end_key": 3}, [0, 1, 2, HIDDEN, HIDDEN]),
     "first key": ({"first_key": 2}, [HIDDEN, HIDDEN, 2, 3, 4]),
     "mask": (
         {"mask": torch.tensor([[1, 1, 0, 1, 1], [0] * 5]), "causal": True, "window_left": 2},

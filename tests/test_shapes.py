@@ -50,9 +50,9 @@ def test_a_bound_on_the_queries_is_only_a_hint(backend, max_q_len):
 @pytest.mark.parametrize(
     "dim, v_dim", [(17, 17), (30, 17), (64, 128), (72, 72), (192, 128), (224, 224), (257, 40), (576, 512), (576, 576)]
 )
-def test_odd_head_sizes(device, dim, v_dim, dtype, kv_dtype):
+def test_odd_head_sizes(tiled_backend, dim, v_dim, dtype, kv_dtype):
     case = Case(q_lengths=(1, 17, 2), key_lengths=(500, 17, 33), causal=True)
-    verify_case(case.but(dim=dim, v_dim=v_dim, dtype=dtype, kv_dtype=kv_dtype), device)
+    verify_case(case.but(dim=dim, v_dim=v_dim, dtype=dtype, kv_dtype=kv_dtype), tiled_backend)
 
 
 @over(

@@ -7,7 +7,9 @@ import rapt
 from cases import E4M3, KEY_FORMS, ROW_FORMS, Case, Problem, over, verify_case
 from reference import assert_same_bits
 
-WITH_EVERY_INDEX = Case(q_form="gaps", first_keys=(3, 70, 0, 0), mask="bits", mask_columns=(0, 5, 9, 1))
+WITH_EVERY_INDEX = Case(
+    q_form="gaps", first_keys=(3, 70, 0, 0), end_keys=(37, 99, 1, 20), mask="bits", mask_columns=(0, 5, 9, 1)
+)
 
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
@@ -23,9 +25,9 @@ def test_forms_of_queries(backend, form):
 
 
 @pytest.mark.parametrize("form", ROW_FORMS)
-def test_forms_of_fresh_keys(device, form):
+def test_forms_of_fresh_keys(tiled_backend, form):
     lengths = (5, 5, 5, 5) if form == "uniform" else (1, 70, 0, 2)
-    verify_case(Case(fresh_lengths=lengths, fresh_form=form, layout="HND", causal=True), device)
+    verify_case(Case(fresh_lengths=lengths, fresh_form=form, layout="HND", causal=True), tiled_backend)
 
 
 def test_all_rows_are_one_request_by_default(backend):

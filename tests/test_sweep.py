@@ -80,9 +80,35 @@ def draw_any_case(dice: Dice, device: str) -> Case:
     return case.but(dtype=torch.float32) if device == "cpu" and dice.random() < 0.3 else case
 
 
+def draw_prefill_case(dice: Dice) -> Case:
+    """Several tiles of queries, with all that the prefill kernel serves and the decode kernels do not."""
+    case = draw_tuned_case(dice)
+    requests, unit = len(case.q_lengths), 16 if case.kv_dtype else 8  # rows of a multiple of 16 bytes
+    dim = dice.randrange(32, 257, unit)
+    fresh_form = dice.choice(ROW_FORMS)
+    fresh_lengths = dice.lengths(requests, fresh_form, 4, 200)
+    ends = zip(case.first_keys or [0] * requests, case.key_lengths, fresh_lengths, strict=True)
+    return case.but(
+        q_lengths=dice.lengths(requests, case.q_form, 20, 70),
+        dim=dim,
+        v_dim=dim if case.v_place == "combined" else dice.randrange(32, dim + 1, unit),
+        out_dtype=None,
+        fresh_lengths=fresh_lengths,
+        fresh_form=fresh_form,
+        end_keys=dice.rarely(tuple(dice.randint(first, cached + fresh) for first, cached, fresh in ends)),
+        mask_fresh_only=dice.random() < 0.3,
+    )
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_problems_for_every_kernel(backend, seed):
     verify_case(draw_tuned_case(Dice(seed)), backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(200, 240))
+def test_problems_for_prefill(seed):
+    verify_case(draw_prefill_case(Dice(seed)), "cuda")
 
 
 @pytest.mark.parametrize("seed", range(100, 160))

@@ -59,4 +59,4 @@ def cpu_description() -> str:
     """The vector instructions and thread count that the CPU back end uses here."""
 
 def force_kernel(name: str | None) -> None:
-    """For tests and measurements: "decode", "decode-wide" or "general" serves every GPU call that it can."""
+    """For tests and measurements: "decode", "decode-wide", "prefill" or "general" serves every GPU call that it can."""

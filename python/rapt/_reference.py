@@ -29,6 +29,7 @@ def attend(
     window_left: int = -1,
     window_right: int = -1,
     first_key: int = 0,
+    end_key: int | None = None,
     mask: Tensor | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
@@ -53,6 +54,8 @@ def attend(
     ahead = keys - positions[:, None]
 
     visible = (keys >= first_key).expand_as(ahead)
+    if end_key is not None:
+        visible = visible & (keys < end_key)
     if mask is not None:
         visible = visible & mask.to(q.device)[queries].bool()
     elif causal:
