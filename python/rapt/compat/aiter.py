@@ -75,6 +75,7 @@ def extend_attention_fwd_v2(
 ) -> None:
     """`extend_attention_fwd` with its options in another order."""
     tensors = (q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer)
-    batch = (qo_indptr, kv_indptr, kv_indices, custom_mask, is_causal, mask_indptr, max_len_extend)
+    common = (*tensors, qo_indptr, kv_indptr, kv_indices, custom_mask, is_causal, mask_indptr, max_len_extend)
     additions = (k_scale, v_scale, sliding_window_size, sinks, window_kv_offsets, xai_temperature_len)
-    extend_attention_fwd(*tensors, *batch, sm_scale, logit_cap, skip_prefix_custom_mask, None, *additions)
+    reordered = (*common, sm_scale, logit_cap, skip_prefix_custom_mask, None, *additions)
+    extend_attention_fwd(*reordered)

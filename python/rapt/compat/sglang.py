@@ -89,10 +89,16 @@ def decode_attention_fwd(
     page_size: int = 1,
     score_mod: object = None,
     aux_tensors: object = None,
+    enable_lean: bool | None = None,
+    lean_Mp: Tensor | None = None,
+    lean_Lp: Tensor | None = None,
+    lean_Op: Tensor | None = None,
+    lean_locks: Tensor | None = None,
 ) -> None:
     """Writes `o`, for one query per request whose own key is in the cache already.
 
-    Rapt splits keys its own way, so `attn_logits` and `attn_lse` stay untouched and the split counts are ignored.
+    Rapt divides the work its own way, so it ignores the split counts, `use_pdl` and `enable_lean`, and leaves the
+    scratch tensors `attn_*` and `lean_*` untouched.
     """
     _refuse_triton_code(score_mod, aux_tensors)
     options = score_options(sm_scale, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
