@@ -1,6 +1,7 @@
 import csv
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from rapt._cli.bench import runs, workload
 from rapt._cli.bench.case import Case
 from rapt._cli.bench.peers import Peer, flashinfer, installed_peers
 from rapt._cli.bench.suites import SUITES
+from rapt.compat import aiter
 from rapt.compat import flashinfer as door
 
 TINY_SUITES = {
@@ -24,6 +26,8 @@ TINY_SUITES = {
         Case("full", [(12, 7)], 2, 2, 64, 64, causal=False),
     ],
     "extend": [Case("window", [(6, 30), (5, 5)], 4, 1, 24, 16, page_size=1, window=3, fresh=True)],
+    "extend-v1": [Case("v1", [(6, 30), (5, 5)], 4, 1, 17, 17, page_size=1, fresh=True, door="v1")],
+    "extend-v2": [Case("sinks", [(6, 30)], 4, 2, 24, 16, page_size=1, window=3, fresh=True, door="v2", sinks=True)],
     "mla": [Case("latent", 2 * [(2, 70)], 4, 1, 576, 512, page_size=64, latent=True)],
 }
 
@@ -62,7 +66,7 @@ def test_suites_are_timed_checked_written_and_drawn(capsys):
         assert row["right"] == "1"
         assert float(row["rapt_us"]) > 0
         assert 0 < float(row["rapt_error"]) < 1e-2
-        assert (row["torch_us"] == "") == (name == "window")
+        assert (row["torch_us"] == "") == (name in ("window", "sinks"))
 
 
 @pytest.mark.parametrize("case", [*TINY_SUITES["decode"], *TINY_SUITES["prefill"]], ids=lambda case: case.name)
@@ -83,6 +87,18 @@ def test_flashinfer_is_called_as_its_door_expects(monkeypatch):
 
 def test_the_filter_selects_cases_within_the_named_suites():
     assert list(bench("prefill", "mla", "--filter", "ed")[1]) == ["ragged", "mixed"]
+
+
+@pytest.mark.parametrize(
+    "suite, call", [("extend-v1", "extend_attention_fwd"), ("extend-v2", "extend_attention_fwd_v2")]
+)
+def test_the_extend_suites_use_the_door_and_save_their_results_unasked(monkeypatch, suite, call):
+    spy = Mock(wraps=getattr(aiter, call))
+    monkeypatch.setattr(aiter, call, spy)
+    assert main(["bench", suite, "--device", "cpu"]) == 0
+    assert spy.called
+    assert suite in Path(f"{suite}.csv").read_text()
+    assert Path(f"{suite}.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_flags_describe_one_shape():

@@ -1,6 +1,7 @@
 """The shape of one benchmark, and the work that it takes at the least."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -20,6 +21,8 @@ class Case:
     window: int = -1  # a causal query sees this many keys before its own
     latent: bool = False  # V is the leading channels of K
     fresh: bool = False  # Rapt reads the queries' own keys from separate tensors; needs pages of one key
+    door: Literal["v1", "v2"] | None = None  # which of aiter's calls takes the place of a plan; needs `fresh`
+    sinks: bool = False  # in Q's type; needs door "v2"
 
     @property
     def kv_dtype(self) -> torch.dtype:

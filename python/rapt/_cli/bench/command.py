@@ -12,6 +12,7 @@ from rapt._cli.bench.suites import SUITES
 from rapt._cli.usage import UsageError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_SAVED_SUITES = {"extend-v1", "extend-v2"}  # which write their table and plot unasked
 _SUITE_NAMES = ", ".join(SUITES["cuda"])
 
 
@@ -37,6 +38,9 @@ def execute(args: Namespace) -> int:
     if single and (args.suites or args.filter):
         raise UsageError("give either a shape, or suites and --filter")
     cases = [("shape", single)] if single else _select_cases(SUITES[device.type], args.suites, args.filter or "")
+    if args.suites and _SAVED_SUITES.issuperset(args.suites):
+        stem = "+".join(args.suites)
+        args.csv, args.plot = args.csv or Path(f"{stem}.csv"), args.plot or Path(f"{stem}.png")
     if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot: {args.plot} does not end in one of {', '.join(_PLOT_SUFFIXES)}")
     for path in filter(None, (args.csv, args.plot)):

@@ -48,6 +48,8 @@ class Bench:
             self._report("making the inputs", case, failure)
             return Result(suite, case)
         result = Result(suite, case, self._time("rapt", native.prepare, work))
+        if case.sinks:  # which no peer is given
+            return result
         for peer in self._peers:
             timings = [self._time(peer.name, partial(peer.prepare, setting), work) for setting in peer.settings]
             if any(timings):

@@ -1,12 +1,14 @@
-"""A workload, run through Rapt's own API."""
+"""A workload, run through Rapt's own API or its aiter door."""
 
 import torch
+from torch import Tensor
 from typing_extensions import Unpack
 
 import rapt
 from rapt._attention import BatchOptions
 from rapt._batch import Keys
-from rapt._cli.bench.workload import Call, Workload
+from rapt._cli.bench.workload import Call, Layer, Workload
+from rapt.compat import aiter
 
 
 def keys(work: Workload) -> Keys:
@@ -47,7 +49,26 @@ def _prepare_extend(work: Workload) -> Call:
     cached_slots, fresh_slots = torch.cat(slots[::2]), torch.cat(slots[1::2])
     fresh_k = [layer.k[fresh_slots, 0] for layer in work.layers]
     fresh_v = [layer.v[fresh_slots, 0] for layer in work.layers]
-    planned = plan(work, rapt.PageList(work.indptr(counts[::2]), cached_slots), fresh=work.q_indptr)
+    prefixes = rapt.PageList(work.indptr(counts[::2]), cached_slots)
+    if work.case.door:
+        return _through_aiter(work, prefixes, fresh_k, fresh_v)
+    planned = plan(work, prefixes, fresh=work.q_indptr)
     return lambda layer: planned.run(
         layer.q, layer.k, layer.v, fresh_k=fresh_k[layer.number], fresh_v=fresh_v[layer.number]
     )
+
+
+def _through_aiter(work: Workload, prefixes: rapt.PageList, fresh_k: list[Tensor], fresh_v: list[Tensor]) -> Call:
+    case = work.case
+    batch = (work.q_indptr, prefixes.indptr, prefixes.indices, None, case.causal, None, max(case.q_lens))
+
+    def call(layer: Layer) -> Tensor:
+        out = layer.q.new_empty(*layer.q.shape[:2], case.v_dim)
+        common = (layer.q, fresh_k[layer.number], fresh_v[layer.number], out, layer.k, layer.v, *batch)
+        if case.door == "v1":
+            aiter.extend_attention_fwd(*common, sliding_window_size=case.window)
+        else:
+            aiter.extend_attention_fwd_v2(*common, None, 1.0, 1.0, case.window, work.sinks, None, -1, True, 0.0)
+        return out
+
+    return call

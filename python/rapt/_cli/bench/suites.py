@@ -32,10 +32,31 @@ def _extend(batch: int, cached: int, new: int, heads: int, dim: int, v_dim: int)
     return Case(f"{batch}x{cached}+{new} d{dim}", requests, heads, 1, dim, v_dim, page_size=1, fresh=True)
 
 
+def _extend_v2(batch: int, cached: int, new: int) -> list[Case]:
+    plain = replace(_extend(batch, cached, new, 16, 192, 128), door="v2")
+    return [replace(plain, name=f"{plain.name} window128 sinks", kv_heads=2, window=128, sinks=True), plain]
+
+
 def _mla(batch: int, keys: int, heads: int, queries: int = 1) -> Case:
     requests = batch * [(queries, keys)]
     return Case(f"{batch}x{keys} h{heads} q{queries}", requests, heads, 1, 576, 512, page_size=64, latent=True)
 
+
+_EXTEND_V1 = [
+    replace(case, door="v1")
+    for case in (
+        _extend(2, 0, 512, 4, 48, 32),
+        _extend(3, 0, 333, 5, 30, 17),
+        _extend(3, 512, 333, 5, 17, 17),
+        _extend(3, 110, 333, 5, 19, 19),
+        *(_extend(8, 0, new, 16, 128, 128) for new in (1024, 16324)),
+        _extend(2, 64, 32, 1, 192, 128),
+        _extend(4, 64, 96, 16, 192, 128),
+        *(_extend(1, *keys, 16, 576, 512) for keys in ((0, 7), (7, 4), (32, 4), (64, 3), (127, 4), (255, 15))),
+        _extend(3, 452, 16, 16, 576, 512),
+        *(_extend(4, *keys, 16, 576, 512) for keys in ((512, 14), (1024, 16), (2048, 13))),
+    )
+]
 
 _GPU = {
     "decode": [
@@ -74,6 +95,8 @@ _GPU = {
         _extend(1, 127, 4, 16, 576, 512),
         _extend(4, 2048, 13, 16, 576, 512),
     ],
+    "extend-v1": _EXTEND_V1,
+    "extend-v2": _extend_v2(4, 8192, 1024),
     "mla": [
         _mla(2, 256, 64),
         _mla(4, 1024, 64),
@@ -97,6 +120,8 @@ _CPU = {
     ],
     "prefill": [replace(_prompts("fp32", 1, 2048, 32, 8), dtype=torch.float32), _prompts("bf16", 4, 512, 32, 8)],
     "extend": [_extend(2, 1024, 128, 16, 128, 128)],
+    "extend-v1": [case for case in _EXTEND_V1 if sum(case.q_lens) <= 1024],
+    "extend-v2": _extend_v2(2, 1024, 128),
     "mla": [_mla(4, 1024, 16)],
 }
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ class Workload:
         self.page_ids = torch.randperm(sum(self.page_counts), generator=self._random, device=device).int()
         self.block_table = pad_sequence(list(self.page_ids.split_with_sizes(self.page_counts)), batch_first=True)
         self.layers = [self._layer(n) for n in range(min(math.ceil(_COLD_BYTES / case.bytes), _MAX_LAYERS))]
+        self.sinks = self._noise(case.dtype, case.heads) if case.sinks else None
 
     def int32(self, values: Iterable[int]) -> Tensor:
         return torch.tensor(list(values), dtype=torch.int32, device=self.device)
@@ -70,13 +71,14 @@ class Workload:
     def _sample(self) -> tuple[Tensor, Tensor]:
         """Rows spread over the first, middle and last request, and their right values."""
         case, (_, q, k, v) = self.case, self.layers[0]
+        attend = partial(_reference.attend, causal=case.causal, window_left=case.window, sinks=self.sinks)
         rows, expected = [], []
         for request in {0, len(case.requests) // 2, len(case.requests) - 1}:
             start, queries = sum(case.q_lens[:request]), case.q_lens[request]
             picked = torch.linspace(0, queries - 1, min(queries, _CHECKED_ROWS), device=self.device).long()
             operands = q[start : start + queries], self.gather(k, request)[0], self.gather(v, request)[0]
             rows.append(start + picked)
-            expected.append(_reference.attend(*operands, causal=case.causal, window_left=case.window, rows=picked)[0])
+            expected.append(attend(*operands, rows=picked)[0])
         return torch.cat(rows), torch.cat(expected)
 
     def _layer(self, number: int) -> Layer:
