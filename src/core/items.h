@@ -27,15 +27,15 @@ struct Item {
 };
 
 // Calls visit(item) for each of a worker's items in order, and report(fault) for each faulty request on the way.
-// `requests` is read for all but the part's first request.
+// `requests` is read for all but the part's first request. The caller says where the item is to be kept.
 template <class Requests, class Visit, class Report>
 RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, const Lookup& lookup,
-                               const Requests& requests, const Part& part, int worker, Visit visit, Report report) {
+                               const Requests& requests, const Part& part, int worker, Item& item, Visit visit,
+                               Report report) {
   const int part_index = tiling.by_team.quotient(worker);
   const int member = worker - part_index * tiling.team;
   const Cut& end = part.end;
   int loaded = -1;
-  Item item{};
   Request& request = item.request;
   for (Cut at = part.begin;;) {
     const bool is_last = at.is_in_unit_of(end);

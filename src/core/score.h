@@ -15,6 +15,13 @@ RAPT_SHARED float temperature(const ScoreView& score, int position) {
   return logarithm2(static_cast<float>(position)) / logarithm2(static_cast<float>(score.temperature_length));
 }
 
+// Good to 4e-6. The GPU's own instruction is off by 5e-4, which a cap of 50 would turn into percents of a probability.
+RAPT_SHARED float hyperbolic_tangent(float x) {
+  const float near_zero = x - x * x * x * (1.F / 3);
+  const float elsewhere = 1 - 2 * reciprocal(power_of_two(2 * kLog2E * x) + 1);
+  return fabsf(x) < 0.06F ? near_zero : elsewhere;
+}
+
 // The score rule of one query row against one source of keys.
 struct RowScore {
   float dot_scale;
@@ -44,7 +51,7 @@ struct RowScore {
 
   RAPT_SHARED float logit(float dot, int key, float soft_cap) const {
     return capped_base2(biased(dot, static_cast<float>(key - alibi_origin)), soft_cap,
-                        [](float x) { return tanhf(x); });
+                        [](float x) { return hyperbolic_tangent(x); });
   }
 };
 

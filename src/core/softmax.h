@@ -23,6 +23,14 @@ RAPT_SHARED float logarithm2(float x) {
 #endif
 }
 
+RAPT_SHARED float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
 // What to subtract from logits: a row that has seen no key must not compute inf - inf.
 RAPT_SHARED float finite_reference(float reference) { return reference == -kInfinity ? 0 : reference; }
 

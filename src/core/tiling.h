@@ -35,6 +35,7 @@ struct Tiling {
   Divisor by_slices_per_kv_head;
   Divisor by_tile_tokens;
   Divisor by_team;
+  int section_keys = 0;  // if workers may take units from a queue: the keys of all slices that fit L2 together
 
   static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs) {
     const int slices_per_kv_head = ceil_div(dims.group, tile_rows);

@@ -139,8 +139,9 @@ class Run {
     {
 #pragma omp for schedule(dynamic)
       for (int part = 0; part < parts_; ++part) {
+        Item next{};
         core::for_each_item(
-            problem_, schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part,
+            problem_, schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part, next,
             [&](const Item& item) { run_item(item, omp_get_thread_num()); }, [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait

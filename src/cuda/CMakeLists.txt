@@ -4,6 +4,8 @@ set(instantiations
   decode_Float16_64    decode_Float16_128    decode_Float16_256
   decode_E4M3_64       decode_E4M3_128       decode_E4M3_256
   decode_E5M2_64       decode_E5M2_128       decode_E5M2_256
+  prefill_BFloat16_64  prefill_BFloat16_128  prefill_BFloat16_192  prefill_BFloat16_256
+  prefill_Float16_64   prefill_Float16_128   prefill_Float16_192   prefill_Float16_256
   general_BFloat16_64  general_BFloat16_128  general_BFloat16_256  general_BFloat16_576
   general_Float16_64   general_Float16_128   general_Float16_256   general_Float16_576)
 
@@ -11,10 +13,14 @@ set(RAPT_KERNELS ".*" CACHE STRING "Build only the instantiations that match thi
 option(RAPT_PORTABLE "Also build for sm_80, with PTX for later GPUs" ON)
 option(RAPT_BOUNDED_WAITS "For testing: a barrier that hangs gives up and reports a fault" OFF)
 
-find_package(CUDAToolkit 12.4 REQUIRED)
+find_package(CUDAToolkit 12.5 REQUIRED)
 
 list(FILTER instantiations INCLUDE REGEX "${RAPT_KERNELS}")
 set(kernel_sources kernels/append.cu kernels/merge.cu kernels/planner.cu)
+if(RAPT_PORTABLE)
+  set(portable --generate-code=arch=compute_80,code=[sm_80,compute_80])
+endif()
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${portable}")
 foreach(name IN LISTS instantiations)
   string(REPLACE "_" ";" fields ${name})
   list(POP_FRONT fields family dtype dim)
@@ -24,6 +30,9 @@ foreach(name IN LISTS instantiations)
   if(NOT family STREQUAL "general")
     list(APPEND options -Xptxas=--warn-on-spills)
   endif()
+  if(NOT family STREQUAL "prefill")
+    list(APPEND options ${portable})
+  endif()
   set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${name}.cu PROPERTIES COMPILE_OPTIONS "${options}")
   string(TOLOWER "${family}-${dtype}-${dim}" label)
   string(APPEND declarations "const void* ${name}();\n")
@@ -32,14 +41,15 @@ endforeach()
 configure_file(kernel_table.cc.in kernel_table.cc @ONLY)
 
 add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/kernel_table.cc
-            device.cc gpu.cc launch_choice.cc plan.cc)
+            device.cc gpu.cc launch_choice.cc plan.cc tensor_maps.cc)
 target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)
-set_target_properties(rapt_cuda PROPERTIES CUDA_STANDARD 20)
-set(flags --generate-code=arch=compute_90a,code=sm_90a)
-if(RAPT_PORTABLE)
-  list(APPEND flags --generate-code=arch=compute_80,code=[sm_80,compute_80])
+set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})
+if(NOT RAPT_BOUNDED_WAITS)  # those take registers of their own
+  list(PREPEND launcher sh ${CMAKE_CURRENT_SOURCE_DIR}/check_ptxas.sh)
 endif()
+set_target_properties(rapt_cuda PROPERTIES CUDA_STANDARD 20 CUDA_COMPILER_LAUNCHER "${launcher}")
+set(flags --generate-code=arch=compute_90a,code=sm_90a)
 if(RAPT_BOUNDED_WAITS)
   list(APPEND flags -DRAPT_BOUNDED_WAITS)
 endif()

@@ -80,8 +80,9 @@ DeviceState::DeviceState(int index) : index_(index) {
     check_status(cudaDeviceGetAttribute(&value, which, index), "reading the device's properties");
     return value;
   };
-  if (const int major = attribute(cudaDevAttrComputeCapabilityMajor); major < 8) {
-    core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major, ".",
+  major_ = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major_ < 8) {
+    core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major_, ".",
                                       attribute(cudaDevAttrComputeCapabilityMinor));
   }
   sms_ = attribute(cudaDevAttrMultiProcessorCount);

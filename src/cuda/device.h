@@ -30,6 +30,7 @@ class DeviceState {
   static DeviceState& of(Device device);
   static void synchronise_and_check_all();
 
+  bool is_hopper() const { return major_ == 9; }
   int sms() const { return sms_; }
   int max_shared_bytes() const { return max_shared_bytes_; }
   int shared_bytes_for_blocks_per_sm(int blocks) const;
@@ -47,6 +48,7 @@ class DeviceState {
   bool prepare(const void* kernel);
 
   int index_;
+  int major_ = 0;
   int sms_ = 0;
   int max_shared_bytes_ = 0;
   int shared_bytes_per_sm_ = 0;

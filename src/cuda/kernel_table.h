@@ -7,11 +7,11 @@
 
 namespace rapt::gpu {
 
-enum class Family : core::uint8_t { decode, general };
+enum class Family : core::uint8_t { decode, prefill, general };
 
 struct KernelEntry {
   Family family;
-  DType dtype;  // of the cache for decode, of Q for general
+  DType dtype;  // of the cache for decode, else of Q
   int dim;
   const char* name;
   const void* function;

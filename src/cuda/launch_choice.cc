@@ -8,20 +8,22 @@
 #include "cuda/gpu.h"
 #include "cuda/kernels/decode/layout.h"
 #include "cuda/kernels/general/layout.h"
+#include "cuda/tensor_maps.h"
 
 namespace rapt::gpu {
 namespace {
 
-constexpr std::array<std::string_view, 3> kVariantNames = {"decode", "decode-wide", "general"};
+constexpr std::array<std::string_view, 4> kVariantNames = {"decode", "decode-wide", "prefill", "general"};
 constexpr int kMaxTeam = 4;
 
 std::atomic<std::optional<Variant>> forced_variant;
 
-// The instantiation for this dim, or if `or_larger` the first that holds it.
-const KernelEntry* find_kernel(Family family, DType dtype, int dim, bool or_larger) {
+// The first instantiation whose dim fits.
+template <class Fits>
+const KernelEntry* find_kernel(Family family, DType dtype, Fits fits) {
   const auto kernels = attention_kernels();
   const auto found = std::ranges::find_if(kernels, [&](const KernelEntry& entry) {
-    return entry.family == family && entry.dtype == dtype && (entry.dim == dim || (or_larger && entry.dim > dim));
+    return entry.family == family && entry.dtype == dtype && fits(entry.dim);
   });
   return found == kernels.end() ? nullptr : &*found;
 }
@@ -46,8 +48,9 @@ core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
 }
 
 std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, const core::Dims& dims) {
-  const KernelEntry* kernel = find_kernel(Family::decode, dims.kv_dtype, dims.head_dim, false);
-  if (kernel == nullptr || dims.v_dim != dims.head_dim) return std::nullopt;
+  const KernelEntry* kernel =
+      find_kernel(Family::decode, dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
+  if (kernel == nullptr) return std::nullopt;
   const bool is_wide = variant == Variant::kDecodeWide;
   const decode::Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
   const int math_warps = is_wide ? decode::kMaxMathWarps : decode::kMaxMathWarps / 2;
@@ -70,8 +73,30 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
   return Launch{variant, kernel, shape, tiling, geometry, partials_for(tiling, dims)};
 }
 
+std::optional<Launch> prefill_launch(const DeviceState& device, const core::Dims& dims) {
+  const KernelEntry* kernel = find_kernel(Family::prefill, dims.dtype, [&](int dim) {
+    return dim >= dims.head_dim && prefill::Layout{dim}.v_dim() >= dims.v_dim;
+  });
+  if (kernel == nullptr || !device.is_hopper() || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0) return std::nullopt;
+  const prefill::Layout layout{kernel->dim};
+  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some.
+  const core::Costs costs{.per_unit = 4000,
+                          .per_key_load = layout.rows() * (layout.dim + layout.v_dim() + 64) / 2048,
+                          .rows_per_block = prefill::kGroupRows,
+                          .per_split = 5000,
+                          .per_piece = layout.rows() * layout.v_dim() / 10,
+                          .least_share = 4000};
+  auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), device.sms(), 1, costs);
+  if (dims.group % tiling.slice_heads != 0) return std::nullopt;  // Q's box has one width
+  constexpr int kSectionBytes = 32 << 20;
+  tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
+  const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
+  return Launch{Variant::kPrefill, kernel, shape, tiling, {}, {.slot_floats = layout.partial_floats()}};
+}
+
 std::optional<Launch> general_launch(const DeviceState& device, const core::Dims& dims) {
-  const KernelEntry* kernel = find_kernel(Family::general, dims.dtype, std::max(dims.head_dim, dims.v_dim), true);
+  const KernelEntry* kernel =
+      find_kernel(Family::general, dims.dtype, [&](int dim) { return dim >= std::max(dims.head_dim, dims.v_dim); });
   if (kernel == nullptr) return std::nullopt;
   const general::Layout layout{kernel->dim};
   int blocks_per_sm = layout.blocks_per_sm();
@@ -101,15 +126,26 @@ double most_cache_bytes(const core::BatchView& batch, const core::Problem& probl
          core::size_of(dims.kv_dtype);
 }
 
-Variant best_variant(const core::CheckedBatch& batch, const core::Problem& problem) {
+// The kernels from best to worst, if all could serve.
+std::array<Variant, 4> preferences(const core::CheckedBatch& batch, const core::Problem& problem) {
+  using enum Variant;
   int64_t typical_tokens = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
   if (batch.max_q_len > 0) typical_tokens = std::min(typical_tokens, batch.max_q_len);
-  const int64_t rows = typical_tokens * problem.dims.group;
-  if (rows > decode::kMaxMathWarps * decode::kWarpRows) return Variant::kGeneral;
+  const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens * problem.dims.group, decode::kWarpRows);
+  if (row_blocks > decode::kMaxMathWarps) return {kPrefill, kGeneral, kDecodeWide, kDecode};
+  if (row_blocks > decode::kMaxMathWarps / 2) return {kPrefill, kDecodeWide, kDecode, kGeneral};
   // Overlapping launches saves a microsecond or two. Above this size, twice the math warps save more.
   constexpr double kWideBytes = 100e6;
-  const bool is_large = rows > 2 * decode::kWarpRows || most_cache_bytes(batch.view, problem) > kWideBytes;
-  return is_large ? Variant::kDecodeWide : Variant::kDecode;
+  if (row_blocks > 2 || most_cache_bytes(batch.view, problem) > kWideBytes)
+    return {kDecodeWide, kDecode, kPrefill, kGeneral};
+  return {kDecode, kDecodeWide, kPrefill, kGeneral};
+}
+
+bool can_serve(Variant variant, const core::CheckedBatch& batch, const core::Problem& problem) {
+  if (variant == Variant::kGeneral) return true;
+  if (!inputs_are_aligned(problem) || problem.main_dim < problem.dims.head_dim || problem.score.has_rope) return false;
+  if (variant != Variant::kPrefill) return !batch.form.has_fresh;
+  return problem.out.dtype == problem.dims.dtype && problem.out.rows.is_aligned_to(16) && can_map_queries(problem);
 }
 
 }  // namespace
@@ -127,8 +163,9 @@ std::string Launch::describe() const {
 
 std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims) {
   std::vector<Launch> launches;
-  for (const auto& launch : {decode_launch(Variant::kDecode, device, dims),
-                             decode_launch(Variant::kDecodeWide, device, dims), general_launch(device, dims)}) {
+  for (const auto& launch :
+       {decode_launch(Variant::kDecode, device, dims), decode_launch(Variant::kDecodeWide, device, dims),
+        prefill_launch(device, dims), general_launch(device, dims)}) {
     if (launch) launches.push_back(*launch);
   }
   return launches;
@@ -143,13 +180,10 @@ bool inputs_are_aligned(const core::Problem& problem) {
 
 size_t choose_launch(const std::vector<Launch>& launches, const core::CheckedBatch& batch,
                      const core::Problem& problem) {
-  const bool suits_decode = inputs_are_aligned(problem) && problem.main_dim == problem.dims.head_dim &&
-                            !batch.form.has_fresh && !problem.score.has_rope;
-  const Variant wanted = forced_variant.load().value_or(best_variant(batch, problem));
-  const Variant second = wanted == Variant::kGeneral ? wanted : Variant::kDecode;
-  for (const Variant variant : {wanted, second, Variant::kGeneral}) {
+  const std::array order = preferences(batch, problem);
+  for (const Variant variant : {forced_variant.load().value_or(order[0]), order[0], order[1], order[2], order[3]}) {
     const auto found = std::ranges::find(launches, variant, &Launch::variant);
-    if (found != launches.end() && (variant == Variant::kGeneral || suits_decode)) return found - launches.begin();
+    if (found != launches.end() && can_serve(variant, batch, problem)) return found - launches.begin();
   }
   core::fail<Error::Kind::kRuntime>("this build of Rapt has no kernel for ", problem.dims.dtype, " at head_dim ",
                                     problem.dims.head_dim, ": it was made with RAPT_KERNELS set");

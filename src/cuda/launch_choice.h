@@ -13,6 +13,7 @@ namespace rapt::gpu {
 enum class Variant : core::uint8_t {
   kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
   kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
+  kPrefill,
   kGeneral,
 };
 

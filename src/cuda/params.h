@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/items.h"
+#include "core/queue.h"
 
 namespace rapt::gpu {
 
@@ -19,6 +20,10 @@ struct Assignment {
   core::Lookup lookup;
   const core::Request* requests;  // null where blocks plan for themselves
   core::Part part;
+  // If the batch is handed out by a queue, `part` is only the first of its entries that the block runs.
+  const uint32_t* entries_before;  // [requests + 1]
+  uint32_t queue_entries;          // 0 for none
+  int request_count;
 };
 
 // Where pieces of split units wait for each other. A slot is [rows][channels] floats, then a state per row.
@@ -56,13 +61,14 @@ struct AttentionParams {
   core::BatchView batch;
 };
 
-inline constexpr int kMaxSchedules = 3;
+inline constexpr int kMaxSchedules = 4;
 
 // A block of the planner kernel makes each schedule.
 struct PlannerParams {
   struct Schedule {
     core::Tiling tiling;
-    int64_t* cost_before;  // [requests + 1]
+    int64_t* cost_before;      // [requests + 1]
+    uint32_t* entries_before;  // likewise
     Assignment* assignments;
   };
 

@@ -3,6 +3,7 @@
 
 #include "cuda/gpu.h"
 #include "cuda/launch_choice.h"
+#include "cuda/tensor_maps.h"
 
 namespace rapt::gpu {
 namespace {
@@ -119,20 +120,23 @@ class Schedules {
     size_t parts = 0;
     for (const Launch& launch : launches_) parts += launch.tiling.parts;
     auto* assignments = reinterpret_cast<Assignment*>(assignment_memory_.reserve(parts * sizeof(Assignment)));
+    const size_t sums = launches_.size() * (requests + 1);
     char* memory =
-        request_memory_.reserve(requests * sizeof(core::Request) + launches_.size() * (requests + 1) * sizeof(int64_t));
+        request_memory_.reserve(requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)));
     adopt(batch, queue);
     planner_.requests = reinterpret_cast<core::Request*>(memory);
     auto* cost_before = reinterpret_cast<int64_t*>(planner_.requests + requests);
+    auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
     for (size_t index = 0; index < launches_.size(); ++index) {
-      planner_.schedules[index] = {launches_[index].tiling, cost_before + index * (requests + 1), assignments};
+      const size_t offset = index * (requests + 1);
+      planner_.schedules[index] = {launches_[index].tiling, cost_before + offset, entries_before + offset, assignments};
       assignments += launches_[index].tiling.parts;
     }
     if (launches_.empty()) return;
     queue.launch(planner_kernel(), {static_cast<int>(launches_.size()), kPlannerThreads, 0}, {&planner_});
   }
 
-  void run(size_t index, const core::Problem& problem, const Queue& queue) const {
+  void run(size_t index, const core::KeyForm& form, const core::Problem& problem, const Queue& queue) const {
     const Launch& launch = launches_[index];
     const core::OutputView& out = problem.out;
     AttentionParams params{
@@ -148,7 +152,10 @@ class Schedules {
         .batch = planner_.batch};
     params.partials.slots = static_cast<float*>(scratch_);
     params.partials.arrivals = queue.arrival_counters();
-    queue.launch_early(launch.kernel->function, launch.shape, {&params});
+    if (launch.variant != Variant::kPrefill)
+      return queue.launch_early(launch.kernel->function, launch.shape, {&params});
+    const prefill::TensorMaps maps = make_tensor_maps(problem, form, launch.tiling);
+    queue.launch_early(launch.kernel->function, launch.shape, {&params, &maps});
   }
 
  private:
@@ -174,7 +181,8 @@ class StoredPlan final : public Plan {
   }
 
   void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
-    schedules_.run(choose_launch(schedules_.launches(), batch, problem), problem, Queue(schedules_.device(), stream));
+    schedules_.run(choose_launch(schedules_.launches(), batch, problem), batch.form, problem,
+                   Queue(schedules_.device(), stream));
   }
 
   std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const override {
@@ -203,7 +211,7 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   } else {
     schedules.plan(batch, queue);
   }
-  schedules.run(0, problem, queue);
+  schedules.run(0, batch.form, problem, queue);
 }
 
 }  // namespace rapt::gpu

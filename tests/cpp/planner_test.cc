@@ -122,8 +122,9 @@ Trace trace_of(const Scenario& scenario) {
       .dims = scenario.dims, .q_rows = scenario.q_rows, .cached = {.pages = kRoom}, .fresh = {.pages = kRoom}};
   Trace trace;
   for (int worker = 0; worker < tiling.workers(); ++worker) {
+    Item next{};
     for_each_item(
-        problem, tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker,
+        problem, tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker, next,
         [&](const Item& item) {
           trace.units[{item.request_index, item.first_token, item.first_head}].push_back({worker, item});
         },

@@ -1,6 +1,8 @@
 // How a block learns its part of the batch, and walks through it.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/parts/faults.cuh"
 #include "cuda/parts/team.cuh"
 
@@ -13,33 +15,58 @@ struct PlanningSpace {
   core::Cut cuts[2];
 };
 
+// Adds `value` of this lane and all below it to `total`, which then moves on by the whole warp's.
+__device__ __forceinline__ int64_t running_sum(int64_t value, int64_t& total) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int64_t below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  const int64_t sum = total + value;
+  total = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+  return sum;
+}
+
+// A kernel that can take work from a queue gives room for `entries_before`; others pass nullptr.
+template <class Entries>
 __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int part, PlanningSpace& space,
-                                              Assignment& assignment) {
+                                              Assignment& assignment, Entries entries_before) {
+  constexpr bool kMayQueue = std::is_pointer_v<Entries>;
   const core::BatchView& batch = params.batch;
   const core::Tiling& tiling = params.tiling;
   const int lane = lane_index();
-  int64_t total = 0;
-  int64_t tiles = 0;
-  if (lane == 0) space.cost_before[0] = 0;
+  int64_t total = 0, entries = 0, tiles = 0;
+  int most_keys = 0;
 #pragma unroll 1
   for (int index = lane; index - lane < batch.requests; index += kWarpSize) {
-    int64_t cost = 0;
+    int64_t cost = 0, own_entries = 0;
     if (index < batch.requests) {
       const core::Request request = space.requests[index] = core::resolve_request(batch, index);
       cost = core::cost_of_request(tiling, batch.lookup, request);
       tiles += tiling.tiles(request);
+      own_entries = core::queue_entries(tiling, request);
+      most_keys = max(most_keys, core::most_keys(tiling, batch.lookup, request));
     }
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int64_t below = __shfl_up_sync(kAllLanes, cost, distance);
-      if (lane >= distance) cost += below;
+    space.cost_before[index + 1] = running_sum(cost, total);
+    if constexpr (kMayQueue) entries_before[index + 1] = running_sum(own_entries, entries);
+  }
+  const core::CostedBatch costed{space.requests, space.cost_before, batch.requests};
+  if (lane == 0) space.cost_before[0] = 0;
+  __syncwarp();
+  if constexpr (kMayQueue) {
+    if (core::prefers_queue(tiling, total, entries, __reduce_max_sync(kAllLanes, most_keys))) {
+      if (lane > 0) return;
+      entries_before[0] = 0;
+      assignment = {batch.lookup,
+                    nullptr,
+                    core::find_queued_part(tiling, costed, entries_before, part),
+                    entries_before,
+                    static_cast<uint32_t>(entries),
+                    batch.requests};
+      return;
     }
-    if (index < batch.requests) space.cost_before[index + 1] = total + cost;
-    total += __shfl_sync(kAllLanes, cost, kWarpSize - 1);
   }
   const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles));
-  const core::CostedBatch costed{space.requests, space.cost_before, batch.requests};
-  __syncwarp();
   if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
   __syncwarp();
   if (lane == 0) assignment = {batch.lookup, nullptr, core::make_part(costed, space.cuts[0], space.cuts[1])};
@@ -48,8 +75,9 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
 // By one warp, into shared memory.
 // A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
 // it, and that kernel fences its writes and never lets the next one start before it has exited.
+template <class Entries = std::nullptr_t>
 __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, int worker, PlanningSpace& space,
-                                                 Assignment& assignment) {
+                                                 Assignment& assignment, Entries entries_before = nullptr) {
   const int part = params.tiling.by_team.quotient(worker);
   if (params.assignments != nullptr) {
     constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
@@ -61,7 +89,7 @@ __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, 
     }
   } else {
     ptx::wait_for_previous_kernel();
-    plan_own_part(params, part, space, assignment);
+    plan_own_part(params, part, space, assignment, entries_before);
   }
   __syncwarp();
 }
@@ -82,12 +110,12 @@ struct RequestSource {
   }
 };
 
-// By whole warps.
+// By whole warps, or by their first lanes.
 template <class Visit>
 __device__ __forceinline__ void walk_items(const AttentionParams& params, const Assignment& assignment, int worker,
-                                           Visit visit) {
+                                           core::Item& item, Visit visit) {
   core::for_each_item(params.problem, params.tiling, assignment.lookup,
-                      RequestSource{params.batch, assignment.requests}, assignment.part, worker, visit,
+                      RequestSource{params.batch, assignment.requests}, assignment.part, worker, item, visit,
                       [&](core::Fault fault) {
                         if (lane_index() == 0) report(params.fault_word, fault);
                       });

@@ -22,6 +22,18 @@ struct RingPosition {
   }
 };
 
+// A position in one register, for a ring that is walked a stage at a time.
+template <int kStages>
+struct RingCounter {
+  static_assert((kStages & (kStages - 1)) == 0, "the count must be free to wrap");
+  uint32_t count = 0;
+
+  __device__ int stage() const { return count % kStages; }
+  __device__ operator RingPosition() const { return {stage(), count / kStages % 2}; }
+  __device__ RingCounter previous() const { return {count - 1}; }
+  __device__ void operator++() { ++count; }
+};
+
 // A parity tells only neighbouring laps apart: whoever waits on a stage must know that its previous lap has ended.
 template <int kMaxStages>
 class Ring {
@@ -32,6 +44,7 @@ class Ring {
   }
 
   __device__ void wait_until_empty(RingPosition at) { empty_[at.stage].wait(at.parity ^ 1); }
+  __device__ ptx::Barrier& full_barrier(RingPosition at) { return full_[at.stage]; }
   __device__ void publish(RingPosition at) { full_[at.stage].arrive(); }
   __device__ void publish_after_copies(RingPosition at) { full_[at.stage].arrive_after_copies(); }
   __device__ void wait_until_full(RingPosition at) { full_[at.stage].wait(at.parity); }

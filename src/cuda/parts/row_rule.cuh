@@ -43,18 +43,24 @@ struct RowRule {
 
 // The keys of an item that every row sees, so that tiles within them need no test.
 __device__ __forceinline__ core::KeyRange unmasked_keys(const core::Lookup& lookup, const core::Item& item) {
-  if (lookup.mask != nullptr) return {0, 0};
   const core::KeyRange common = core::keys_of_all(lookup, item.request, item.first_token, item.tokens);
-  return {common.begin, min(common.end, item.keys.end)};
+  const int masked_from = lookup.mask_is_fresh_only ? item.request.cached_count : 0;
+  return {common.begin, min(min(common.end, item.keys.end), lookup.mask != nullptr ? masked_from : INT32_MAX)};
+}
+
+// With two sources of keys, accumulators count in units of the current one's V scale, so that must not be quite zero.
+__device__ __forceinline__ float accumulator_unit(const core::SourceView& source, const core::Item& item) {
+  const float v_scale = source.v_scale.at(item.request_index, item.kv_head);
+  return fabsf(v_scale) < 0x1p-60F ? 0x1p-60F : v_scale;
 }
 
 // float16 loses precision below 2^-14, which the keys of a long row with one dominant logit would all be.
-// So probabilities are computed 2^bias times too large.
+// So probabilities are computed 2^bias times too large, which leaves room for a reference 4 below the maximum.
 template <DType kType>
-inline constexpr float kProbabilityBias = kType == DType::kFloat16 ? 14 : 0;
+inline constexpr float kProbabilityBias = kType == DType::kFloat16 ? 11 : 0;
 
 template <DType kType>
-inline constexpr float kProbabilityUnbias = kType == DType::kFloat16 ? 0x1p-14F : 1;
+inline constexpr float kProbabilityUnbias = kType == DType::kFloat16 ? 0x1p-11F : 1;
 
 template <DType kType>
 __device__ __forceinline__ float biased_probability(float logit, float reference) {

@@ -8,7 +8,8 @@ namespace rapt::gpu {
 
 inline constexpr uint32_t kAllLanes = ~0U;
 
-enum NamedBarrier { kWholeBlock, kDecodeStart, kDecodeMath };
+// Prefill has one of each of its own per warpgroup.
+enum NamedBarrier { kWholeBlock, kDecodeStart, kDecodeMath, kPrefillTurn, kPrefillGroup = kPrefillTurn + 3 };
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
@@ -18,8 +19,8 @@ struct Threads {
   int index;
   int count;
 
-  __device__ void sync() const { ptx::sync_threads<kBarrier>(count); }
-  __device__ bool sync_or(bool vote) const { return ptx::sync_threads_or<kBarrier>(count, vote); }
+  __device__ void sync() const { ptx::sync_threads(kBarrier, count); }
+  __device__ bool sync_or(bool vote) const { return ptx::sync_threads_or(kBarrier, count, vote); }
 };
 
 // Reduces over the lanes whose indices differ only in the bits from kFirst to kLast.

@@ -68,17 +68,20 @@ class Barrier {
   uint64_t state_;
 };
 
-template <int kId>
-__device__ __forceinline__ void sync_threads(int threads) {
-  asm volatile("bar.sync %0, %1;" ::"n"(kId), "r"(threads) : "memory");
+// Named barriers. `threads` counts those that wait and those that only arrive.
+__device__ __forceinline__ void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-template <int kId>
-__device__ __forceinline__ bool sync_threads_or(int threads, bool vote) {
+__device__ __forceinline__ void arrive_at(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ bool sync_threads_or(int id, int threads, bool vote) {
   uint32_t any;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
                : "=r"(any)
-               : "n"(kId), "r"(threads), "r"(static_cast<int>(vote))
+               : "r"(id), "r"(threads), "r"(static_cast<int>(vote))
                : "memory");
   return any != 0;
 }
@@ -91,6 +94,11 @@ __device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t ar
                : "l"(counter), "r"(arrivals - 1)
                : "memory");
   return earlier;
+}
+
+// Likewise, but orders nothing.
+__device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t claims) {
+  return atomicInc(counter, claims - 1);
 }
 
 __device__ __forceinline__ void wait_for_previous_kernel() {

@@ -21,6 +21,14 @@ __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_v
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
 }
 
+template <int kBytes>
+__device__ __forceinline__ void copy(uint32_t to, const void* from, bool is_valid) {
+  if constexpr (kBytes == 16) return copy_16(to, from, is_valid);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
+               "r"(is_valid ? kBytes : 0)
+               : "memory");
+}
+
 // If ptxas 13.0 finds a warp-uniform term in the shared address of a copy with a policy, it emits an illegal
 // instruction. Such addresses must be constant offsets from one that has gone through here.
 __device__ __forceinline__ uint32_t hide_uniform_terms(uint32_t address, int lane) {

@@ -94,4 +94,15 @@ __device__ __forceinline__ uint2 widen(uint32_t codes) {
   }
 }
 
+// Eight FP8 codes, exactly, as float16 or bfloat16.
+template <DType kType, DType kCache>
+__device__ __forceinline__ uint4 widen_to(uint2 codes) {
+  const uint2 low = widen<kCache>(codes.x), high = widen<kCache>(codes.y);
+  const auto convert = [](uint32_t pair) {
+    if constexpr (kType == DType::kFloat16) return pair;
+    return pack<kType>(__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16)));
+  };
+  return {convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
+}
+
 }  // namespace rapt::gpu::ptx

@@ -64,18 +64,20 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   if (lane_index() == 0) control.lookup = assignment.lookup;
   __syncwarp();
 
-  RingPosition slot{};
+  typename decltype(control.jobs)::Position slot;
   RingPosition stage{};
   RingPosition queries{};
-  walk_items(params, assignment, worker, [&](const core::Item& item) {
+  core::Item next;
+  walk_items(params, assignment, worker, next, [&](const core::Item& item) {
     const int steps = core::ceil_div(item.keys.size(), C::kStepKeys);
-    control.jobs.push(slot, {item, stage, steps});
+    if (lane_index() == 0) control.jobs.push(slot, [&](Job& job) { job = {item, stage, steps}; });
+    __syncwarp();
     prefetch_page_ids(assignment.lookup, item);
     load_queries(params.problem, item, shared, queries);
     queries.advance(1, 1);
     stage = stage.far_ahead(steps, params.decode.stages);
   });
-  control.jobs.push(slot, {.steps = -1});
+  if (lane_index() == 0) control.jobs.close(slot);
   ptx::wait_for_copies();
 }
 
@@ -87,7 +89,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const int warp = __shfl_sync(kAllLanes, thread / kWarpSize, 0);
   const int job_readers = geometry.math_warps + geometry.loader_warps;
   if (thread < geometry.stages) shared.control().stages.init_stage(thread, kWarpSize, geometry.math_warps);
-  if (thread < JobQueue::kDepth) shared.control().jobs.init(thread, job_readers);
+  if (thread == kWarpSize) shared.control().jobs.init(job_readers);
   if (thread == 0) shared.control().queries.init_stage(0, kWarpSize, geometry.math_warps);
   Threads<kDecodeStart>{thread, geometry.threads()}.sync();
 

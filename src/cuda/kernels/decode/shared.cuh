@@ -3,8 +3,7 @@
 
 #include "core/softmax.h"
 #include "cuda/kernels/decode/layout.h"
-#include "cuda/parts/ring.cuh"
-#include "cuda/parts/team.cuh"
+#include "cuda/parts/job_queue.cuh"
 
 namespace rapt::gpu::decode {
 
@@ -27,44 +26,10 @@ struct Job {
   int steps;  // -1 after the last job
 };
 
-class JobQueue {
- public:
-  __device__ void init(int slot, int readers) { ring_.init_stage(slot, 1, readers); }
-
-  // By the scheduler warp.
-  __device__ void push(RingPosition& at, const Job& job) {
-    ring_.wait_until_empty(at);
-    if (lane_index() == 0) {
-      jobs_[at.stage] = job;
-      ring_.publish(at);
-    }
-    __syncwarp();
-    at.advance(1, kDepth);
-  }
-
-  // By each other warp.
-  template <class Visit>
-  __device__ void for_each(Visit visit) {
-    for (RingPosition at{};; at.advance(1, kDepth)) {
-      ring_.wait_until_full(at);
-      if (jobs_[at.stage].steps < 0 || ptx::timed_out()) return;
-      visit(jobs_[at.stage]);
-      __syncwarp();
-      if (lane_index() == 0) ring_.release(at);
-    }
-  }
-
-  static constexpr int kDepth = 2;
-
- private:
-  Ring<kDepth> ring_;
-  Job jobs_[kDepth];
-};
-
 struct Control {
   Ring<kMaxStages> stages;
   Ring<1> queries;
-  JobQueue jobs;
+  JobQueue<Job, 2> jobs;
   core::Lookup lookup;
 };
 static_assert(sizeof(Control) <= kControlBytes);

@@ -142,11 +142,9 @@ class Program {
                      });
   }
 
-  // The accumulators count in units of the current source's V scale, which therefore must not be quite zero.
   __device__ void enter_source(const core::SourceView& source) {
     const float k_scale = source.k_scale.at(item_.request_index, item_.kv_head);
-    const float v_scale = source.v_scale.at(item_.request_index, item_.kv_head);
-    const float unit = fabsf(v_scale) < 0x1p-60F ? 0x1p-60F : v_scale;
+    const float unit = accumulator_unit(source, item_);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       rules_[r] = RowRule::of(problem_, lookup(), item_, first_row() + lane_index() / 4 + 8 * r, k_scale);
@@ -290,7 +288,8 @@ __global__ void __launch_bounds__(kThreads, Layout{kDim}.blocks_per_sm())
   if (threadIdx.x < kWarpSize) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment);
   ptx::wait_for_previous_kernel();
   __syncthreads();
-  walk_items(params, shared.assignment, blockIdx.x, [&](const core::Item& item) {
+  core::Item next;
+  walk_items(params, shared.assignment, blockIdx.x, next, [&](const core::Item& item) {
     if (threadIdx.x == 0) shared.item = item;
     __syncthreads();
     if (item.is_final) ptx::let_next_kernel_start();

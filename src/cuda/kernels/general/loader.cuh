@@ -48,16 +48,6 @@ __device__ __forceinline__ void convert_by_element(uint16_t* to, const RowSource
   }
 }
 
-template <DType kType, DType kCache>
-__device__ __forceinline__ uint4 widen_chunk(uint2 codes) {
-  const uint2 low = ptx::widen<kCache>(codes.x), high = ptx::widen<kCache>(codes.y);
-  const auto convert = [](uint32_t pair) {
-    if constexpr (kType == DType::kFloat16) return pair;
-    return ptx::pack<kType>(core::from_float16(pair & 0xFFFF), core::from_float16(pair >> 16));
-  };
-  return {convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
-}
-
 template <DType kType>
 __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const RowFormat& format, int channel) {
   const bool is_main = channel < format.main_dim;
@@ -73,8 +63,8 @@ __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const
   } else if (is_one_piece && format.is_aligned && available >= 8) {
     if (is_16_bit) return ptx::copy_16(ptx::shared_address(to), from, true);
     const uint2 codes = *reinterpret_cast<const uint2*>(from);
-    chunk = format.dtype == DType::kE4M3 ? widen_chunk<kType, DType::kE4M3>(codes)
-                                         : widen_chunk<kType, DType::kE5M2>(codes);
+    chunk = format.dtype == DType::kE4M3 ? ptx::widen_to<kType, DType::kE4M3>(codes)
+                                         : ptx::widen_to<kType, DType::kE5M2>(codes);
   } else if (is_one_piece && is_16_bit) {
     const auto element = [&](int k) -> uint32_t {
       return k < available ? reinterpret_cast<const uint16_t*>(from)[k] : 0;

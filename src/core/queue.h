@@ -1,0 +1,69 @@
+// The other way to hand out a batch: workers take whole units from a queue.
+// Workers that run a part each read different keys. That suits a kernel bound by memory, but with many tiles of rows
+// per head the same keys would come from DRAM once per tile. In the queue those tiles are neighbours, and share them in
+// L2.
+#pragma once
+
+#include "core/planner.h"
+
+namespace rapt::core {
+
+// A request without queries has an entry too, so that some worker looks at it and reports its fault.
+RAPT_SHARED int64_t queue_entries(const Tiling& tiling, const Request& request) {
+  return request.q_count == 0 ? 1 : int64_t{tiling.rounds} * tiling.tiles(request);
+}
+
+// About the keys of a request's heaviest unit.
+RAPT_SHARED int most_keys(const Tiling& tiling, const Lookup& lookup, const Request& request) {
+  if (request.q_count == 0) return 0;
+  return tiling.tile_keys(lookup, request, lookup.right == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
+}
+
+// Parts remain for batches that whole units cannot balance: a few tiles over many keys.
+RAPT_SHARED bool prefers_queue(const Tiling& tiling, int64_t total_cost, int64_t entries, int most_keys) {
+  if (tiling.section_keys == 0 || entries == 0 || entries > INT32_MAX) return false;
+  const Costs& costs = tiling.costs;
+  const auto workers = static_cast<float>(tiling.parts);
+  const float even = static_cast<float>(total_cost) / workers;
+  const float mean = static_cast<float>(total_cost) / static_cast<float>(entries);
+  const float heaviest = static_cast<float>(most_keys) * static_cast<float>(costs.per_key_load);
+  const float waves = ceilf(static_cast<float>(entries) / workers);
+  const float queued = fmaxf(heaviest + static_cast<float>(costs.per_unit), waves <= 4 ? waves * mean : even);
+  // Each of n pieces of the heaviest unit adds to its merge.
+  const float split = fmaxf(1.1F * even, 2 * sqrtf(heaviest * static_cast<float>(costs.per_piece)));
+  return tiling.splitting_parts < tiling.parts ||
+         queued - split <= static_cast<float>(costs.per_split + costs.per_unit);
+}
+
+// A request's nth entry, as a part. Its slices go in sections whose keys fit L2, the first taking the remainder.
+// Within a section the last tiles come first, since under a causal mask they are the heaviest.
+RAPT_SHARED Part queued_part(const Tiling& tiling, const Request& request, int index, uint32_t nth) {
+  if (request.q_count == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
+  const auto tiles = static_cast<uint32_t>(tiling.tiles(request));
+  const auto rounds = static_cast<uint32_t>(tiling.rounds);
+  uint32_t width = rounds;
+  uint32_t first_round = 0;
+  if (int64_t{request.key_count} * tiling.rounds > tiling.section_keys) {
+    const uint32_t full_width = greater(tiling.section_keys / request.key_count, 1);
+    width = (rounds - 1) % full_width + 1;
+    if (nth >= width * tiles) {
+      first_round = width + (nth / tiles - width) / full_width * full_width;
+      width = full_width;
+    }
+  }
+  const uint32_t within = nth - first_round * tiles;
+  const Cut unit{
+      index, static_cast<int>(first_round + within % width), static_cast<int>(tiles - 1 - within / width), 0, 0, 0};
+  return {unit, start_of_next_unit(tiling, unit, static_cast<int>(tiles)), request};
+}
+
+// The same for an entry of the whole batch.
+RAPT_SHARED Part find_queued_part(const Tiling& tiling, const CostedBatch& batch, const uint32_t* entries_before,
+                                  int entry) {
+  const Stretch all{0, 0, entries_before[batch.count]};
+  if (entry >= all.end) return make_part(batch, {batch.count, 0, 0, 0, 0, 0}, {batch.count, 0, 0, 0, 0, 0});
+  const Stretch found = find_stretch(batch.count, all, entry, [&](int index) { return entries_before[index]; });
+  return queued_part(tiling, batch.requests[found.index], found.index, static_cast<uint32_t>(entry - found.begin));
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,126 @@
+// The end of a prefill job, straight from the accumulators. No shared memory is used, so the next job's loads run on.
+#pragma once
+
+#include "cuda/kernels/prefill/shared.cuh"
+#include "cuda/parts/row_rule.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace rapt::gpu::prefill {
+
+template <class C>
+class Epilogue {
+ public:
+  using Output = float[C::kVDim / 2];
+
+  __device__ Epilogue(const AttentionParams& params, const core::Item& item) : params_(params), item_(item) {}
+
+  __device__ __forceinline__ void run(Output& o, core::SoftmaxState (&states)[2], float unit) const {
+    if (item_.pieces > 1) {
+      // Each warpgroup counts for itself, as each has its own rows.
+      const int group = place_.thread / kGroupThreads;
+      uint32_t* arrivals = params_.partials.arrivals + item_.first_worker * kCountersPerWorker + group;
+      if (has_row(0)) store_partial(o, states, unit);
+      ptx::sync_threads(kPrefillGroup + group, kGroupThreads);
+      const bool is_last =
+          place_.thread % kGroupThreads == 0 && ptx::count_arrival(arrivals, item_.pieces) == item_.pieces - 1U;
+      if (!ptx::sync_threads_or(kPrefillGroup + group, kGroupThreads, is_last)) return;
+      if (has_row(0)) merge_partials(o, states);
+      unit = 1;
+    }
+    __syncwarp();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) store_row(o, r, states[r], unit);
+  }
+
+ private:
+  static constexpr int kVectors = C::kVDim / 8;
+  static constexpr int kLoadsInFlight = C::kVDim > 128 ? 8 : 16;  // what the free registers hold; a fence keeps it so
+  static constexpr int kStride = C::kGroups * kGroupThreads;
+
+  __device__ __forceinline__ bool has_row(int r) const { return place_.first_row + 8 * r < item_.rows(); }
+
+  __device__ __forceinline__ float4* partial(int piece) const {
+    const Partials& partials = params_.partials;
+    return reinterpret_cast<float4*>(partials.slots + item_.partial_slot(piece, 1) * partials.slot_floats) +
+           place_.thread;
+  }
+
+  __device__ __forceinline__ void store_partial(const Output& o, const core::SoftmaxState (&states)[2],
+                                                float unit) const {
+    float4* to = partial(item_.piece);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      __stcg(to + v * kStride, {o[4 * v] * unit, o[4 * v + 1] * unit, o[4 * v + 2] * unit, o[4 * v + 3] * unit});
+    }
+    __stcg(to + kVectors * kStride, {states[0].reference, states[0].sum, states[1].reference, states[1].sum});
+  }
+
+  __device__ __forceinline__ void merge_partials(Output& o, core::SoftmaxState (&states)[2]) const {
+    states[0] = states[1] = core::SoftmaxState::empty();
+    ptx::clear(o);
+#pragma unroll 1
+    for (int piece = 0; piece < item_.pieces; ++piece) {
+      const float4* from = partial(piece);
+      const float4 other = from[kVectors * kStride];
+      const float keep[] = {states[0].raise_to(other.x), states[1].raise_to(other.z)};
+      const float weight[] = {states[0].absorb({other.x, other.y}), states[1].absorb({other.z, other.w})};
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) {
+        if (v > 0 && v % kLoadsInFlight == 0) __threadfence_block();
+        const float4 x = from[v * kStride];
+        const float values[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) o[4 * v + i] = fmaf(weight[i / 2], values[i], keep[i / 2] * o[4 * v + i]);
+      }
+    }
+  }
+
+  // A row's four lanes swap their pairs of channels until each has 8 in a row, for one 16-byte store.
+  static __device__ __forceinline__ void transpose_in_quad(uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2) {
+      const bool is_upper = (lane_index() & bit) != 0;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if ((k & bit) != 0) continue;
+        const uint32_t low = pairs[k], high = pairs[k + bit];
+        const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? low : high, bit);
+        pairs[k] = is_upper ? received : low;
+        pairs[k + bit] = is_upper ? high : received;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_row(const Output& o, int r, core::SoftmaxState state, float unit) const {
+    const core::Problem& problem = params_.problem;
+    const RowIndex index = RowIndex::of(item_, place_.first_row + 8 * r);
+    const int c = place_.thread % 4;
+    float factor = unit * state.normaliser();
+    if (problem.score.sinks || item_.request.fault || problem.out.lse != nullptr) {
+      const core::RowResult result = core::finish_row(problem, item_.request, index.token, index.head, state);
+      factor = unit * result.factor;
+      if (problem.out.lse != nullptr && c == 0 && has_row(r)) {
+        problem.out.lse_at(item_.request.q_begin + index.token, index.head) = result.lse;
+      }
+    }
+    uint4* to = reinterpret_cast<uint4*>(index.in(problem.out.rows, item_)) + c;
+    const int vectors = has_row(r) ? problem.dims.v_dim / 8 - c : 0;
+#pragma unroll
+    for (int first = 0; first < kVectors; first += 4) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        pairs[k] = ptx::pack<C::kType>(o[4 * (first + k) + 2 * r] * factor, o[4 * (first + k) + 2 * r + 1] * factor);
+      }
+      transpose_in_quad(pairs);
+      if (first < vectors) to[first] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+
+  const AttentionParams& params_;
+  const core::Item& item_;
+  Place place_ = Place::own();
+};
+
+}  // namespace rapt::gpu::prefill

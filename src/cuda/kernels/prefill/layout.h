@@ -1,0 +1,51 @@
+// The prefill kernel's tiles and parameters, for the host and the device.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/params.h"
+
+namespace rapt::gpu::prefill {
+
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kGroupRows = 64;
+inline constexpr int kPanelChannels = 64;  // a tile is a row of panels, each of 128-byte rows under the 128B swizzle
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPageRun = 16;  // the keys of one tensor copy from a page
+inline constexpr int kControlBytes = 3072;
+
+struct Layout {
+  int dim;
+
+  RAPT_SHARED constexpr int v_dim() const { return dim == 192 ? 128 : dim; }
+  // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
+  RAPT_SHARED constexpr int groups() const { return dim == 64 ? 3 : 2; }
+  // The most that registers and shared memory hold.
+  RAPT_SHARED constexpr int step_keys() const { return dim == 256 ? 80 : (dim == 64 ? 112 : 128); }
+  RAPT_SHARED constexpr int stages() const { return dim == 64 ? 4 : 2; }
+  RAPT_SHARED constexpr int q_stages() const { return dim <= 128 ? 2 : 1; }
+
+  RAPT_SHARED constexpr int rows() const { return groups() * kGroupRows; }
+  RAPT_SHARED constexpr int threads() const { return (groups() + 1) * kGroupThreads; }
+  RAPT_SHARED constexpr int total_bytes() const {
+    return 2 * (q_stages() * rows() * dim + stages() * step_keys() * (dim + v_dim())) + kControlBytes;
+  }
+
+  // A partial result is each thread's accumulators and then its two states, a float4 at a time.
+  RAPT_SHARED constexpr int partial_vectors() const { return v_dim() / 8 + 1; }
+  constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
+};
+
+enum Source : core::uint8_t { kCached, kFresh };
+enum Side : core::uint8_t { kKeys, kValues };
+
+// Every map has four axes. Q's are (channel, head, row, -), with a box of one panel of a tile. Those of K and V are
+// (channel, row, head, -) with the same box if ragged, and else (channel, slot, head, page) with a box of kPageRun
+// keys.
+struct TensorMaps {
+  CUtensorMap q;
+  CUtensorMap keys[2][2];  // by source and side
+  bool has_keys[2];        // if not, threads copy that source's rows
+};
+
+}  // namespace rapt::gpu::prefill

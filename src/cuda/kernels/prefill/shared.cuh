@@ -1,0 +1,80 @@
+// What the warps of the prefill kernel share.
+#pragma once
+
+#include "cuda/kernels/prefill/layout.h"
+#include "cuda/parts/assignment.cuh"
+#include "cuda/parts/job_queue.cuh"
+#include "cuda/ptx/hopper.cuh"
+
+namespace rapt::gpu::prefill {
+
+template <DType kQueryType, int kHeadDim>
+struct Config {
+  static constexpr DType kType = kQueryType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kVDim = Layout{kDim}.v_dim();
+  static constexpr int kGroups = Layout{kDim}.groups();
+  static constexpr int kRows = Layout{kDim}.rows();
+  static constexpr int kStepKeys = Layout{kDim}.step_keys();
+  static constexpr int kStages = Layout{kDim}.stages();
+  static constexpr int kQStages = Layout{kDim}.q_stages();
+  static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kKeyPanelBytes = kStepKeys * kPanelRowBytes;
+  static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
+};
+
+// An item's keys in steps, none of which has keys of both sources.
+struct Job {
+  core::Item item;
+  core::KeyRange keys[2];  // by source
+  uint32_t q_count;        // of the jobs before it that had steps: its place in the ring of Q
+  int cached_steps;
+  int steps;
+
+  template <class C>
+  __device__ RingCounter<C::kQStages> q_stage() const {
+    return {q_count};
+  }
+
+  __device__ Source source_of(int step) const { return step < cached_steps ? kCached : kFresh; }
+
+  template <class C>
+  __device__ int first_key_of(int step) const {
+    return step < cached_steps ? keys[kCached].begin + step * C::kStepKeys
+                               : keys[kFresh].begin + (step - cached_steps) * C::kStepKeys;
+  }
+};
+
+template <class C>
+struct Shared {
+  char q[C::kQStages][2 * C::kRows * C::kDim];
+  char k[C::kStages][2 * C::kStepKeys * C::kDim];
+  union {
+    char v[C::kStages][2 * C::kStepKeys * C::kVDim];
+    PlanningSpace planning;  // until the first job is out
+  };
+  Ring<C::kQStages> q_ring;
+  Ring<C::kStages> rings[2];  // by side
+  ptx::Barrier wants_job;
+  JobQueue<Job, 4> jobs;
+  Assignment assignment;
+  core::Item next_item;  // the scheduler has too few registers to hold it
+  uint32_t entries_before[kMaxSelfPlannedRequests + 1];
+};
+
+// A consumer thread, and the first of its two rows of the tile. Read anew each time: the registers are needed
+// elsewhere.
+struct Place {
+  int thread;
+  int first_row;
+
+  static __device__ Place own() {
+    const int thread = ptx::thread_index() - kGroupThreads;
+    return {thread, thread / kWarpSize * 16 + thread % kWarpSize / 4};
+  }
+};
+
+// The arrival counters of a worker: one per consumer warpgroup, and in worker 0's last the head of the queue.
+inline constexpr int kCountersPerWorker = 4;
+
+}  // namespace rapt::gpu::prefill

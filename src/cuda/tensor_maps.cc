@@ -1,0 +1,100 @@
+#include "cuda/tensor_maps.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <array>
+
+#include "cuda/device.h"
+
+namespace rapt::gpu {
+namespace {
+
+struct Axis {
+  int64_t size;
+  int64_t stride_bytes;
+  int box;
+};
+
+// A 16-bit tensor: its channels, then three more axes.
+struct Mapping {
+  char* data;
+  int channels;
+  std::array<Axis, 3> axes;
+
+  bool is_possible() const {
+    return std::ranges::all_of(axes, [](const Axis& axis) {
+      const bool has_stride = 0 < axis.stride_bytes && axis.stride_bytes < int64_t{1} << 40;
+      return axis.size == 1 || (1 < axis.size && axis.size <= INT32_MAX && has_stride);
+    });
+  }
+
+  void encode(CUtensorMap& map) const {
+    // Through the runtime, so that libcuda need not be linked.
+    static const auto encode_tiled = [] {
+      void* function = nullptr;
+      check_status(
+          cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+          "looking for the tensor map encoder");
+      return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+    }();
+    std::array<cuuint64_t, 4> sizes = {static_cast<cuuint64_t>(channels)};
+    std::array<cuuint64_t, 3> strides{};
+    std::array<cuuint32_t, 4> box = {prefill::kPanelChannels};
+    constexpr std::array<cuuint32_t, 4> kDense = {1, 1, 1, 1};
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      sizes[axis + 1] = axes[axis].size;
+      strides[axis] = axes[axis].size == 1 ? 16 : axes[axis].stride_bytes;
+      box[axis + 1] = axes[axis].box;
+    }
+    const CUresult status =
+        encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes.data(), strides.data(), box.data(),
+                     kDense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    check_status(static_cast<cudaError_t>(status), "describing a tensor");
+  }
+};
+
+constexpr Axis kUnused = {1, 0, 1};
+
+Mapping map_queries(const core::Problem& problem, int heads, int tokens) {
+  const core::RowsView& q = problem.q;
+  return {q.data,
+          problem.dims.head_dim,
+          {{{problem.dims.q_heads, q.head_stride, heads}, {problem.q_rows, q.page_stride, tokens}, kUnused}}};
+}
+
+bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const core::Dims& dims,
+                const core::KeyForm& form, int step_keys) {
+  const auto mapping = [&](const core::RowsView& rows, int channels) -> Mapping {
+    const Axis heads = {dims.kv_heads, rows.head_stride, 1};
+    if (!form.is_paged) return {rows.data, channels, {{{source.pages, rows.page_stride, step_keys}, heads, kUnused}}};
+    return {rows.data,
+            channels,
+            {{{form.page_size, rows.slot_stride, prefill::kPageRun}, heads, {source.pages, rows.page_stride, 1}}}};
+  };
+  const Mapping k = mapping(source.k, dims.head_dim);
+  const Mapping v = mapping(source.v, dims.v_dim);
+  if ((form.is_paged && form.page_size % prefill::kPageRun != 0) || !k.is_possible() || !v.is_possible()) return false;
+  k.encode(maps[prefill::kKeys]);
+  v.encode(maps[prefill::kValues]);
+  return true;
+}
+
+}  // namespace
+
+bool can_map_queries(const core::Problem& problem) { return map_queries(problem, 1, 1).is_possible(); }
+
+prefill::TensorMaps make_tensor_maps(const core::Problem& problem, const core::KeyForm& form,
+                                     const core::Tiling& tiling) {
+  using prefill::kCached, prefill::kFresh;
+  prefill::TensorMaps maps{};
+  map_queries(problem, tiling.slice_heads, tiling.tile_tokens).encode(maps.q);
+  maps.has_keys[kCached] = !core::is_fp8(problem.dims.kv_dtype) &&
+                           map_source(maps.keys[kCached], problem.cached, problem.dims, form, tiling.step_keys);
+  maps.has_keys[kFresh] =
+      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, problem.dims, {}, tiling.step_keys);
+  return maps;
+}
+
+}  // namespace rapt::gpu
