@@ -88,6 +88,13 @@ struct Request {
   int fresh_begin;
   int hidden_at_end;
 
+  RAPT_SHARED bool is_same_as(const Request& other) const {
+    return fault.word == other.fault.word && page_begin == other.page_begin && mask_begin == other.mask_begin &&
+           mask_row_length == other.mask_row_length && q_begin == other.q_begin && q_count == other.q_count &&
+           first_key == other.first_key && cached_count == other.cached_count && key_count == other.key_count &&
+           fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end;
+  }
+
   RAPT_SHARED int end_key() const { return key_count - hidden_at_end; }
   RAPT_SHARED int position(int token) const { return token + key_count - q_count; }
 };
@@ -98,11 +105,24 @@ struct Span {
   Fault fault;
 };
 
-RAPT_SHARED Span resolve_span(const Spans& spans, int request, int page_size, FaultKind bad_offsets,
-                              FaultKind bad_length) {
-  const int64_t begin = spans.indptr ? spans.indptr[request] : request * spans.stride;
-  const int64_t end = spans.indptr ? spans.indptr[request + 1] : begin + spans.pages;
-  const int64_t length = spans.lengths ? spans.lengths[request] : 0;
+struct SpanEntries {
+  IndexArray::Fetched begin;
+  IndexArray::Fetched end;
+  IndexArray::Fetched length;
+};
+
+RAPT_SHARED SpanEntries fetch_span(const Spans& spans, int request) {
+  const auto fetch = [](const IndexArray& array, int index) {
+    return array ? array.fetch(int64_t{index} * array.stride) : IndexArray::Fetched{};
+  };
+  return {fetch(spans.indptr, request), fetch(spans.indptr, request + 1), fetch(spans.lengths, request)};
+}
+
+RAPT_SHARED Span resolve_span(const Spans& spans, const SpanEntries& entries, int request, int page_size,
+                              FaultKind bad_offsets, FaultKind bad_length) {
+  const int64_t begin = spans.indptr ? spans.indptr.value_of(entries.begin) : request * spans.stride;
+  const int64_t end = spans.indptr ? spans.indptr.value_of(entries.end) : begin + spans.pages;
+  const int64_t length = spans.lengths.value_of(entries.length);
   if (begin < 0 || end < begin || end > spans.list_size) {
     return {0, 0, Fault::of(bad_offsets, request, begin < 0 ? begin : end)};
   }
@@ -137,11 +157,17 @@ RAPT_SHARED Fault resolve_mask(const BatchView& batch, int index, Request& reque
 
 // Reads one request's entries from the index tensors, and checks all that needs no Q, K or V.
 RAPT_SHARED Request resolve_request(const BatchView& batch, int index) {
-  const Span queries = resolve_span(batch.queries, index, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength);
-  const Span cached =
-      resolve_span(batch.cached, index, batch.lookup.page_size.value, FaultKind::kKeyOffsets, FaultKind::kKeyLength);
-  const Span fresh =
-      batch.has_fresh ? resolve_span(batch.fresh, index, 1, FaultKind::kFreshOffsets, FaultKind::kFreshLength) : Span{};
+  // All loads first: a GPU thread then waits for memory once.
+  const SpanEntries query_entries = fetch_span(batch.queries, index);
+  const SpanEntries cached_entries = fetch_span(batch.cached, index);
+  const SpanEntries fresh_entries = fetch_span(batch.fresh, index);
+  const Span queries =
+      resolve_span(batch.queries, query_entries, index, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength);
+  const Span cached = resolve_span(batch.cached, cached_entries, index, batch.lookup.page_size.value,
+                                   FaultKind::kKeyOffsets, FaultKind::kKeyLength);
+  const Span fresh = batch.has_fresh ? resolve_span(batch.fresh, fresh_entries, index, 1, FaultKind::kFreshOffsets,
+                                                    FaultKind::kFreshLength)
+                                     : Span{};
   const int64_t first_key = batch.first_keys ? batch.first_keys[index] : 0;
 
   Request request{};
@@ -182,7 +208,7 @@ RAPT_SHARED IndexArray::Fetched fetch_page_id(const Lookup& lookup, int64_t page
 
 RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key, IndexArray::Fetched page_id) {
   if (!lookup.page_ids) return {page_begin + key, 0};
-  return {lookup.page_ids.value_of(page_id), key - lookup.page_size.quotient(key) * lookup.page_size.value};
+  return {lookup.page_ids.value_of(page_id), lookup.page_size.remainder(key)};
 }
 
 RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {

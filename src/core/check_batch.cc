@@ -170,7 +170,7 @@ class BatchChecker {
     // Of uniform requests the last one says it all.
     const int requests = checked_.view.requests;
     for (int request = spans.indptr || spans.lengths ? 0 : std::max(requests - 1, 0); request < requests; ++request) {
-      const Span span = resolve_span(spans, request, page_size, bad_offsets, bad_length);
+      const Span span = resolve_span(spans, fetch_span(spans, request), request, page_size, bad_offsets, bad_length);
       if (is_complete || span.fault.kind() == bad_offsets) span.fault.raise();
       if (is_complete && span.count > 0) visit(request, span);
     }

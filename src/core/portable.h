@@ -63,6 +63,7 @@ struct Divisor {
   RAPT_SHARED int quotient(int n) const {
     return static_cast<int>(uint64_t{static_cast<uint32_t>(n)} * multiplier >> shift);
   }
+  RAPT_SHARED int remainder(int n) const { return n - quotient(n) * value; }
   RAPT_SHARED int quotient_up(int n) const { return quotient(n + value - 1); }
 };
 

@@ -94,6 +94,8 @@ prefill::TensorMaps make_tensor_maps(const core::Problem& problem, const core::K
                            map_source(maps.keys[kCached], problem.cached, problem.dims, form, tiling.step_keys);
   maps.has_keys[kFresh] =
       form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, problem.dims, {}, tiling.step_keys);
+  maps.streams_cached_rows =
+      !maps.has_keys[kCached] && !core::is_fp8(problem.dims.kv_dtype) && problem.cached.pages > 0;
   return maps;
 }
 

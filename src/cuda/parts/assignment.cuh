@@ -27,6 +27,18 @@ __device__ __forceinline__ int64_t running_sum(int64_t value, int64_t& total) {
   return sum;
 }
 
+// Returns whether any request differs from what `space` held.
+__device__ __forceinline__ bool resolve_requests(const core::BatchView& batch, PlanningSpace& space) {
+  bool differs = false;
+#pragma unroll 1
+  for (int index = lane_index(); index < batch.requests; index += kWarpSize) {
+    const core::Request request = core::resolve_request(batch, index);
+    differs |= !request.is_same_as(space.requests[index]);
+    space.requests[index] = request;
+  }
+  return __any_sync(kAllLanes, differs);
+}
+
 // A kernel that can take work from a queue gives room for `entries_before`; others pass nullptr.
 template <class Entries>
 __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int part, PlanningSpace& space,
@@ -41,7 +53,7 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
   for (int index = lane; index - lane < batch.requests; index += kWarpSize) {
     int64_t cost = 0, own_entries = 0;
     if (index < batch.requests) {
-      const core::Request request = space.requests[index] = core::resolve_request(batch, index);
+      const core::Request& request = space.requests[index];
       cost = core::cost_of_request(tiling, batch.lookup, request);
       tiles += tiling.tiles(request);
       own_entries = core::queue_entries(tiling, request);
@@ -88,8 +100,15 @@ __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, 
       memcpy(reinterpret_cast<uint64_t*>(&assignment) + word, &bits, sizeof bits);
     }
   } else {
-    ptx::wait_for_previous_kernel();
-    plan_own_part(params, part, space, assignment, entries_before);
+    // Planning takes a warp microseconds, so it runs on a guess while the previous kernel may still write the lengths.
+#pragma unroll 1
+    for (bool is_guess = true;; is_guess = false) {
+      if (resolve_requests(params.batch, space) || is_guess)
+        plan_own_part(params, part, space, assignment, entries_before);
+      __syncwarp();
+      if (!is_guess) break;
+      ptx::wait_for_previous_kernel();
+    }
   }
   __syncwarp();
 }

@@ -41,6 +41,30 @@ struct RowRule {
   }
 };
 
+// In a product with queries as rows, a thread has two neighbouring keys of every eight from `own_key` on: its entries.
+__device__ __forceinline__ int column_of(int entry) { return entry / 2 * 8 + entry % 2; }
+
+// A bit for each entry that is within a window and before `end`.
+__device__ __forceinline__ uint32_t entries_within(core::KeyRange window, int end, int own_key) {
+  const auto before = [&](int key) {
+    const int column = max(key - own_key, 0);
+    return __funnelshift_lc(~0U, 0, column / 8 * 2 + min(column % 8, 2));
+  };
+  return before(min(window.end, end)) & ~before(window.begin);
+}
+
+// Clears the entries of a thread's two rows that the custom mask hides. Rolled: a lookup per score doubles a kernel.
+template <int kKeys>
+__device__ __forceinline__ void apply_mask(uint32_t (&visible)[2], const core::Lookup& lookup,
+                                           const core::Request& request, const int (&tokens)[2], int own_key, int end) {
+#pragma unroll 2
+  for (int entry = 0; entry < kKeys / 4; ++entry) {
+    const int key = min(own_key + column_of(entry), end - 1);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) visible[r] &= ~(uint32_t{!core::mask_allows(lookup, request, tokens[r], key)} << entry);
+  }
+}
+
 // The keys of an item that every row sees, so that tiles within them need no test.
 __device__ __forceinline__ core::KeyRange unmasked_keys(const core::Lookup& lookup, const core::Item& item) {
   const core::KeyRange common = core::keys_of_all(lookup, item.request, item.first_token, item.tokens);
@@ -55,12 +79,12 @@ __device__ __forceinline__ float accumulator_unit(const core::SourceView& source
 }
 
 // float16 loses precision below 2^-14, which the keys of a long row with one dominant logit would all be.
-// So probabilities are computed 2^bias times too large, which leaves room for a reference 4 below the maximum.
+// So probabilities are computed 2^bias times too large, which leaves room for a reference 7 below the maximum.
 template <DType kType>
-inline constexpr float kProbabilityBias = kType == DType::kFloat16 ? 11 : 0;
+inline constexpr float kProbabilityBias = kType == DType::kFloat16 ? 8 : 0;
 
 template <DType kType>
-inline constexpr float kProbabilityUnbias = kType == DType::kFloat16 ? 0x1p-11F : 1;
+inline constexpr float kProbabilityUnbias = kType == DType::kFloat16 ? 0x1p-8F : 1;
 
 template <DType kType>
 __device__ __forceinline__ float biased_probability(float logit, float reference) {

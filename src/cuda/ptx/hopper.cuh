@@ -6,14 +6,17 @@
 
 namespace rapt::gpu::ptx {
 
-// Also tells the barrier to expect the box's bytes. Coordinates are innermost first; what lies outside becomes zeros.
-__device__ __forceinline__ void copy_box(uint32_t to, const void* map, int4 at, int bytes, Barrier& barrier,
-                                         CachePolicy policy) {
+__device__ __forceinline__ void expect_bytes(Barrier& barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Coordinates are innermost first. What lies outside the tensor becomes zeros, and counts towards the barrier's bytes.
+__device__ __forceinline__ void copy_box(uint32_t to, const void* map, int4 at, Barrier& barrier, CachePolicy policy) {
   asm volatile(
-      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%6], %8;"
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy.bits), "r"(bytes)
+      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)), "l"(policy.bits)
       : "memory");
 }
 

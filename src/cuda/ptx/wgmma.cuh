@@ -20,9 +20,6 @@ struct Operand {
   }
   __device__ Operand operator+(uint32_t bytes) const { return {low + (bytes >> 4)}; }
   __device__ uint64_t descriptor() const { return uint64_t{0x40000040} << 32 | low; }
-
-  // The same operand, but new to the compiler, which would otherwise keep all descriptors of a tile in registers.
-  __device__ Operand renewed() const { return {__shfl_sync(~0U, low, 0)}; }
 };
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -58,11 +55,7 @@ __device__ __forceinline__ void clear(float (&registers)[kCount]) {
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define RAPT_NAMES_40 RAPT_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define RAPT_NAMES_48 RAPT_NAMES_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define RAPT_NAMES_56 RAPT_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define RAPT_NAMES_64                                                                \
-  RAPT_NAMES_40                                                                      \
-  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
-  ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define RAPT_NAMES_64 RAPT_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define RAPT_NAMES_128                                                                           \
   RAPT_NAMES_64                                                                                  \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
@@ -74,7 +67,6 @@ __device__ __forceinline__ void clear(float (&registers)[kCount]) {
 #define RAPT_32(c, i) RAPT_8(c, i), RAPT_8(c, i + 8), RAPT_8(c, i + 16), RAPT_8(c, i + 24)
 #define RAPT_40(c, i) RAPT_32(c, i), RAPT_8(c, i + 32)
 #define RAPT_48(c, i) RAPT_40(c, i), RAPT_8(c, i + 40)
-#define RAPT_56(c, i) RAPT_48(c, i), RAPT_8(c, i + 48)
 #define RAPT_64(c, i) RAPT_32(c, i), RAPT_32(c, i + 32)
 #define RAPT_128(c, i) RAPT_64(c, i), RAPT_64(c, i + 64)
 #define RAPT_TYPED(type, n, count, constraint, rest, ...)                                                             \
@@ -109,7 +101,6 @@ __device__ __forceinline__ void clear(float (&registers)[kCount]) {
 
 RAPT_SHARED_BY_SHARED(80, 40, "%40, %41")
 RAPT_SHARED_BY_SHARED(96, 48, "%48, %49")
-RAPT_SHARED_BY_SHARED(112, 56, "%56, %57")
 RAPT_SHARED_BY_SHARED(128, 64, "%64, %65")
 RAPT_REGISTERS_BY_SHARED(64, 32, "{%32, %33, %34, %35}, %36")
 RAPT_REGISTERS_BY_SHARED(128, 64, "{%64, %65, %66, %67}, %68")

@@ -194,17 +194,14 @@ class Program {
       });
     }
     if (step.end - step.begin == kKeys && unmasked_keys(lookup(), item_).covers(step.begin, kKeys)) return;
-    // One rolled loop finds the hidden scores, since a copy of the mask lookup per score would double the kernel.
-    uint32_t hidden = 0;
-#pragma unroll 1
-    for (int bit = 0; bit < kKeys / 4; ++bit) {
-      const int key = own_key + 8 * (bit / 2) + bit % 2;
+    uint32_t visible[2];
 #pragma unroll
-      for (int r = 0; r < 2; ++r)
-        hidden |= (rules_[r].sees(lookup(), item_, key, step.end) ? 0U : 1U) << (16 * r + bit);
+    for (int r = 0; r < 2; ++r) visible[r] = entries_within(rules_[r].window, step.end, own_key);
+    if (lookup().mask != nullptr) {
+      apply_mask<kKeys>(visible, lookup(), item_.request, {rules_[0].token, rules_[1].token}, own_key, step.end);
     }
     for_each_score(s, [&](float& score, int r, int key) {
-      if (hidden >> (16 * r + key / 8 * 2 + key % 2) & 1) score = -core::kInfinity;
+      if ((visible[r] >> (key / 8 * 2 + key % 2) & 1) == 0) score = -core::kInfinity;
     });
   }
 

@@ -80,23 +80,25 @@ __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const
 template <DType kType, class SourceOfRow>
 __device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, const RowFormat& format,
                                           SourceOfRow source_of_row) {
-  constexpr int kLanesPerRow = 8;
   const int padded_dim = core::round_up(format.dim, 16);
-  const int first_channel = threadIdx.x % kLanesPerRow * 8;
+  // Rows that cannot be copied asynchronously cost a trip to memory per pass, so short ones get fewer lanes each.
+  const int lane_bits = padded_dim <= 16 ? 1 : (padded_dim <= 32 ? 2 : 3);
+  const int lanes_per_row = 1 << lane_bits;
+  const int first_channel = (threadIdx.x & (lanes_per_row - 1)) * 8;
   const bool is_plain_copy =
       format.dtype == kType && format.is_aligned && format.rope == nullptr && format.main_dim == padded_dim;
 #pragma unroll 1
-  for (int row = threadIdx.x / kLanesPerRow; row < rows; row += kThreads / kLanesPerRow) {
+  for (int row = threadIdx.x >> lane_bits; row < rows; row += kThreads >> lane_bits) {
     const RowSource source = source_of_row(row);
     char* to = tile + row * row_bytes;
     if (is_plain_copy && source.main != nullptr) {
-#pragma unroll 1
-      for (int channel = first_channel; channel < padded_dim; channel += 8 * kLanesPerRow) {
+#pragma unroll 3
+      for (int channel = first_channel; channel < padded_dim; channel += 8 * lanes_per_row) {
         ptx::copy_16(ptx::shared_address(to + 2 * channel), source.main + 2 * channel, true);
       }
     } else {
 #pragma unroll 1
-      for (int channel = first_channel; channel < padded_dim; channel += 8 * kLanesPerRow) {
+      for (int channel = first_channel; channel < padded_dim; channel += 8 * lanes_per_row) {
         load_chunk<kType>(to + 2 * channel, source, format, channel);
       }
     }

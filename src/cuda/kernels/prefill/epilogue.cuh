@@ -15,22 +15,34 @@ class Epilogue {
 
   __device__ Epilogue(const AttentionParams& params, const core::Item& item) : params_(params), item_(item) {}
 
-  __device__ __forceinline__ void run(Output& o, core::SoftmaxState (&states)[2], float unit) const {
+  // What can be done while the last product is in flight. `unit` leads from the accumulators to values under `states`.
+  __device__ __forceinline__ void prepare(const core::SoftmaxState (&states)[2], float unit) {
+    place_ = Place::own();
+    states_[0] = states[0], states_[1] = states[1];
+    factors_[0] = factors_[1] = unit;
+    // ptxas keeps a register that some path leaves unset alive from the kernel's first instruction on.
+    to_[0] = to_[1] = nullptr;
+    vectors_[0] = vectors_[1] = 0;
+    if (item_.pieces == 1) finish_rows();
+  }
+
+  __device__ __forceinline__ void run(Output& o) {
     if (item_.pieces > 1) {
       // Each warpgroup counts for itself, as each has its own rows.
       const int group = place_.thread / kGroupThreads;
       uint32_t* arrivals = params_.partials.arrivals + item_.first_worker * kCountersPerWorker + group;
-      if (has_row(0)) store_partial(o, states, unit);
+      if (has_row(0)) store_partial(o, states_, factors_[0]);
       ptx::sync_threads(kPrefillGroup + group, kGroupThreads);
       const bool is_last =
           place_.thread % kGroupThreads == 0 && ptx::count_arrival(arrivals, item_.pieces) == item_.pieces - 1U;
       if (!ptx::sync_threads_or(kPrefillGroup + group, kGroupThreads, is_last)) return;
-      if (has_row(0)) merge_partials(o, states);
-      unit = 1;
+      if (has_row(0)) merge_partials(o, states_);
+      factors_[0] = factors_[1] = 1;
+      finish_rows();
     }
     __syncwarp();
 #pragma unroll
-    for (int r = 0; r < 2; ++r) store_row(o, r, states[r], unit);
+    for (int r = 0; r < 2; ++r) store_row(o, r);
   }
 
  private:
@@ -92,20 +104,28 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void store_row(const Output& o, int r, core::SoftmaxState state, float unit) const {
+  __device__ __forceinline__ void finish_rows() {
     const core::Problem& problem = params_.problem;
-    const RowIndex index = RowIndex::of(item_, place_.first_row + 8 * r);
     const int c = place_.thread % 4;
-    float factor = unit * state.normaliser();
-    if (problem.score.sinks || item_.request.fault || problem.out.lse != nullptr) {
-      const core::RowResult result = core::finish_row(problem, item_.request, index.token, index.head, state);
-      factor = unit * result.factor;
-      if (problem.out.lse != nullptr && c == 0 && has_row(r)) {
-        problem.out.lse_at(item_.request.q_begin + index.token, index.head) = result.lse;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const RowIndex index = RowIndex::of(item_, place_.first_row + 8 * r);
+      float factor = states_[r].normaliser();
+      if (problem.score.sinks || item_.request.fault || problem.out.lse != nullptr) {
+        const core::RowResult result = core::finish_row(problem, item_.request, index.token, index.head, states_[r]);
+        factor = result.factor;
+        if (problem.out.lse != nullptr && c == 0 && has_row(r)) {
+          problem.out.lse_at(item_.request.q_begin + index.token, index.head) = result.lse;
+        }
       }
+      factors_[r] *= factor;
+      to_[r] = reinterpret_cast<uint4*>(index.in(problem.out.rows, item_)) + c;
+      vectors_[r] = has_row(r) ? problem.dims.v_dim / 8 - c : 0;
     }
-    uint4* to = reinterpret_cast<uint4*>(index.in(problem.out.rows, item_)) + c;
-    const int vectors = has_row(r) ? problem.dims.v_dim / 8 - c : 0;
+  }
+
+  __device__ __forceinline__ void store_row(const Output& o, int r) const {
+    const float factor = factors_[r];
 #pragma unroll
     for (int first = 0; first < kVectors; first += 4) {
       uint32_t pairs[4];
@@ -114,13 +134,17 @@ class Epilogue {
         pairs[k] = ptx::pack<C::kType>(o[4 * (first + k) + 2 * r] * factor, o[4 * (first + k) + 2 * r + 1] * factor);
       }
       transpose_in_quad(pairs);
-      if (first < vectors) to[first] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      if (first < vectors_[r]) to_[r][first] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
 
   const AttentionParams& params_;
   const core::Item& item_;
-  Place place_ = Place::own();
+  Place place_;
+  core::SoftmaxState states_[2];
+  float factors_[2];
+  uint4* to_[2];
+  int vectors_[2];
 };
 
 }  // namespace rapt::gpu::prefill

@@ -1,14 +1,15 @@
 // Prefill: many packed rows per KV head, so the time is that of the tensor cores.
 //
 // Warps      a producer warpgroup (scheduler, Q loader, K loader, V loader), then a consumer warpgroup per 64 rows.
-// Registers  56 for the producer; 224 for each of two consumers, or 152 of three.
+// Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152.
 // Memory     see layout.h: up to 224 KB of Q, K and V tiles.
 //
 // Barrier       arrivals               from                              awaited by
 // job full      1                      the scheduler                     all other warps
 // job empty     one per other warp     those warps                       the scheduler
 // wants job     1                      the K loader, near a job's end    the scheduler, before it claims from the queue
-// Q, K, V full  1, and the bytes       the loader                        the consumers
+// Q full        1, and the bytes       the Q loader                      the consumers
+// K, V full     32, and the bytes      a loader's lanes                  the consumers
 // Q, K, V empty one per consumer warp  those warps                       the loader
 // turn (named)  two warpgroups         the one that has just issued      the one that issues next
 #pragma once
@@ -24,8 +25,8 @@ namespace rapt::gpu::prefill {
 template <class C>
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(const AttentionParams& params, Shared<C>& shared, int group)
-      : params_(params), shared_(shared), group_(group) {}
+  __device__ __forceinline__ Consumer(const AttentionParams& params, Shared<C>& shared, int group, bool must_fence)
+      : params_(params), shared_(shared), group_(group), must_fence_(must_fence) {}
 
   __device__ __forceinline__ void run() {
     if (group_ == C::kGroups - 1) pass_turn();
@@ -41,12 +42,8 @@ class Consumer {
 
  private:
   using Scores = typename Softmax<C>::Scores;
-  using Probabilities = uint32_t[C::kStepKeys / 4];
-  using Output = float[C::kVDim / 2];
-
-  // Starting the softmax under the warpgroup's own second product keeps P's registers busy, which not every tile
-  // affords.
-  static constexpr bool kOverlapsOwnOutput = C::kVDim == 128;
+  using Probabilities = typename Softmax<C>::Probabilities;
+  using Output = typename Softmax<C>::Output;
 
   // Warpgroups issue their products in turn, so that each one's softmax runs under another's products.
   __device__ __forceinline__ void wait_for_turn() const { ptx::sync_threads(kPrefillTurn + group_, 2 * kGroupThreads); }
@@ -59,11 +56,19 @@ class Consumer {
     if (lane_index() == 0) ring.release(at);
   }
 
-  __device__ __forceinline__ void issue_scores(Scores& s, const Job& job) const {
-    const uint32_t own_rows =
-        ptx::shared_address(shared_.q[job.q_stage<C>().stage()]) + group_ * kGroupRows * kPanelRowBytes;
-    const auto q = ptx::Operand::at(own_rows).renewed();
-    const auto k = ptx::Operand::at(ptx::shared_address(shared_.k[at_.stage()])).renewed();
+  // The shuffle tells the compiler that the result is uniform, and stops it keeping every descriptor in registers.
+  __device__ ptx::Operand operand(const void* tile, uint32_t offset, uint32_t panel_bytes = 16) const {
+    return {__shfl_sync(kAllLanes, (ptx::Operand::at(ptx::shared_address(tile), panel_bytes) + offset).low, 0)};
+  }
+  __device__ ptx::Operand queries(const Job& job) const {
+    return operand(shared_.q, job.q_stage<C>().stage() * sizeof shared_.q[0] + group_ * kGroupRows * kPanelRowBytes);
+  }
+  __device__ ptx::Operand keys(RingPosition at) const { return operand(shared_.k, at.stage * sizeof shared_.k[0]); }
+  __device__ ptx::Operand values(RingPosition at) const {
+    return operand(shared_.v, at.stage * sizeof shared_.v[0], C::kKeyPanelBytes);
+  }
+
+  static __device__ __forceinline__ void issue_scores(Scores& s, ptx::Operand q, ptx::Operand k) {
     ptx::wgmma_fence();
     ptx::wgmma<C::kType, false>(s, q, k);
 #pragma unroll
@@ -74,8 +79,7 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void issue_output(Output& o, Probabilities& p, RingPosition at) const {
-    const auto v = ptx::Operand::at(ptx::shared_address(shared_.v[at.stage]), C::kKeyPanelBytes).renewed();
+  static __device__ __forceinline__ void issue_output(Output& o, Probabilities& p, ptx::Operand v) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int j = 0; j < C::kStepKeys / 16; ++j) ptx::wgmma<C::kType>(o, p + 4 * j, v + j * 16 * kPanelRowBytes);
@@ -89,67 +93,79 @@ class Consumer {
     release(shared_.rings[kValues], at);
   }
 
-  // The accumulator's layout is that of the next product's first operand.
-  static __device__ __forceinline__ void narrow(Probabilities& p, const Scores& s) {
-#pragma unroll
-    for (int i = 0; i < C::kStepKeys / 4; ++i) p[i] = ptx::pack<C::kType>(s[2 * i], s[2 * i + 1]);
-    ptx::pin(p);
-  }
-
-  // Each step's scores are issued together with the previous step's output.
-  __device__ __forceinline__ void attend_to_keys(const Job& job, Softmax<C>& softmax, Output& o) {
+  // Leaves the last step's probabilities in `p`. Each step's scores are issued with the previous step's output.
+  __device__ __forceinline__ void attend_to_keys(const Job& job, Softmax<C>& softmax, Output& o, Probabilities& p) {
+    // With a single buffer for Q, the next job's has to be on its way as early as can be.
+    constexpr bool kHurriesQ = C::kQStages == 1;
     const int steps = job.steps;
     const bool takes_turns = job.item.rows() > C::kRows - kGroupRows;
     Scores s;
-    Probabilities p;
 
+    const ptx::Operand first_q = queries(job), first_k = keys(at_);
     shared_.q_ring.wait_until_full(job.q_stage<C>());
     shared_.rings[kKeys].wait_until_full(at_);
-    issue_scores(s, job);
+    if (must_fence_) ptx::fence_async_proxy();
+    issue_scores(s, first_q, first_k);
+    softmax.prepare(0);
     ptx::wgmma_wait<0>();
     ptx::pin(s);
     release(shared_.rings[kKeys], at_);
-    if (steps == 1) release(shared_.q_ring, job.q_stage<C>());
-    softmax.step(s, 0);
-    narrow(p, s);
+    if (kHurriesQ && steps == 1) release(shared_.q_ring, {});
+    softmax.template step<true>(p, s, o, 0);
+    ptx::pin(p);
     ptx::pin(o);
 
 #pragma unroll 1
     for (int step = 1; step < steps; ++step) {
+      const RingPosition previous = at_;
       ++at_;
-      const RingPosition previous = at_.previous();
+      const ptx::Operand q = queries(job), k = keys(at_), v = values(previous);
       shared_.rings[kKeys].wait_until_full(at_);
-      shared_.rings[kValues].wait_until_full(previous);
+      if (must_fence_) {
+        shared_.rings[kValues].wait_until_full(previous);
+        ptx::fence_async_proxy();
+      }
       if (takes_turns) wait_for_turn();
-      issue_scores(s, job);
-      issue_output(o, p, previous);
+      issue_scores(s, q, k);
+      shared_.rings[kValues].wait_until_full(previous);
+      issue_output(o, p, v);
       if (takes_turns) pass_turn();
       ptx::wgmma_wait<1>();
       ptx::pin(s);
       release(shared_.rings[kKeys], at_);
-      if (step == steps - 1) release(shared_.q_ring, job.q_stage<C>());
-      if constexpr (!kOverlapsOwnOutput) finish_output(o, p, previous);
-      softmax.step(s, step);
-      ptx::pin(s);
-      if constexpr (kOverlapsOwnOutput) finish_output(o, p, previous);
-      narrow(p, s);
-      softmax.rescale(o);
+      if (kHurriesQ && step == steps - 1) release(shared_.q_ring, {});
+      if (C::kHasSpareRegisters) softmax.prepare(step);
+      finish_output(o, p, previous);
+      if (!C::kHasSpareRegisters) softmax.prepare(step);
+      softmax.template step<false>(p, s, o, step);
+      ptx::pin(p);
       ptx::pin(o);
     }
-
-    shared_.rings[kValues].wait_until_full(at_);
-    issue_output(o, p, at_);
-    finish_output(o, p, at_);
-    ++at_;
+    if (!kHurriesQ) release(shared_.q_ring, job.q_stage<C>());
   }
 
   __device__ __forceinline__ void attend(const Job& job) {
     Softmax<C> softmax(params_.problem, shared_.assignment.lookup, job);
+    Epilogue<C> epilogue(params_, job.item);
+    const auto prepare_epilogue = [&] {
+      epilogue.prepare({softmax.final_state(0), softmax.final_state(1)}, softmax.output_unit());
+    };
     Output o;
     ptx::clear(o);
-    if (job.steps > 0) attend_to_keys(job, softmax, o);
-    core::SoftmaxState states[] = {softmax.final_state(0), softmax.final_state(1)};
-    Epilogue<C>(params_, job.item).run(o, states, softmax.output_unit());
+    if (job.steps > 0) {
+      Probabilities p;
+      attend_to_keys(job, softmax, o, p);
+      const ptx::Operand v = values(at_);
+      shared_.rings[kValues].wait_until_full(at_);
+      if (must_fence_) ptx::fence_async_proxy();
+      issue_output(o, p, v);
+      prepare_epilogue();
+      finish_output(o, p, at_);
+      ++at_;
+    } else {
+      prepare_epilogue();
+    }
+    epilogue.run(o);
   }
 
   // A warpgroup without rows only keeps the rings turning.
@@ -171,6 +187,7 @@ class Consumer {
   const AttentionParams& params_;
   Shared<C>& shared_;
   int group_;
+  bool must_fence_;  // loaders publish copies that are still in flight, and so cannot fence them
   RingCounter<C::kStages> at_;
 };
 
@@ -180,7 +197,7 @@ __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   shared.wants_job.init(1);
   for (int stage = 0; stage < C::kQStages; ++stage) shared.q_ring.init_stage(stage, 1, C::kConsumerWarps);
   for (auto& ring : shared.rings) {
-    for (int stage = 0; stage < C::kStages; ++stage) ring.init_stage(stage, 1, C::kConsumerWarps);
+    for (int stage = 0; stage < C::kStages; ++stage) ring.init_stage(stage, kWarpSize, C::kConsumerWarps);
   }
 }
 
@@ -189,17 +206,23 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   using C = Config<kType, kDim>;
   static_assert(sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
+  constexpr int kProducerRegisters = C::kHasSpareRegisters ? 72 : 56;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   // Planning comes first, while the scheduler still has the registers for it.
   if (warp == 0) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment, shared.entries_before);
   if (threadIdx.x == kWarpSize) init_barriers(shared);
+  // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
+  if (warp > 0 && params.tiling.tile_rows() < C::kRows) {
+    for (int i = threadIdx.x - kWarpSize; i < sizeof shared.q / 16; i += blockDim.x - kWarpSize)
+      reinterpret_cast<uint4*>(shared.q)[i] = {};
+  }
   ptx::fence_async_proxy();
   __syncthreads();
 
   if (warp < kGroupThreads / kWarpSize) {
-    ptx::shrink_registers<56>();
+    ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
       run_scheduler(params, shared);
     } else if (warp == 1) {
@@ -210,8 +233,8 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
       KeyLoader<C, C::kVDim>(params, maps, shared, kValues).run();
     }
   } else {
-    ptx::grow_registers<C::kGroups == 2 ? 224 : 152>();
-    Consumer<C>(params, shared, warp / 4 - 1).run();
+    ptx::grow_registers<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
+    Consumer<C>(params, shared, warp / 4 - 1, maps.streams_cached_rows).run();
   }
   if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }

@@ -21,7 +21,7 @@ struct Layout {
   // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
   RAPT_SHARED constexpr int groups() const { return dim == 64 ? 3 : 2; }
   // The most that registers and shared memory hold.
-  RAPT_SHARED constexpr int step_keys() const { return dim == 256 ? 80 : (dim == 64 ? 112 : 128); }
+  RAPT_SHARED constexpr int step_keys() const { return dim == 256 ? 80 : (dim == 64 ? 96 : 128); }
   RAPT_SHARED constexpr int stages() const { return dim == 64 ? 4 : 2; }
   RAPT_SHARED constexpr int q_stages() const { return dim <= 128 ? 2 : 1; }
 
@@ -44,8 +44,9 @@ enum Side : core::uint8_t { kKeys, kValues };
 // keys.
 struct TensorMaps {
   CUtensorMap q;
-  CUtensorMap keys[2][2];  // by source and side
-  bool has_keys[2];        // if not, threads copy that source's rows
+  CUtensorMap keys[2][2];    // by source and side
+  bool has_keys[2];          // if not, threads copy that source's rows
+  bool streams_cached_rows;  // and if those are 16-bit, without waiting for the copies
 };
 
 }  // namespace rapt::gpu::prefill

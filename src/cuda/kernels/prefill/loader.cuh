@@ -18,19 +18,21 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
     const auto at = job.q_stage<C>();
     shared.q_ring.wait_until_empty(at);
     if (ptx::is_elected_lane()) {
+      ptx::expect_bytes(shared.q_ring.full_barrier(at), params.tiling.tile_rows() * 2 * C::kDim);
 #pragma unroll
       for (int panel = 0; panel < C::kDim / kPanelChannels; ++panel) {
         ptx::copy_box(ptx::shared_address(shared.q[at.stage()]) + panel * C::kQPanelBytes, &maps.q,
                       {panel * kPanelChannels, job.item.first_head, job.item.request.q_begin + job.item.first_token, 0},
-                      params.tiling.tile_rows() * kPanelRowBytes, shared.q_ring.full_barrier(at), policy);
+                      shared.q_ring.full_barrier(at), policy);
       }
       shared.q_ring.publish(at);
     }
   });
 }
 
-// Loads K or V, of kChannels at most. Whole ragged tiles and whole runs of a page go by tensor copy. Threads copy the
-// rest: other page sizes, FP8, pages outside the pool, and the last rows of a request, which need zeros after them.
+// Loads K or V, of kChannels at most. A lone warp beside the consumers runs at some 8 clocks per instruction, and has
+// about 2400 per step. So each common case has a short loop of its own, and leaves the steps it cannot take to the
+// last.
 template <class C, int kChannels>
 class KeyLoader {
  public:
@@ -42,166 +44,233 @@ class KeyLoader {
     if (maps_.has_keys[kFresh]) ptx::prefetch_tensor_map(&maps_.keys[kFresh][side_]);
     ptx::wait_for_previous_kernel();
     shared_.jobs.for_each([&](const Job& job) {
-      if (job.steps == 0) ask_for_job();
-      PageIds ids = fetch(job, 0);
+      // Finding the next job and loading its Q takes about as long as the consumers take for the last steps.
+      steps_until_asking_ = side_ == kKeys ? max(job.steps - 3, 0) : -1;
+      if (steps_until_asking_ == 0) ask_for_job();
 #pragma unroll 1
-      for (int step = 0; step < job.steps; ++step, ++at_) {
-        ring().wait_until_empty(at_);
-        // Finding the next job and loading its Q takes about as long as the steps that the consumers then have left.
-        if (step == max(job.steps - 2, 0)) ask_for_job();
-        const bool threads_copy = start_copies(job, step, ids);
-        ids = fetch(job, step + 1);
-        if (threads_copy) finish_thread_copies(job.source_of(step));
-        __syncwarp();
-        if (lane_index() == 0) ring().publish(at_);
+      for (int index = kCached; index <= kFresh; ++index) {
+        const auto source = static_cast<Source>(index);
+        key_ = job.keys[source].begin;
+        end_ = job.keys[source].end;
+        if (key_ == end_) continue;
+        if (source == kCached && maps_.streams_cached_rows) {
+          if (lookup().page_ids && dim() == kChannels) stream_rows(job.item);
+        } else if (maps_.has_keys[source]) {
+          if (source == kCached && lookup().page_ids) {
+            load_page_runs(job.item);
+          } else {
+            load_tiles(job.item, source);
+          }
+        }
+#pragma unroll 1
+        while (key_ < end_) load_any_step(job.item, source);
       }
     });
+    ptx::wait_for_copies();
   }
 
  private:
   static constexpr int kPanels = kChannels / kPanelChannels;
+  static constexpr int kTileBytes = 2 * C::kStepKeys * kChannels;
   static constexpr int kBlocks = core::ceil_div(C::kStepKeys, kWarpSize);  // of a key per lane
-
-  struct PageIds {
-    core::IndexArray::Fetched of_block[kBlocks];
-
-    __device__ core::IndexArray::Fetched pop() {
-      const auto first = of_block[0];
-#pragma unroll
-      for (int k = 1; k < kBlocks; ++k) of_block[k - 1] = of_block[k];
-      return first;
-    }
-  };
 
   __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
   __device__ Ring<C::kStages>& ring() const { return shared_.rings[side_]; }
-  __device__ char* tile() const { return side_ == kKeys ? shared_.k[at_.stage()] : shared_.v[at_.stage()]; }
+  __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * kTileBytes; }
+  __device__ int dim() const { return side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim; }
+  __device__ bool has_whole_step() const { return key_ + C::kStepKeys <= end_; }
+  __device__ const core::RowsView& rows_of(const core::SourceView& view) const {
+    return side_ == kKeys ? view.k : view.v;
+  }
+
+  static __device__ int64_t row_of_key_0(const core::Request& request, Source source) {
+    return source == kCached ? request.page_begin : request.fresh_begin - request.cached_count;
+  }
+
+  static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
 
   __device__ void ask_for_job() const {
-    if (side_ == kKeys && lane_index() == 0) shared_.wants_job.arrive();
+    if (lane_index() == 0) shared_.wants_job.arrive();
   }
 
-  __device__ PageIds fetch(const Job& job, int step) const {
-    PageIds ids{};
-    if (step >= job.cached_steps || !lookup().page_ids) return ids;
-    const int own_key = job.first_key_of<C>(step) + lane_index();
+  __device__ void next_step() {
+    ++at_;
+    key_ += C::kStepKeys;
+    if (--steps_until_asking_ == 0) ask_for_job();
+  }
+
+  __device__ void copy_boxes(Source source, int row, int slot, int head, int page, ptx::CachePolicy policy) const {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const int key = min(own_key + block * kWarpSize, job.keys[kCached].end - 1);
-      ids.of_block[block] = core::fetch_page_id(lookup(), job.item.request.page_begin, key);
-    }
-    return ids;
-  }
-
-  __device__ void copy_boxes(Source source, int row, int rows, int slot, int head, int page) const {
-#pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::copy_box(ptx::shared_address(tile()) + panel * C::kKeyPanelBytes + row * kPanelRowBytes,
-                    &maps_.keys[source][side_], {panel * kPanelChannels, slot, head, page}, rows * kPanelRowBytes,
-                    ring().full_barrier(at_), ptx::CachePolicy::of(false));
+                    &maps_.keys[source][side_], {panel * kPanelChannels, slot, head, page}, ring().full_barrier(at_),
+                    policy);
     }
   }
 
-  // Lane i has the address of row first_row + i. An FP8 chunk lands in the first half of its place.
-  template <int kChunkBytes>
-  __device__ void copy_rows(const char* own_row, int first_row, int valid_rows) const {
-    const int lane_row = lane_index() / 8;
-    const int chunk = lane_index() % 8;
-    const int dim = side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim;
-    const uint32_t to = ptx::shared_address(tile()) + (first_row + lane_row) * kPanelRowBytes + 16 * (chunk ^ lane_row);
-#pragma unroll 2
-    for (int rows = 0; rows < min(kWarpSize, C::kStepKeys - first_row); rows += 4) {
-      const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), rows + lane_row);
-      const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy<kChunkBytes>((to ^ (rows & 4) << 4) + rows * kPanelRowBytes + panel * C::kKeyPanelBytes,
-                               from + panel * 8 * kChunkBytes,
-                               rows + lane_row < valid_rows && panel * kPanelChannels + 8 * chunk < dim);
+  // Ragged keys, a tile per copy. Scores of keys past the end are replaced, but their values must be finite.
+  __device__ void load_tiles(const core::Item& item, Source source) {
+    const core::Request& request = item.request;
+    const int finite_end = min(request.end_key(), source == kCached ? request.cached_count : request.key_count);
+    const int stop = side_ == kKeys ? end_ : min(end_, finite_end - C::kStepKeys + 1);
+    const int first_row = static_cast<int>(row_of_key_0(request, source));
+    const int head = item.kv_head;
+    const auto policy = ptx::CachePolicy::of(false);
+#pragma unroll 1
+    for (; key_ < stop; next_step()) {
+      ring().wait_until_empty(at_);
+      if (ptx::is_elected_lane()) {
+        ptx::expect_bytes(ring().full_barrier(at_), kTileBytes);
+        copy_boxes(source, 0, first_row + key_, head, 0, policy);
       }
+      __syncwarp();
+      ring().publish(at_);
+    }
+  }
+
+  // Pages that hold whole runs of keys, a run per copy.
+  __device__ void load_page_runs(const core::Item& item) {
+    constexpr int kRuns = C::kStepKeys / kPageRun;
+    const core::Request& request = item.request;
+    const int stop = min(end_, min(request.end_key(), request.cached_count) - C::kStepKeys + 1);
+    if (key_ % kPageRun != 0 || key_ >= stop) return;
+    const int head = item.kv_head;
+    const int own_run = min(own_lane(), kRuns - 1) * kPageRun;
+    const auto policy = ptx::CachePolicy::of(false);
+    const bool is_elected = ptx::is_elected_lane();
+    auto id = core::fetch_page_id(lookup(), request.page_begin, key_ + own_run);
+#pragma unroll 1
+    for (; key_ < stop; next_step()) {
+      const core::KeyPlace place = core::locate_key(lookup(), 0, key_ + own_run, id);
+      if (__any_sync(kAllLanes, !core::is_in_pool(place.page, params_.problem.cached.pages))) return;
+      if (key_ + C::kStepKeys < stop)
+        id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kStepKeys + own_run);
+      ring().wait_until_empty(at_);
+      if (own_lane() == 0) ptx::expect_bytes(ring().full_barrier(at_), kTileBytes);
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const int slot = __shfl_sync(kAllLanes, place.slot, run);
+        const int page = __shfl_sync(kAllLanes, static_cast<int>(place.page), run);
+        if (is_elected) copy_boxes(kCached, run * kPageRun, slot, head, page, policy);
+      }
+      ring().publish(at_);
+    }
+  }
+
+  // Four rows, of which lane i has the address of row i % 32. An FP8 chunk lands in the first half of its place.
+  template <int kChunkBytes, class IsValid>
+  __device__ void copy_four_rows(const char* own_row, int lane, int first_row, IsValid is_valid) const {
+    const int row = first_row % kWarpSize + lane / 8;
+    const int chunk = lane % 8;
+    const uint32_t to = ptx::shared_address(tile()) + lane / 8 * kPanelRowBytes + 16 * (chunk ^ lane / 8);
+    const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row);
+    const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::copy<kChunkBytes>((to ^ (first_row & 4) << 4) + first_row * kPanelRowBytes + panel * C::kKeyPanelBytes,
+                             from + panel * 8 * kChunkBytes, is_valid(first_row + lane / 8, panel * kPanelChannels + 8 * chunk));
+    }
+  }
+
+  // Whole steps of whole rows from pages of any size, by cp.async.
+  __device__ void stream_rows(const core::Item& item) {
+    if (!has_whole_step()) return;
+    const core::SourceView& cache = params_.problem.cached;
+    const auto key_of = [&](int key, int block) {
+      return key + min(block * kWarpSize + own_lane(), C::kStepKeys - 1);
+    };
+    core::IndexArray::Fetched ids[kBlocks];
+    const auto fetch = [&](int key) {
+      const core::Lookup pages = lookup();
+      __builtin_assume(pages.page_ids.data != nullptr);
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        ids[block] = core::fetch_page_id(pages, item.request.page_begin, key_of(key, block));
+    };
+    fetch(key_);
+#pragma unroll 1
+    for (; has_whole_step(); next_step()) {
+      const int lane = own_lane();
+      int pages[kBlocks];
+      bool is_bad = false;
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const int64_t page = lookup().page_ids.value_of(ids[block]);
+        is_bad |= !core::is_in_pool(page, core::lesser<int64_t>(cache.pages, INT32_MAX));
+        pages[block] = static_cast<int>(page);
+      }
+      if (__any_sync(kAllLanes, is_bad)) return;
+      if (key_ + 2 * C::kStepKeys <= end_) fetch(key_ + C::kStepKeys);
+      ring().wait_until_empty(at_);
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const core::KeyPlace place{pages[block], lookup().page_size.remainder(key_of(key_, block))};
+        const char* own_row = rows_of(cache).row(place, item.kv_head);
+#pragma unroll
+        for (int row = block * kWarpSize; row < core::lesser((block + 1) * kWarpSize, C::kStepKeys); row += 4) {
+          copy_four_rows<16>(own_row, lane, row, [](int, int) { return true; });
+        }
+      }
+      ring().publish_after_copies(at_);
     }
   }
 
   template <DType kCache>
   __device__ void widen_tile() const {
-    auto* chunks = reinterpret_cast<uint4*>(tile()) + lane_index();
+    auto* chunks = reinterpret_cast<uint4*>(tile()) + own_lane();
 #pragma unroll 4
-    for (int first = 0; first < C::kStepKeys * kChannels / 8; first += kWarpSize) {
+    for (int first = 0; first < kTileBytes / 16; first += kWarpSize) {
       chunks[first] = ptx::widen_to<C::kType, kCache>(*reinterpret_cast<const uint2*>(chunks + first));
     }
   }
 
-  __device__ bool is_fp8(Source source) const {
-    return source == kCached && core::is_fp8(params_.problem.dims.kv_dtype);
-  }
-
-  __device__ void finish_thread_copies(Source source) const {
-    ptx::wait_for_copies();
-    if (is_fp8(source)) {
-      __syncwarp();
-      if (params_.problem.dims.kv_dtype == DType::kE4M3) {
-        widen_tile<DType::kE4M3>();
-      } else {
-        widen_tile<DType::kE5M2>();
-      }
-    }
-    ptx::fence_async_proxy();
-  }
-
-  // Returns whether threads copy any of the rows.
-  __device__ bool start_copies(const Job& job, int step, PageIds ids) const {
+  // FP8, short rows, pages outside the pool, and the last keys of a request, whose values need zeros after them.
+  __device__ void load_any_step(const core::Item& item, Source source) {
     const core::Problem& problem = params_.problem;
-    const core::Item& item = job.item;
-    const core::Request& request = item.request;
-    const Source source = job.source_of(step);
-    const int begin = job.first_key_of<C>(step);
-    const int end = job.keys[source].end;
-    const bool is_paged = source == kCached && lookup().page_ids;
-    const int64_t row_of_key_0 = source == kCached ? request.page_begin : request.fresh_begin - request.cached_count;
-
-    // Scores of keys past the end are replaced, but their values must be finite.
-    const int finite_end = min(request.end_key(), source == kCached ? request.cached_count : request.key_count);
-    if (maps_.has_keys[source] && !is_paged && (side_ == kKeys || begin + C::kStepKeys <= finite_end)) {
-      if (ptx::is_elected_lane()) {
-        copy_boxes(source, 0, C::kStepKeys, static_cast<int>(row_of_key_0) + begin, item.kv_head, 0);
-      }
-      return false;
-    }
-
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
-    const core::RowsView& rows = side_ == kKeys ? view.k : view.v;
-    bool threads_copy = false;
-    const bool has_runs = is_paged && maps_.has_keys[kCached] && begin % kPageRun == 0;
+    const bool is_paged = source == kCached && lookup().page_ids;
+    const bool is_fp8 = source == kCached && core::is_fp8(problem.dims.kv_dtype);
+    const int lane = own_lane();
+    const int rows = min(end_ - key_, C::kStepKeys);
+    const auto key_of = [&](int row) { return key_ + min(row + lane, rows - 1); };
+    const auto fetch = [&](int row) {
+      return is_paged ? core::fetch_page_id(lookup(), item.request.page_begin, key_of(row))
+                      : core::IndexArray::Fetched{};
+    };
+    auto id = fetch(0);
+    ring().wait_until_empty(at_);
 #pragma unroll 1
-    for (int row = 0; row < C::kStepKeys && (side_ == kValues || begin + row < end); row += kWarpSize) {
-      const int key = min(begin + row + lane_index(), end - 1);
-      const core::KeyPlace place =
-          is_paged ? core::locate_key(lookup(), 0, key, ids.pop()) : core::KeyPlace{row_of_key_0 + key, 0};
-      const bool is_bad = !core::is_in_pool(place.page, view.pages);
-      const int block_rows = min(kWarpSize, C::kStepKeys - row);
-      if (has_runs && begin + row + block_rows <= end && !__any_sync(kAllLanes, is_bad)) {
-#pragma unroll
-        for (int run = 0; run < kWarpSize; run += kPageRun) {
-          const int slot = __shfl_sync(kAllLanes, place.slot, run);
-          const int page = __shfl_sync(kAllLanes, static_cast<int>(place.page), run);
-          if (run < block_rows && ptx::is_elected_lane())
-            copy_boxes(kCached, row + run, kPageRun, slot, item.kv_head, page);
-        }
-        continue;
-      }
-      const char* own_row = rows.row(place, item.kv_head);
-      if (is_bad) {
+    for (int first = 0; first < rows; first += kWarpSize) {
+      const core::KeyPlace place = is_paged ? core::locate_key(lookup(), 0, key_of(first), id)
+                                            : core::KeyPlace{row_of_key_0(item.request, source) + key_of(first), 0};
+      id = fetch(first + kWarpSize);
+      const char* own_row = rows_of(view).row(place, item.kv_head);
+      if (!core::is_in_pool(place.page, view.pages)) {
         report(params_.fault_word, core::page_fault(lookup(), item.request_index, place.page));
         own_row = params_.nan_row + side_ * kNanRowBytes;
       }
-      threads_copy = true;
-      if (is_fp8(source)) {
-        copy_rows<8>(own_row, row, end - begin - row);
-      } else {
-        copy_rows<16>(own_row, row, end - begin - row);
+      const auto is_valid = [&, channels = dim()](int row, int channel) { return row < rows && channel < channels; };
+      const auto copy = [&](auto chunk_bytes) {
+#pragma unroll 2
+        for (int row = first; row < min(first + kWarpSize, rows); row += 4)
+          copy_four_rows<chunk_bytes>(own_row, lane, row, is_valid);
+      };
+      is_fp8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});
+    }
+    if (side_ == kValues) {
+#pragma unroll 4
+      for (int chunk = core::round_up(rows, 4) * 8 + lane; chunk < C::kStepKeys * 8; chunk += kWarpSize) {
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel)
+          reinterpret_cast<uint4*>(tile() + panel * C::kKeyPanelBytes)[chunk] = {};
       }
     }
-    return threads_copy;
+    ptx::wait_for_copies();
+    __syncwarp();
+    if (is_fp8) problem.dims.kv_dtype == DType::kE4M3 ? widen_tile<DType::kE4M3>() : widen_tile<DType::kE5M2>();
+    ptx::fence_async_proxy();
+    ring().publish(at_);
+    next_step();
   }
 
   const AttentionParams& params_;
@@ -209,6 +278,9 @@ class KeyLoader {
   Shared<C>& shared_;
   Side side_;
   RingCounter<C::kStages> at_;
+  int key_ = 0;  // the next step's first
+  int end_ = 0;  // of this source's keys in the job
+  int steps_until_asking_ = 0;
 };
 
 }  // namespace rapt::gpu::prefill

@@ -20,6 +20,7 @@ struct Config {
   static constexpr int kQStages = Layout{kDim}.q_stages();
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kStepKeys * kPanelRowBytes;
+  static constexpr bool kHasSpareRegisters = kDim == 128;  // in a consumer, while both products are in flight
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
 

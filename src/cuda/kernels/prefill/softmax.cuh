@@ -1,8 +1,12 @@
 // A consumer thread's share of the softmax: rows g and g + 8 of its warp's 16, and columns 2c and 2c + 1 of every 8.
+//
+// Most steps look for no maximum. They take exponentials against the references that the rows have, and only if a sum
+// shows that a row has outgrown its reference is the step done again, from the scores, which are still there.
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
 #include "cuda/parts/row_rule.cuh"
+#include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -10,42 +14,65 @@ template <class C>
 class Softmax {
  public:
   using Scores = float[C::kStepKeys / 2];
+  using Probabilities = uint32_t[C::kStepKeys / 4];  // laid out as the next product's first operand
+  using Output = float[C::kVDim / 2];
 
   __device__ Softmax(const core::Problem& problem, const core::Lookup& lookup, const Job& job)
       : problem_(problem), lookup_(lookup), job_(job) {}
 
-  // Turns the dot products of each step in turn into probabilities.
-  __device__ __forceinline__ void step(Scores& s, int index) {
-    must_rescale_ = false;
-    if (index >= plain_end_) apply_rules(s, index);
-    raise_references(s);
-
-    float scale[2], offset[2];
+  // What can be done for a step while its products are in flight.
+  __device__ __forceinline__ void prepare(int index) {
+    changes_unit_ = false;
+    visible_[0] = visible_[1] = 0;
+    if (index < plain_end_) return;
+    changes_unit_ = index > 0 && index == job_.cached_steps && v_unit(kCached) != v_unit(kFresh);
+    const core::Item& item = job_.item;
+    const Source source = job_.source_of(index);
+    const Place place = Place::own();
+    const int first_key = job_.first_key_of<C>(index);
+    const int end = job_.keys[source].end;
+    scale_[0] = scale_[1] = 1;
+    if (is_linear(source)) {
+      const core::KeyRange plain = unmasked_keys(lookup_, item);
+      if (first_key >= plain.begin) plain_end_ = index + (min(plain.end, end) - first_key) / C::kStepKeys;
+      scale_[0] = scale_[1] = problem_.score.scale * k_scale(source) * core::kLog2E;
+      if (problem_.score.temperature_length > 0) {
+        scale_[0] = row_score(source, 0).linear_factor(), scale_[1] = row_score(source, 1).linear_factor();
+      }
+    }
+    if (index < plain_end_) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      scale[r] = scale_[r];
-      offset[r] = kProbabilityBias<C::kType> - core::finite_reference(states_[r].reference);
+      const core::KeyRange window = core::keys_in_window(lookup_, item.request, row(r).token);
+      visible_[r] = entries_within(window, end, first_key + 2 * (place.thread % 4));
     }
-    if (is_huge_) {
-      for_each(
-          s, [&](float& x, int r, int) { x = __fmul_rn(x, scale[r]) - core::finite_reference(states_[r].reference); });
-      scale[0] = scale[1] = 1;
-      offset[0] = offset[1] = kProbabilityBias<C::kType>;
-    }
-    for_each(s, [&](float& x, int r, int) {
-      x = core::power_of_two(fmaf(x, scale[r], offset[r]));
-      states_[r].sum += x;
-    });
   }
 
-  // Brings the output of all earlier steps to the terms of the last one.
-  __device__ __forceinline__ void rescale(float (&o)[C::kVDim / 2]) const {
-    if (!must_rescale_) return;
+  // The output must be complete up to the previous step.
+  template <bool kIsFirst>
+  __device__ __forceinline__ void step(Probabilities& p, Scores& s, Output& o, int index) {
+    if (index >= plain_end_) apply_rules(s, index);
+    if (!kIsFirst && changes_unit_) {
+      const float factor = v_unit(kCached) / v_unit(kFresh);
+      rescale(o, {factor, factor});
+    }
+    float sums[2];
+    bool has_outgrown[2] = {true, true};
+    if constexpr (!kIsFirst) {
+      exponentiate(p, s, sums, scale_, offsets_);
 #pragma unroll
-    for (int i = 0; i < C::kVDim / 2; ++i) o[i] *= factor_[i / 2 % 2];
+      for (int r = 0; r < 2; ++r) has_outgrown[r] = !(sums[r] <= kLargestSum);
+    }
+    if (kIsFirst || __any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1])) {
+      float factors[2];
+      raise_and_exponentiate(p, s, sums, factors, has_outgrown);
+      if constexpr (!kIsFirst) rescale(o, factors);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
   }
 
-  __device__ __forceinline__ core::SoftmaxState final_state(int r) const {
+  __device__ core::SoftmaxState final_state(int r) const {
     return {states_[r].reference, sum_of_lanes<1, 2>(states_[r].sum) * kProbabilityUnbias<C::kType>};
   }
 
@@ -53,54 +80,49 @@ class Softmax {
   __device__ float output_unit() const { return v_unit(job_.source_of(job_.steps - 1)) * kProbabilityUnbias<C::kType>; }
 
  private:
-  // References follow the maxima only when one has grown by this much, so that most steps rescale nothing.
-  static constexpr float kSlack = 4;
+  static constexpr float kLargestSum = 128 / kProbabilityUnbias<C::kType>;
   // Up to here, the rounding of the reference that a fused multiply-add leaves in the exponent does no harm.
   static constexpr float kHuge = 1024;
 
+  // `entry` counts a row's scores in this thread.
   template <class Visit>
   static __device__ __forceinline__ void for_each(Scores& s, Visit visit) {
 #pragma unroll
-    for (int i = 0; i < C::kStepKeys / 2; ++i) visit(s[i], i / 2 % 2, i / 4 * 8 + i % 2);
+    for (int i = 0; i < C::kStepKeys / 2; ++i) visit(s[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
 
   __device__ const core::SourceView& view(Source source) const {
     return source == kCached ? problem_.cached : problem_.fresh;
   }
+  __device__ float k_scale(Source source) const {
+    return view(source).k_scale.at(job_.item.request_index, job_.item.kv_head);
+  }
   __device__ float v_unit(Source source) const { return accumulator_unit(view(source), job_.item); }
+  __device__ RowIndex row(int r) const { return RowIndex::of(job_.item, Place::own().first_row + 8 * r); }
 
-  // Everything that a step in the middle of a plain row does without.
+  __device__ core::RowScore row_score(Source source, int r) const {
+    const RowIndex index = row(r);
+    return core::RowScore::of(problem_.score, job_.item.request, index.token, index.head, k_scale(source));
+  }
+
+  // A scale that is not positive would turn the order of the dot products round.
+  __device__ bool is_linear(Source source) const {
+    return core::RowScore::is_linear(problem_.score) && problem_.score.scale * k_scale(source) > 0;
+  }
+
   __device__ __forceinline__ void apply_rules(Scores& s, int index) {
-    const core::Item& item = job_.item;
-    const core::Request& request = item.request;
-    const Source source = job_.source_of(index);
-    if (index > 0 && index == job_.cached_steps) {
-      factor_[0] = factor_[1] = v_unit(kCached) / v_unit(kFresh);
-      must_rescale_ = true;
-    }
-    const Place place = Place::own();
-    const auto row = [&](int r) { return RowIndex::of(item, place.first_row + 8 * r); };
-    const int first_key = job_.first_key_of<C>(index);
-    const int own_key = first_key + 2 * (place.thread % 4);
-    const int end = job_.keys[source].end;
-    const float k_scale = view(source).k_scale.at(item.request_index, item.kv_head);
-    const auto row_score = [&](int r) {
-      return core::RowScore::of(problem_.score, request, row(r).token, row(r).head, k_scale);
-    };
+    // `prepare` leaves a scale of 1 wherever the score is not linear.
+    if (scale_[0] == 1 || lookup_.mask != nullptr) apply_rare_rules(s, index);
+    for_each(s, [&](float& x, int r, int entry) { x = (visible_[r] >> entry & 1) != 0 ? x : -core::kInfinity; });
+  }
 
-    // A scale that is not positive would turn the order of the dot products round.
-    if (core::RowScore::is_linear(problem_.score) && problem_.score.scale * k_scale > 0) {
-      scale_[0] = scale_[1] = problem_.score.scale * k_scale * core::kLog2E;
-      if (problem_.score.temperature_length > 0)
-        scale_[0] = row_score(0).linear_factor(), scale_[1] = row_score(1).linear_factor();
-      const core::KeyRange plain = unmasked_keys(lookup_, item);
-      if (first_key >= plain.begin) plain_end_ = index + (min(plain.end, end) - first_key) / C::kStepKeys;
-      if (index < plain_end_) return;
-    } else {
-      scale_[0] = scale_[1] = 1;
-      const core::RowScore scores[] = {row_score(0), row_score(1)};
+  __device__ __forceinline__ void apply_rare_rules(Scores& s, int index) {
+    const Source source = job_.source_of(index);
+    const int own_key = job_.first_key_of<C>(index) + 2 * (Place::own().thread % 4);
+    if (!is_linear(source)) {
+      const core::RowScore scores[] = {row_score(source, 0), row_score(source, 1)};
       const auto transform = [&](float cap) {
-        for_each(s, [&](float& x, int r, int column) { x = scores[r].logit(x, own_key + column, cap); });
+        for_each(s, [&](float& x, int r, int entry) { x = scores[r].logit(x, own_key + column_of(entry), cap); });
       };
       // Decided once here, and not once per score.
       if (const float cap = problem_.score.soft_cap; cap > 0) {
@@ -109,59 +131,61 @@ class Softmax {
         transform(0);
       }
     }
-
-    int tokens[2], low[2], high[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      tokens[r] = row(r).token;
-      const core::KeyRange window = core::keys_in_window(lookup_, request, tokens[r]);
-      low[r] = window.begin - own_key;
-      high[r] = min(window.end, end) - own_key;
-    }
-    const auto hide_where = [&](auto is_hidden) {
-      for_each(s, [&](float& x, int r, int column) { x = is_hidden(r, column) ? -core::kInfinity : x; });
-    };
-    if (__any_sync(kAllLanes, min(high[0], high[1]) < C::kStepKeys - 6)) {
-      hide_where([&](int r, int column) { return column >= high[r]; });
-    }
-    if (__any_sync(kAllLanes, max(low[0], low[1]) > 0)) hide_where([&](int r, int column) { return column < low[r]; });
-    if (lookup_.mask == nullptr || (lookup_.mask_is_fresh_only && source == kCached)) return;
-
-    uint32_t allowed[2] = {};
-#pragma unroll 2
-    for (int bit = 0; bit < C::kStepKeys / 4; ++bit) {
-      const int key = min(own_key + bit / 2 * 8 + bit % 2, end - 1);
-#pragma unroll
-      for (int r = 0; r < 2; ++r) allowed[r] |= uint32_t{core::mask_allows(lookup_, request, tokens[r], key)} << bit;
-    }
-    hide_where([&](int r, int column) { return (allowed[r] >> (column / 8 * 2 + column % 2) & 1) == 0; });
+    if (lookup_.mask == nullptr) return;
+    apply_mask<C::kStepKeys>(visible_, lookup_, job_.item.request, {row(0).token, row(1).token}, own_key,
+                             job_.keys[source].end);
   }
 
-  __device__ __forceinline__ void raise_references(Scores& s) {
+  static __device__ __forceinline__ void rescale(Output& o, const float (&factors)[2]) {
+#pragma unroll
+    for (int i = 0; i < C::kVDim / 2; ++i) o[i] *= factors[i / 2 % 2];
+  }
+
+  static __device__ __forceinline__ void exponentiate(Probabilities& p, const Scores& s, float (&sums)[2],
+                                                      const float (&scales)[2], const float (&offsets)[2]) {
+#pragma unroll
+    for (int i = 0; i < C::kStepKeys / 4; ++i) {
+      const float low = core::power_of_two(fmaf(s[2 * i], scales[i % 2], offsets[i % 2]));
+      const float high = core::power_of_two(fmaf(s[2 * i + 1], scales[i % 2], offsets[i % 2]));
+      sums[i % 2] = (i < 2 ? low : sums[i % 2] + low) + high;
+      p[i] = ptx::pack<C::kType>(low, high);
+    }
+  }
+
+  // Each row decides for itself, so its bits do not depend on its neighbours, which may be padding.
+  __device__ __forceinline__ void raise_and_exponentiate(Probabilities& p, Scores& s, float (&sums)[2],
+                                                         float (&factors)[2], const bool (&has_outgrown)[2]) {
     float largest[4] = {s[0], s[1], s[2], s[3]};
 #pragma unroll
     for (int i = 4; i < C::kStepKeys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], s[i]);
-    const float logit[2] = {fmaxf(largest[0], largest[1]) * scale_[0], fmaxf(largest[2], largest[3]) * scale_[1]};
-    const auto has_outgrown = [&](int r) { return logit[r] > states_[r].reference + kSlack; };
-    if (!__any_sync(kAllLanes, has_outgrown(0) || has_outgrown(1))) return;
-    bool is_huge = false;
+    float scales[2], offsets[2], references[2];
+    bool is_huge[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      factor_[r] = states_[r].raise_to(max_of_lanes<1, 2>(logit[r])) * (must_rescale_ ? factor_[r] : 1);
-      is_huge |= fabsf(core::finite_reference(states_[r].reference)) > kHuge;
+      const float logit = max_of_lanes<1, 2>(fmaxf(largest[2 * r], largest[2 * r + 1]) * scale_[r]);
+      const bool raises = (__ballot_sync(kAllLanes, has_outgrown[r]) >> (lane_index() & ~3) & 0xF) != 0;
+      factors[r] = states_[r].raise_to(raises ? logit : -core::kInfinity);
+      references[r] = core::finite_reference(states_[r].reference);
+      is_huge[r] = fabsf(references[r]) > kHuge;
+      scales[r] = is_huge[r] ? 1 : scale_[r];
+      offsets[r] = kProbabilityBias<C::kType> - (is_huge[r] ? 0 : references[r]);
+      // NaN brings the next step here again.
+      offsets_[r] = is_huge[r] || states_[r].reference == -core::kInfinity ? core::kNaN : offsets[r];
     }
-    is_huge_ = __any_sync(kAllLanes, is_huge);
-    must_rescale_ = true;
+    if (is_huge[0] || is_huge[1]) {
+      for_each(s, [&](float& x, int r, int) { x = is_huge[r] ? __fmul_rn(x, scale_[r]) - references[r] : x; });
+    }
+    exponentiate(p, s, sums, scales, offsets);
   }
 
   const core::Problem& problem_;
   const core::Lookup& lookup_;
   const Job& job_;
-  int plain_end_ = 0;  // before this step, every row sees every key with the present linear score
-  float scale_[2];     // from what `apply_rules` leaves to a logit
-  float factor_[2] = {1, 1};
-  bool must_rescale_ = false;
-  bool is_huge_ = false;
+  int plain_end_ = 0;    // before this step, every row sees every key with the present linear score
+  uint32_t visible_[2];  // by entry, in a step that is not plain
+  float scale_[2] = {};       // from what `apply_rules` leaves to a logit
+  float offsets_[2] = {};
+  bool changes_unit_;
   core::SoftmaxState states_[2] = {core::SoftmaxState::empty(), core::SoftmaxState::empty()};
 };
 
