@@ -32,6 +32,7 @@ struct Tiling {
   int parts;
   int splitting_parts;  // how many parts have scratch for partial results
   Costs costs;
+  Divisor by_slice_heads;
   Divisor by_slices_per_kv_head;
   Divisor by_tile_tokens;
   Divisor by_team;
@@ -54,6 +55,7 @@ struct Tiling {
             parts,
             parts,
             costs,
+            Divisor::of(slice_heads),
             Divisor::of(slices_per_kv_head),
             Divisor::of(tile_tokens),
             Divisor::of(team)};

@@ -1,7 +1,7 @@
 // General: every form of the problem, on mma.sync. Dims are run-time values up to the instantiation's.
 //
-// Warps      4, which all load and compute. Each owns 16 packed rows, or above 256 channels half of their output.
-// Registers  168 up to head dim 128 (three blocks per SM), else 255 (two).
+// Warps      4 with 16 packed rows each, which all load and compute. Above 256 channels, 2 by 4: see layout.h.
+// Registers  168 up to head dim 128 (three blocks per SM), then 255 and 128 (two).
 // Memory     one tile each of Q, K and V: V loads under the scores, and the next K under the output.
 //            Planning, and at the end of an item the accumulators, reuse the tiles.
 // Barriers   two of the whole block per step.
@@ -18,7 +18,9 @@ class Program {
   static constexpr int kRows = Layout{kDim}.rows();
   static constexpr int kKeys = Layout{kDim}.step_keys();
   static constexpr int kRowBytes = Layout{kDim}.row_bytes();
-  static constexpr int kWarpChannels = kDim / Layout{kDim}.column_warps();
+  static constexpr int kThreads = Layout{kDim}.threads();
+  static constexpr int kColumnWarps = Layout{kDim}.column_warps();
+  static constexpr int kWarpChannels = kDim / kColumnWarps;
   static constexpr int kAccumulatorPitch = kDim + 8;
 
   struct KeyRows {
@@ -40,6 +42,7 @@ class Program {
     core::Item item;
     KeyRows key_rows[2][kKeys];
     core::SoftmaxState states[kRows];
+    float4 scores[Layout{kDim}.shared_scores() / 4];  // each column warp's share of the dot products
     union alignas(16) {
       struct {
         char q[kRows * kRowBytes];
@@ -56,7 +59,7 @@ class Program {
       : params_(params), problem_(params.problem), shared_(shared), item_(shared.item) {}
 
   __device__ void run_item() {
-    load_tile<kType>(shared_.tiles.q, kRows, kRowBytes, format_of_keys(kType), [&](int row) {
+    load_tile<kType, kThreads>(shared_.tiles.q, kRows, kRowBytes, format_of_keys(kType), [&](int row) {
       const RowIndex index = RowIndex::of(item_, row);
       return RowSource{row < item_.rows() ? index.in(problem_.q, item_) : nullptr, index.in(problem_.q_tail, item_),
                        item_.request.position(index.token)};
@@ -71,16 +74,26 @@ class Program {
       const bool fetches = own_key < next.end && !next.is_fresh;
       const auto page_id =
           fetches ? core::fetch_page_id(lookup(), item_.request.page_begin, own_key) : core::IndexArray::Fetched{};
-      uint4 p[kKeys / 16];
+      float s[kKeys / 8][4] = {};
+      uint4 p[kKeys / 16] = {};
       if (has_keys) {
         finish_loads();
         load_values(step, shared_.key_rows[buffer]);
-        if (has_rows()) compute_probabilities(p, step);
+        if (has_rows()) {
+          multiply_keys(s);
+          kColumnWarps > 1 ? share_scores(s) : compute_probabilities(p, s, step);
+        }
       }
       if (threadIdx.x < kKeys) shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
       finish_loads();
       if (next.end > next.begin) load_keys(next, shared_.key_rows[buffer ^ 1]);
-      if (has_keys && has_rows()) multiply_values(p);
+      if (has_keys && has_rows()) {
+        if constexpr (kColumnWarps > 1) {
+          gather_scores(s);
+          compute_probabilities(p, s, step);
+        }
+        multiply_values(p);
+      }
       if (next.end == next.begin) break;
       if (!has_keys || next.is_fresh != step.is_fresh) enter_source(source_of(next));
       step = next;
@@ -129,17 +142,17 @@ class Program {
   }
 
   __device__ void load_keys(Step step, const KeyRows* rows) const {
-    load_tile<kType>(shared_.tiles.k, kKeys, kRowBytes, format_of_keys(type_of(step)), [&](int row) {
+    load_tile<kType, kThreads>(shared_.tiles.k, kKeys, kRowBytes, format_of_keys(type_of(step)), [&](int row) {
       return RowSource{rows[row].k, rows[row].k_tail, step.begin + row};
     });
   }
 
   __device__ void load_values(Step step, const KeyRows* rows) const {
     const int dim = problem_.dims.v_dim;
-    load_tile<kType>(shared_.tiles.v, kKeys, kRowBytes, {type_of(step), dim, dim, params_.inputs_are_aligned, nullptr},
-                     [&](int row) {
-                       return RowSource{rows[row].v, nullptr, 0};
-                     });
+    load_tile<kType, kThreads>(shared_.tiles.v, kKeys, kRowBytes,
+                               {type_of(step), dim, dim, params_.inputs_are_aligned, nullptr}, [&](int row) {
+                                 return RowSource{rows[row].v, nullptr, 0};
+                               });
   }
 
   __device__ void enter_source(const core::SourceView& source) {
@@ -172,8 +185,9 @@ class Program {
     const uint32_t q = ptx::shared_address(shared_.tiles.q) + (first_row() + lane % 16) * kRowBytes + lane / 16 * 16;
     const uint32_t k =
         ptx::shared_address(shared_.tiles.k) + (lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
-#pragma unroll 2
-    for (int byte = 0; byte < 2 * problem_.dims.head_dim; byte += 32) {
+    const int end = 2 * min(problem_.dims.head_dim, first_channel() + kWarpChannels);
+#pragma unroll(kColumnWarps > 1 ? 3 : 2)
+    for (int byte = 2 * first_channel(); byte < end; byte += 32) {
       const uint4 queries = ptx::load_matrices(q + byte);
 #pragma unroll
       for (int block = 0; block < kKeys / 16; ++block) {
@@ -181,6 +195,28 @@ class Program {
         ptx::multiply_add<kType>(s[2 * block], queries, {keys.x, keys.y});
         ptx::multiply_add<kType>(s[2 * block + 1], queries, {keys.z, keys.w});
       }
+    }
+  }
+
+  __device__ void share_scores(const float (&s)[kKeys / 8][4]) const {
+#pragma unroll
+    for (int block = 0; block < kKeys / 8; ++block) {
+      shared_.scores[block * kThreads + threadIdx.x] = {s[block][0], s[block][1], s[block][2], s[block][3]};
+    }
+  }
+
+  // Every warp adds the shares in the same order, so all get the same probabilities.
+  __device__ void gather_scores(float (&s)[kKeys / 8][4]) const {
+    constexpr int kColumnThreads = kThreads / kColumnWarps;
+#pragma unroll
+    for (int block = 0; block < kKeys / 8; ++block) {
+      float4 sum = {};
+#pragma unroll
+      for (int column = 0; column < kColumnWarps; ++column) {
+        const float4 x = shared_.scores[block * kThreads + column * kColumnThreads + threadIdx.x % kColumnThreads];
+        sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+      }
+      s[block][0] = sum.x, s[block][1] = sum.y, s[block][2] = sum.z, s[block][3] = sum.w;
     }
   }
 
@@ -205,9 +241,7 @@ class Program {
     });
   }
 
-  __device__ void compute_probabilities(uint4 (&p)[kKeys / 16], Step step) {
-    float s[kKeys / 8][4] = {};
-    multiply_keys(s);
+  __device__ void compute_probabilities(uint4 (&p)[kKeys / 16], float (&s)[kKeys / 8][4], Step step) {
     apply_rules(s, step);
     float largest[2] = {-core::kInfinity, -core::kInfinity};
     for_each_score(s, [&](float score, int r, int) { largest[r] = fmaxf(largest[r], score); });
@@ -233,7 +267,8 @@ class Program {
     const int channels = problem_.dims.v_dim - first_channel();
 #pragma unroll
     for (int column = 0; column < kWarpChannels / 16; ++column) {
-      if (16 * column >= channels) break;
+      // Channels past the end cost less than a branch each, and are never stored.
+      if (column % (kColumnWarps > 1 ? 9 : 2) == 0 && 16 * column >= channels) break;
 #pragma unroll
       for (int block = 0; block < kKeys / 16; ++block) {
         const uint4 values = ptx::load_matrices_transposed(v + 16 * block * kRowBytes + 32 * column);
@@ -278,7 +313,7 @@ class Program {
 };
 
 template <DType kType, int kDim>
-__global__ void __launch_bounds__(kThreads, Layout{kDim}.blocks_per_sm())
+__global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_per_sm())
     kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<typename Program<kType, kDim>::Shared*>(memory);

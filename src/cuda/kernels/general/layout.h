@@ -5,17 +5,16 @@
 
 namespace rapt::gpu::general {
 
-inline constexpr int kWarps = 4;
-inline constexpr int kThreads = kWarps * kWarpSize;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kControlBytes = 4096;
 
 struct Layout {
   int dim;
 
-  // Above 256 channels a warp's registers hold only half of a row's output, so two warps compute the same scores.
-  RAPT_SHARED constexpr int column_warps() const { return dim > 256 ? 2 : 1; }
-  RAPT_SHARED constexpr int rows() const { return kWarps / column_warps() * kWarpRows; }
+  // Above 256 channels, four warps share each block of rows, and take a quarter of the channels in both products.
+  RAPT_SHARED constexpr int column_warps() const { return dim > 256 ? 4 : 1; }
+  RAPT_SHARED constexpr int rows() const { return (dim > 256 ? 2 : 4) * kWarpRows; }
+  RAPT_SHARED constexpr int threads() const { return rows() / kWarpRows * column_warps() * kWarpSize; }
   // Every tile fits the 99 KB of the smallest GPUs that can run it.
   RAPT_SHARED constexpr int step_keys() const { return dim <= 128 ? 64 : (dim <= 256 ? 32 : 16); }
   RAPT_SHARED constexpr int blocks_per_sm() const { return dim <= 128 ? 3 : 2; }
@@ -23,7 +22,8 @@ struct Layout {
   // The padding keeps ldmatrix free of bank conflicts.
   RAPT_SHARED constexpr int row_bytes() const { return 2 * dim + 16; }
   RAPT_SHARED constexpr int tiles_bytes() const { return (rows() + 2 * step_keys()) * row_bytes(); }
-  constexpr int total_bytes() const { return kControlBytes + tiles_bytes(); }
+  RAPT_SHARED constexpr int shared_scores() const { return column_warps() > 1 ? threads() * step_keys() / 2 : 4; }
+  constexpr int total_bytes() const { return kControlBytes + 4 * shared_scores() + tiles_bytes(); }
 };
 
 }  // namespace rapt::gpu::general

@@ -77,12 +77,12 @@ __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const
 }
 
 // By the whole block. The tile is complete after `wait_for_copies` and a barrier.
-template <DType kType, class SourceOfRow>
+template <DType kType, int kThreads, class SourceOfRow>
 __device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, const RowFormat& format,
                                           SourceOfRow source_of_row) {
   const int padded_dim = core::round_up(format.dim, 16);
   // Rows that cannot be copied asynchronously cost a trip to memory per pass, so short ones get fewer lanes each.
-  const int lane_bits = padded_dim <= 16 ? 1 : (padded_dim <= 32 ? 2 : 3);
+  const int lane_bits = padded_dim <= 16 ? 1 : (padded_dim <= 32 ? 2 : (kThreads > 128 ? 4 : 3));
   const int lanes_per_row = 1 << lane_bits;
   const int first_channel = (threadIdx.x & (lanes_per_row - 1)) * 8;
   const bool is_plain_copy =

@@ -13,7 +13,7 @@ class Epilogue {
  public:
   using Output = float[C::kVDim / 2];
 
-  __device__ Epilogue(const AttentionParams& params, const core::Item& item) : params_(params), item_(item) {}
+  __device__ Epilogue(const AttentionParams& params, const Job& job) : params_(params), job_(job), item_(job.item) {}
 
   // What can be done while the last product is in flight. `unit` leads from the accumulators to values under `states`.
   __device__ __forceinline__ void prepare(const core::SoftmaxState (&states)[2], float unit) {
@@ -27,7 +27,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void run(Output& o) {
-    if (item_.pieces > 1) {
+    if (__builtin_expect(item_.pieces > 1, false)) {
       // Each warpgroup counts for itself, as each has its own rows.
       const int group = place_.thread / kGroupThreads;
       uint32_t* arrivals = params_.partials.arrivals + item_.first_worker * kCountersPerWorker + group;
@@ -107,11 +107,12 @@ class Epilogue {
   __device__ __forceinline__ void finish_rows() {
     const core::Problem& problem = params_.problem;
     const int c = place_.thread % 4;
+    const bool has_extras = problem.score.sinks || item_.request.fault || problem.out.lse != nullptr;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowIndex index = RowIndex::of(item_, place_.first_row + 8 * r);
+      const RowIndex index = job_.row(params_.tiling, place_.first_row + 8 * r);
       float factor = states_[r].normaliser();
-      if (problem.score.sinks || item_.request.fault || problem.out.lse != nullptr) {
+      if (__builtin_expect(has_extras, false)) {
         const core::RowResult result = core::finish_row(problem, item_.request, index.token, index.head, states_[r]);
         factor = result.factor;
         if (problem.out.lse != nullptr && c == 0 && has_row(r)) {
@@ -139,6 +140,7 @@ class Epilogue {
   }
 
   const AttentionParams& params_;
+  const Job& job_;
   const core::Item& item_;
   Place place_;
   core::SoftmaxState states_[2];

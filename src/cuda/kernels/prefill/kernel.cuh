@@ -53,7 +53,7 @@ class Consumer {
 
   template <class AnyRing>
   static __device__ __forceinline__ void release(AnyRing& ring, RingPosition at) {
-    if (lane_index() == 0) ring.release(at);
+    if (ptx::is_elected_lane()) ring.release(at);
   }
 
   // The shuffle tells the compiler that the result is uniform, and stops it keeping every descriptor in registers.
@@ -98,7 +98,6 @@ class Consumer {
     // With a single buffer for Q, the next job's has to be on its way as early as can be.
     constexpr bool kHurriesQ = C::kQStages == 1;
     const int steps = job.steps;
-    const bool takes_turns = job.item.rows() > C::kRows - kGroupRows;
     Scores s;
 
     const ptx::Operand first_q = queries(job), first_k = keys(at_);
@@ -120,6 +119,7 @@ class Consumer {
       const RingPosition previous = at_;
       ++at_;
       const ptx::Operand q = queries(job), k = keys(at_), v = values(previous);
+      const bool takes_turns = job.has_rows_for_all;
       shared_.rings[kKeys].wait_until_full(at_);
       if (must_fence_) {
         shared_.rings[kValues].wait_until_full(previous);
@@ -145,8 +145,8 @@ class Consumer {
   }
 
   __device__ __forceinline__ void attend(const Job& job) {
-    Softmax<C> softmax(params_.problem, shared_.assignment.lookup, job);
-    Epilogue<C> epilogue(params_, job.item);
+    Softmax<C> softmax(params_, shared_.assignment.lookup, job);
+    Epilogue<C> epilogue(params_, job);
     const auto prepare_epilogue = [&] {
       epilogue.prepare({softmax.final_state(0), softmax.final_state(1)}, softmax.output_unit());
     };

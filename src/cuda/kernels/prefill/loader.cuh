@@ -50,8 +50,8 @@ class KeyLoader {
 #pragma unroll 1
       for (int index = kCached; index <= kFresh; ++index) {
         const auto source = static_cast<Source>(index);
-        key_ = job.keys[source].begin;
-        end_ = job.keys[source].end;
+        key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kStepKeys);
+        end_ = job.segments[source].end;
         if (key_ == end_) continue;
         if (source == kCached && maps_.streams_cached_rows) {
           if (lookup().page_ids && dim() == kChannels) stream_rows(job.item);
@@ -78,7 +78,6 @@ class KeyLoader {
   __device__ Ring<C::kStages>& ring() const { return shared_.rings[side_]; }
   __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * kTileBytes; }
   __device__ int dim() const { return side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim; }
-  __device__ bool has_whole_step() const { return key_ + C::kStepKeys <= end_; }
   __device__ const core::RowsView& rows_of(const core::SourceView& view) const {
     return side_ == kKeys ? view.k : view.v;
   }
@@ -157,39 +156,37 @@ class KeyLoader {
     }
   }
 
-  // Four rows, of which lane i has the address of row i % 32. An FP8 chunk lands in the first half of its place.
+  // Four rows of a block of 32, whose row i lane i has. An FP8 chunk lands in the first half of its place.
   template <int kChunkBytes, class IsValid>
-  __device__ void copy_four_rows(const char* own_row, int lane, int first_row, IsValid is_valid) const {
-    const int row = first_row % kWarpSize + lane / 8;
+  __device__ void copy_four_rows(const char* own_row, int lane, int block_row, int row,
+                                 IsValid is_valid_channel) const {
     const int chunk = lane % 8;
-    const uint32_t to = ptx::shared_address(tile()) + lane / 8 * kPanelRowBytes + 16 * (chunk ^ lane / 8);
-    const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row);
+    const uint32_t to = ptx::shared_address(tile()) + (block_row + lane / 8) * kPanelRowBytes + 16 * (chunk ^ lane / 8);
+    const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
     const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::copy<kChunkBytes>((to ^ (first_row & 4) << 4) + first_row * kPanelRowBytes + panel * C::kKeyPanelBytes,
-                             from + panel * 8 * kChunkBytes, is_valid(first_row + lane / 8, panel * kPanelChannels + 8 * chunk));
+      ptx::copy<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
+                             from + panel * 8 * kChunkBytes, is_valid_channel(panel * kPanelChannels + 8 * chunk));
     }
   }
 
-  // Whole steps of whole rows from pages of any size, by cp.async.
+  // Whole rows from pages of any size, by cp.async.
   __device__ void stream_rows(const core::Item& item) {
-    if (!has_whole_step()) return;
     const core::SourceView& cache = params_.problem.cached;
-    const auto key_of = [&](int key, int block) {
-      return key + min(block * kWarpSize + own_lane(), C::kStepKeys - 1);
-    };
+    const auto key_of = [&](int key, int block) { return min(key + block * kWarpSize + own_lane(), end_ - 1); };
     core::IndexArray::Fetched ids[kBlocks];
     const auto fetch = [&](int key) {
       const core::Lookup pages = lookup();
       __builtin_assume(pages.page_ids.data != nullptr);
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
+      for (int block = 0; block < kBlocks; ++block) {
         ids[block] = core::fetch_page_id(pages, item.request.page_begin, key_of(key, block));
+      }
     };
     fetch(key_);
 #pragma unroll 1
-    for (; has_whole_step(); next_step()) {
+    for (; key_ < end_; next_step()) {
       const int lane = own_lane();
       int pages[kBlocks];
       bool is_bad = false;
@@ -200,16 +197,20 @@ class KeyLoader {
         pages[block] = static_cast<int>(page);
       }
       if (__any_sync(kAllLanes, is_bad)) return;
-      if (key_ + 2 * C::kStepKeys <= end_) fetch(key_ + C::kStepKeys);
+      if (key_ + C::kStepKeys < end_) fetch(key_ + C::kStepKeys);
       ring().wait_until_empty(at_);
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const core::KeyPlace place{pages[block], lookup().page_size.remainder(key_of(key_, block))};
+      const int rows = end_ - key_;
+#pragma unroll 1
+      for (int first = 0; first < (side_ == kKeys ? min(rows, C::kStepKeys) : C::kStepKeys); first += kWarpSize) {
+        const core::KeyPlace place{pages[0], lookup().page_size.remainder(key_of(key_ + first, 0))};
         const char* own_row = rows_of(cache).row(place, item.kv_head);
 #pragma unroll
-        for (int row = block * kWarpSize; row < core::lesser((block + 1) * kWarpSize, C::kStepKeys); row += 4) {
-          copy_four_rows<16>(own_row, lane, row, [](int, int) { return true; });
+        for (int row = 0; row < kWarpSize; row += 4) {
+          if (row > 0 && row == C::kStepKeys % kWarpSize && first + row == C::kStepKeys) break;
+          copy_four_rows<16>(own_row, lane, first, row, [&](int) { return row + lane / 8 < rows - first; });
         }
+#pragma unroll
+        for (int block = 1; block < kBlocks; ++block) pages[block - 1] = pages[block];
       }
       ring().publish_after_copies(at_);
     }
@@ -249,11 +250,12 @@ class KeyLoader {
         report(params_.fault_word, core::page_fault(lookup(), item.request_index, place.page));
         own_row = params_.nan_row + side_ * kNanRowBytes;
       }
-      const auto is_valid = [&, channels = dim()](int row, int channel) { return row < rows && channel < channels; };
-      const auto copy = [&](auto chunk_bytes) {
+      const auto copy = [&, channels = dim()](auto chunk_bytes) {
 #pragma unroll 2
-        for (int row = first; row < min(first + kWarpSize, rows); row += 4)
-          copy_four_rows<chunk_bytes>(own_row, lane, row, is_valid);
+        for (int row = 0; row < min(kWarpSize, rows - first); row += 4) {
+          copy_four_rows<chunk_bytes>(own_row, lane, first, row,
+                                      [&](int channel) { return first + row + lane / 8 < rows && channel < channels; });
+        }
       };
       is_fp8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});
     }

@@ -6,14 +6,35 @@
 namespace rapt::gpu::prefill {
 
 template <class C>
-__device__ __forceinline__ void describe_job(Job& job, const core::Item& item) {
+__device__ __forceinline__ void describe_job(Job& job, const core::Problem& problem, const core::Lookup& lookup,
+                                             const core::Item& item) {
   const int border = core::clamped(item.request.cached_count, item.keys.begin, item.keys.end);
-  const int cached_steps = core::ceil_div(border - item.keys.begin, C::kStepKeys);
-  const int steps = cached_steps + core::ceil_div(item.keys.end - border, C::kStepKeys);
-  job.keys[kCached] = {item.keys.begin, border};
-  job.keys[kFresh] = {border, item.keys.end};
-  job.cached_steps = cached_steps;
+  const core::KeyRange plain = unmasked_keys(lookup, item);
+  int steps = 0;
+#pragma unroll 1
+  for (int source = kCached; source <= kFresh; ++source) {
+    const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
+    const core::KeyRange keys =
+        source == kCached ? core::KeyRange{item.keys.begin, border} : core::KeyRange{border, item.keys.end};
+    if (view.k_scale.per_head != nullptr || view.v_scale.per_head != nullptr) ptx::wait_for_previous_kernel();
+    const float k_scale = view.k_scale.at(item.request_index, item.kv_head);
+    const float scale = problem.score.scale * k_scale * core::kLog2E;
+    const bool is_linear = core::RowScore::is_linear(problem.score) && scale > 0;
+    const auto whole_steps_before = [&](int key) {
+      return steps + static_cast<int>(static_cast<uint32_t>(max(key - keys.begin, 0)) / C::kStepKeys);
+    };
+    job.segments[source] = {keys.begin - steps * C::kStepKeys,
+                            keys.end,
+                            {whole_steps_before(plain.begin + C::kStepKeys - 1),
+                             is_linear ? whole_steps_before(min(plain.end, keys.end)) : 0},
+                            k_scale,
+                            accumulator_unit(view, item),
+                            is_linear ? scale : 0};
+    job.cached_steps = steps;
+    steps = whole_steps_before(keys.end + C::kStepKeys - 1);
+  }
   job.steps = steps;
+  job.has_rows_for_all = item.rows() > C::kRows - kGroupRows;
   job.item = item;
 }
 
@@ -40,7 +61,7 @@ __device__ __forceinline__ bool claim_part(const AttentionParams& params, Assign
   }
   if (lane_index() == 0) {
     core::Part& part = assignment.part;
-    part.first_request = RequestSource{params.batch, assignment.requests}[index];
+    if (index != part.begin.request) part.first_request = RequestSource{params.batch, assignment.requests}[index];
     part = core::queued_part(params.tiling, part.first_request, index, entry - before);
   }
   __syncwarp();
@@ -56,7 +77,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
     if (lane_index() == 0) {
       walk_items(params, assignment, blockIdx.x, shared.next_item, [&](const core::Item& item) {
         shared.jobs.push(slot, [&](Job& job) {
-          describe_job<C>(job, item);
+          describe_job<C>(job, params.problem, assignment.lookup, item);
           job.q_count = q_count;
           q_count += job.steps > 0;
         });

@@ -4,6 +4,7 @@
 #include "cuda/kernels/prefill/layout.h"
 #include "cuda/parts/assignment.cuh"
 #include "cuda/parts/job_queue.cuh"
+#include "cuda/parts/row_rule.cuh"
 #include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu::prefill {
@@ -24,25 +25,36 @@ struct Config {
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
 
+// What a job has of one source of keys. The scheduler works it out, so that the consumers' rare paths stay short.
+struct Segment {
+  int key_of_step_0;  // as if the source's steps reached back to the job's first
+  int end;
+  core::KeyRange plain_steps;  // in which every row sees every key, with a linear score
+  float k_scale;
+  float v_unit;
+  float linear_scale;  // to base 2, before the temperature; 0 if the score is not linear, or its scale not positive
+};
+
 // An item's keys in steps, none of which has keys of both sources.
 struct Job {
   core::Item item;
-  core::KeyRange keys[2];  // by source
-  uint32_t q_count;        // of the jobs before it that had steps: its place in the ring of Q
+  Segment segments[2];  // by source
+  uint32_t q_count;     // of the jobs before it that had steps: its place in the ring of Q
   int cached_steps;
   int steps;
+  bool has_rows_for_all;  // warpgroups
 
   template <class C>
   __device__ RingCounter<C::kQStages> q_stage() const {
     return {q_count};
   }
 
-  __device__ Source source_of(int step) const { return step < cached_steps ? kCached : kFresh; }
+  __device__ const Segment& segment_of(int step) const { return segments[step < cached_steps ? kCached : kFresh]; }
 
-  template <class C>
-  __device__ int first_key_of(int step) const {
-    return step < cached_steps ? keys[kCached].begin + step * C::kStepKeys
-                               : keys[kFresh].begin + (step - cached_steps) * C::kStepKeys;
+  // All items of this kernel have the same number of heads. Rows past the item's last get tokens past its last.
+  __device__ RowIndex row(const core::Tiling& tiling, int index) const {
+    const int token = tiling.by_slice_heads.quotient(index);
+    return {item.first_token + token, item.first_head + index - token * tiling.slice_heads};
   }
 };
 

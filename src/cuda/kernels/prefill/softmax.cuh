@@ -17,34 +17,29 @@ class Softmax {
   using Probabilities = uint32_t[C::kStepKeys / 4];  // laid out as the next product's first operand
   using Output = float[C::kVDim / 2];
 
-  __device__ Softmax(const core::Problem& problem, const core::Lookup& lookup, const Job& job)
-      : problem_(problem), lookup_(lookup), job_(job) {}
+  __device__ Softmax(const AttentionParams& params, const core::Lookup& lookup, const Job& job)
+      : params_(params), lookup_(lookup), job_(job) {}
 
   // What can be done for a step while its products are in flight.
   __device__ __forceinline__ void prepare(int index) {
     changes_unit_ = false;
     visible_[0] = visible_[1] = 0;
     if (index < plain_end_) return;
-    changes_unit_ = index > 0 && index == job_.cached_steps && v_unit(kCached) != v_unit(kFresh);
-    const core::Item& item = job_.item;
-    const Source source = job_.source_of(index);
+    const Segment& segment = job_.segment_of(index);
+    changes_unit_ = index > 0 && index == job_.cached_steps && job_.segments[kCached].v_unit != segment.v_unit;
+    plain_end_ = index >= segment.plain_steps.begin ? segment.plain_steps.end : 0;
+    scale_[0] = scale_[1] = segment.linear_scale == 0 ? 1 : segment.linear_scale;
     const Place place = Place::own();
-    const int first_key = job_.first_key_of<C>(index);
-    const int end = job_.keys[source].end;
-    scale_[0] = scale_[1] = 1;
-    if (is_linear(source)) {
-      const core::KeyRange plain = unmasked_keys(lookup_, item);
-      if (first_key >= plain.begin) plain_end_ = index + (min(plain.end, end) - first_key) / C::kStepKeys;
-      scale_[0] = scale_[1] = problem_.score.scale * k_scale(source) * core::kLog2E;
-      if (problem_.score.temperature_length > 0) {
-        scale_[0] = row_score(source, 0).linear_factor(), scale_[1] = row_score(source, 1).linear_factor();
-      }
+    const auto token = [&](int r) { return job_.row(params_.tiling, place.first_row + 8 * r).token; };
+    if (score().temperature_length > 0 && segment.linear_scale != 0) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) scale_[r] *= core::temperature(score(), job_.item.request.position(token(r)));
     }
     if (index < plain_end_) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const core::KeyRange window = core::keys_in_window(lookup_, item.request, row(r).token);
-      visible_[r] = entries_within(window, end, first_key + 2 * (place.thread % 4));
+      visible_[r] = entries_within(core::keys_in_window(lookup_, job_.item.request, token(r)), segment.end,
+                                   own_key(segment, index, place));
     }
   }
 
@@ -52,8 +47,8 @@ class Softmax {
   template <bool kIsFirst>
   __device__ __forceinline__ void step(Probabilities& p, Scores& s, Output& o, int index) {
     if (index >= plain_end_) apply_rules(s, index);
-    if (!kIsFirst && changes_unit_) {
-      const float factor = v_unit(kCached) / v_unit(kFresh);
+    if (!kIsFirst && __builtin_expect(changes_unit_, false)) {
+      const float factor = job_.segments[kCached].v_unit / job_.segments[kFresh].v_unit;
       rescale(o, {factor, factor});
     }
     float sums[2];
@@ -63,7 +58,7 @@ class Softmax {
 #pragma unroll
       for (int r = 0; r < 2; ++r) has_outgrown[r] = !(sums[r] <= kLargestSum);
     }
-    if (kIsFirst || __any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1])) {
+    if (kIsFirst || __builtin_expect(__any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1]), false)) {
       float factors[2];
       raise_and_exponentiate(p, s, sums, factors, has_outgrown);
       if constexpr (!kIsFirst) rescale(o, factors);
@@ -77,7 +72,7 @@ class Softmax {
   }
 
   // From the accumulators to values under `final_state`.
-  __device__ float output_unit() const { return v_unit(job_.source_of(job_.steps - 1)) * kProbabilityUnbias<C::kType>; }
+  __device__ float output_unit() const { return job_.segment_of(job_.steps - 1).v_unit * kProbabilityUnbias<C::kType>; }
 
  private:
   static constexpr float kLargestSum = 128 / kProbabilityUnbias<C::kType>;
@@ -91,49 +86,41 @@ class Softmax {
     for (int i = 0; i < C::kStepKeys / 2; ++i) visit(s[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
 
-  __device__ const core::SourceView& view(Source source) const {
-    return source == kCached ? problem_.cached : problem_.fresh;
-  }
-  __device__ float k_scale(Source source) const {
-    return view(source).k_scale.at(job_.item.request_index, job_.item.kv_head);
-  }
-  __device__ float v_unit(Source source) const { return accumulator_unit(view(source), job_.item); }
-  __device__ RowIndex row(int r) const { return RowIndex::of(job_.item, Place::own().first_row + 8 * r); }
+  __device__ const core::ScoreView& score() const { return params_.problem.score; }
 
-  __device__ core::RowScore row_score(Source source, int r) const {
-    const RowIndex index = row(r);
-    return core::RowScore::of(problem_.score, job_.item.request, index.token, index.head, k_scale(source));
-  }
-
-  // A scale that is not positive would turn the order of the dot products round.
-  __device__ bool is_linear(Source source) const {
-    return core::RowScore::is_linear(problem_.score) && problem_.score.scale * k_scale(source) > 0;
+  static __device__ int own_key(const Segment& segment, int index, Place place) {
+    return segment.key_of_step_0 + index * C::kStepKeys + 2 * (place.thread % 4);
   }
 
   __device__ __forceinline__ void apply_rules(Scores& s, int index) {
-    // `prepare` leaves a scale of 1 wherever the score is not linear.
-    if (scale_[0] == 1 || lookup_.mask != nullptr) apply_rare_rules(s, index);
+    if (__builtin_expect(job_.segment_of(index).linear_scale == 0 || lookup_.mask != nullptr, false))
+      apply_rare_rules(s, index);
     for_each(s, [&](float& x, int r, int entry) { x = (visible_[r] >> entry & 1) != 0 ? x : -core::kInfinity; });
   }
 
   __device__ __forceinline__ void apply_rare_rules(Scores& s, int index) {
-    const Source source = job_.source_of(index);
-    const int own_key = job_.first_key_of<C>(index) + 2 * (Place::own().thread % 4);
-    if (!is_linear(source)) {
-      const core::RowScore scores[] = {row_score(source, 0), row_score(source, 1)};
+    const Segment& segment = job_.segment_of(index);
+    const core::Request& request = job_.item.request;
+    const Place place = Place::own();
+    const int first_key = own_key(segment, index, place);
+    const RowIndex rows[] = {RowIndex::of(job_.item, place.first_row), RowIndex::of(job_.item, place.first_row + 8)};
+    if (segment.linear_scale == 0) {
+      const auto row_score = [&](RowIndex row) {
+        return core::RowScore::of(score(), request, row.token, row.head, segment.k_scale);
+      };
+      const core::RowScore scores[] = {row_score(rows[0]), row_score(rows[1])};
       const auto transform = [&](float cap) {
-        for_each(s, [&](float& x, int r, int entry) { x = scores[r].logit(x, own_key + column_of(entry), cap); });
+        for_each(s, [&](float& x, int r, int entry) { x = scores[r].logit(x, first_key + column_of(entry), cap); });
       };
       // Decided once here, and not once per score.
-      if (const float cap = problem_.score.soft_cap; cap > 0) {
+      if (const float cap = score().soft_cap; cap > 0) {
         transform(cap);
       } else {
         transform(0);
       }
     }
     if (lookup_.mask == nullptr) return;
-    apply_mask<C::kStepKeys>(visible_, lookup_, job_.item.request, {row(0).token, row(1).token}, own_key,
-                             job_.keys[source].end);
+    apply_mask<C::kStepKeys>(visible_, lookup_, request, {rows[0].token, rows[1].token}, first_key, segment.end);
   }
 
   static __device__ __forceinline__ void rescale(Output& o, const float (&factors)[2]) {
@@ -172,20 +159,20 @@ class Softmax {
       // NaN brings the next step here again.
       offsets_[r] = is_huge[r] || states_[r].reference == -core::kInfinity ? core::kNaN : offsets[r];
     }
-    if (is_huge[0] || is_huge[1]) {
+    if (__builtin_expect(is_huge[0] || is_huge[1], false)) {
       for_each(s, [&](float& x, int r, int) { x = is_huge[r] ? __fmul_rn(x, scale_[r]) - references[r] : x; });
     }
     exponentiate(p, s, sums, scales, offsets);
   }
 
-  const core::Problem& problem_;
+  const AttentionParams& params_;
   const core::Lookup& lookup_;
   const Job& job_;
   int plain_end_ = 0;    // before this step, every row sees every key with the present linear score
   uint32_t visible_[2];  // by entry, in a step that is not plain
-  float scale_[2] = {};       // from what `apply_rules` leaves to a logit
+  float scale_[2] = {};  // from what `apply_rules` leaves to a logit
   float offsets_[2] = {};
-  bool changes_unit_;
+  bool changes_unit_ = false;
   core::SoftmaxState states_[2] = {core::SoftmaxState::empty(), core::SoftmaxState::empty()};
 };
 
