@@ -16,6 +16,7 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names them itself
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
@@ -38,7 +39,6 @@ target_link_libraries(rapt PRIVATE OpenMP::OpenMP_CXX)
 
 add_subdirectory(src/cpu)
 if(RAPT_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names them itself
   enable_language(CUDA)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)  # CMake learned this in 3.25.2
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -28,7 +28,7 @@ foreach(name IN LISTS instantiations)
   list(APPEND kernel_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
   set(options --ftz=true --prec-div=false --prec-sqrt=false)
   if(NOT family STREQUAL "general")
-    list(APPEND options -Xptxas=--warn-on-spills)
+    list(APPEND options -Xptxas=--verbose)  # for check_ptxas.sh
   endif()
   if(NOT family STREQUAL "prefill")
     list(APPEND options ${portable})

@@ -8,6 +8,7 @@
 
 #include "core/host_plan.h"
 #include "core/items.h"
+#include "core/queue.h"
 #include "support.h"
 
 namespace rapt::core {
@@ -114,14 +115,28 @@ struct Trace {
   std::set<int> reported;
 };
 
+// Every entry of the queue, each as if a worker of its own had claimed it.
+std::vector<Part> queued_parts(const Tiling& tiling, const std::vector<Request>& requests) {
+  std::vector<uint32_t> entries_before = {0};
+  for (const Request& request : requests)
+    entries_before.push_back(entries_before.back() + queue_entries(tiling, request));
+  const CostedBatch batch{requests.data(), nullptr, static_cast<int>(requests.size())};
+  std::vector<Part> parts(entries_before.back() + 1);  // the one past the end must be empty
+  for (int entry = 0; entry < std::ssize(parts); ++entry) {
+    parts[entry] = find_queued_part(tiling, batch, entries_before.data(), entry);
+  }
+  return parts;
+}
+
 Trace trace_of(const Scenario& scenario) {
   const Tiling& tiling = scenario.tiling;
   const std::vector<Request> requests = scenario.resolve();
-  const std::vector<Part> parts = plan_parts(tiling, scenario.lookup, requests);
+  const std::vector<Part> parts =
+      tiling.section_keys > 0 ? queued_parts(tiling, requests) : plan_parts(tiling, scenario.lookup, requests);
   const Problem problem{
       .dims = scenario.dims, .q_rows = scenario.q_rows, .cached = {.pages = kRoom}, .fresh = {.pages = kRoom}};
   Trace trace;
-  for (int worker = 0; worker < tiling.workers(); ++worker) {
+  for (int worker = 0; worker < std::ssize(parts) * tiling.team; ++worker) {
     Item next{};
     for_each_item(
         problem, tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker, next,
@@ -235,6 +250,36 @@ std::set<int> requests_beyond_q(const Scenario& scenario) {
 
 TEST(Planner, CoversEveryVisibleKeyOnce) {
   check_random_plans([](Scenario&, Random&) { return std::set<int>{}; });
+}
+
+TEST(Queue, CoversEveryVisibleKeyOnceAndReportsFaults) {
+  for (int seed = 0; seed < kSeeds / 3 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    Scenario scenario = random_scenario(random);
+    scenario.tiling = Tiling::of(scenario.dims, random.one_of({1, 4, 64}), 16, 132, 1, scenario.tiling.costs);
+    scenario.tiling.section_keys = random.one_of({1, 500, 30'000, INT32_MAX});
+    std::set<int> faulty;
+    if (scenario.requests() > 0 && random.one_in(3)) {
+      const int request = random.between(0, scenario.requests() - 1);
+      scenario.q_lengths[request] = -1;
+      faulty.insert(request);
+    }
+    EXPECT_EQ(check_plan(scenario, faulty), 0);
+  }
+}
+
+TEST(Queue, IsNotChosenForFewTilesOverManyKeys) {
+  Tiling tiling = Tiling::of(heads(8, 4), 128, 128, 132, 1,
+                             {.per_unit = 4000, .per_key_load = 20, .per_split = 5000, .per_piece = 1600});
+  tiling.section_keys = 1 << 16;
+  const auto prefers = [&](int64_t units, int keys) {
+    return prefers_queue(tiling, units * (4000 + 20 * keys), units, keys);
+  };
+  EXPECT_FALSE(prefers(8, 65536));
+  EXPECT_FALSE(prefers(140, 65536));
+  EXPECT_TRUE(prefers(8, 128));
+  EXPECT_TRUE(prefers(4096, 4096));
 }
 
 TEST(Planner, StaysInsideAShortQ) {

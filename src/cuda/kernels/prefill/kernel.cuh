@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   using C = Config<kType, kDim>;
   static_assert(sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
-  constexpr int kProducerRegisters = C::kHasSpareRegisters ? 72 : 56;
+  constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
@@ -227,10 +227,8 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
       run_scheduler(params, shared);
     } else if (warp == 1) {
       run_q_loader(params, maps, shared);
-    } else if (C::kDim == C::kVDim || warp == 2) {
-      KeyLoader<C, C::kDim>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
     } else {
-      KeyLoader<C, C::kVDim>(params, maps, shared, kValues).run();
+      KeyLoader<C>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
     }
   } else {
     ptx::grow_registers<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();

@@ -30,10 +30,10 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
   });
 }
 
-// Loads K or V, of kChannels at most. A lone warp beside the consumers runs at some 8 clocks per instruction, and has
+// Loads K or V. A lone warp beside the consumers runs at some 8 clocks per instruction, and has
 // about 2400 per step. So each common case has a short loop of its own, and leaves the steps it cannot take to the
 // last.
-template <class C, int kChannels>
+template <class C>
 class KeyLoader {
  public:
   __device__ KeyLoader(const AttentionParams& params, const TensorMaps& maps, Shared<C>& shared, Side side)
@@ -44,8 +44,8 @@ class KeyLoader {
     if (maps_.has_keys[kFresh]) ptx::prefetch_tensor_map(&maps_.keys[kFresh][side_]);
     ptx::wait_for_previous_kernel();
     shared_.jobs.for_each([&](const Job& job) {
-      // Finding the next job and loading its Q takes about as long as the consumers take for the last steps.
-      steps_until_asking_ = side_ == kKeys ? max(job.steps - 3, 0) : -1;
+      // The consumers are then some three steps from the end: time to find the next job and load its Q.
+      steps_until_asking_ = side_ == kKeys ? max(job.steps - 1, 0) : -1;
       if (steps_until_asking_ == 0) ask_for_job();
 #pragma unroll 1
       for (int index = kCached; index <= kFresh; ++index) {
@@ -54,7 +54,7 @@ class KeyLoader {
         end_ = job.segments[source].end;
         if (key_ == end_) continue;
         if (source == kCached && maps_.streams_cached_rows) {
-          if (lookup().page_ids && dim() == kChannels) stream_rows(job.item);
+          if (lookup().page_ids && dim() == channels()) stream_rows(job.item);
         } else if (maps_.has_keys[source]) {
           if (source == kCached && lookup().page_ids) {
             load_page_runs(job.item);
@@ -70,13 +70,16 @@ class KeyLoader {
   }
 
  private:
-  static constexpr int kPanels = kChannels / kPanelChannels;
-  static constexpr int kTileBytes = 2 * C::kStepKeys * kChannels;
+  static constexpr int kPanels = C::kDim / kPanelChannels;
   static constexpr int kBlocks = core::ceil_div(C::kStepKeys, kWarpSize);  // of a key per lane
 
+  // One copy of the code serves both sides even if V is narrower: short jobs are bound by instruction fetch.
+  __device__ int channels() const { return side_ == kKeys ? C::kDim : C::kVDim; }
+  __device__ bool has_panel(int panel) const { return panel < C::kVDim / kPanelChannels || side_ == kKeys; }
+  __device__ int tile_bytes() const { return 2 * C::kStepKeys * channels(); }
   __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
   __device__ Ring<C::kStages>& ring() const { return shared_.rings[side_]; }
-  __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * kTileBytes; }
+  __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * tile_bytes(); }
   __device__ int dim() const { return side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim; }
   __device__ const core::RowsView& rows_of(const core::SourceView& view) const {
     return side_ == kKeys ? view.k : view.v;
@@ -101,6 +104,7 @@ class KeyLoader {
   __device__ void copy_boxes(Source source, int row, int slot, int head, int page, ptx::CachePolicy policy) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      if (!has_panel(panel)) break;
       ptx::copy_box(ptx::shared_address(tile()) + panel * C::kKeyPanelBytes + row * kPanelRowBytes,
                     &maps_.keys[source][side_], {panel * kPanelChannels, slot, head, page}, ring().full_barrier(at_),
                     policy);
@@ -119,7 +123,7 @@ class KeyLoader {
     for (; key_ < stop; next_step()) {
       ring().wait_until_empty(at_);
       if (ptx::is_elected_lane()) {
-        ptx::expect_bytes(ring().full_barrier(at_), kTileBytes);
+        ptx::expect_bytes(ring().full_barrier(at_), tile_bytes());
         copy_boxes(source, 0, first_row + key_, head, 0, policy);
       }
       __syncwarp();
@@ -145,7 +149,7 @@ class KeyLoader {
       if (key_ + C::kStepKeys < stop)
         id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kStepKeys + own_run);
       ring().wait_until_empty(at_);
-      if (own_lane() == 0) ptx::expect_bytes(ring().full_barrier(at_), kTileBytes);
+      if (own_lane() == 0) ptx::expect_bytes(ring().full_barrier(at_), tile_bytes());
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int slot = __shfl_sync(kAllLanes, place.slot, run);
@@ -166,6 +170,7 @@ class KeyLoader {
     const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      if (!has_panel(panel)) break;
       ptx::copy<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
                              from + panel * 8 * kChunkBytes, is_valid_channel(panel * kPanelChannels + 8 * chunk));
     }
@@ -220,7 +225,7 @@ class KeyLoader {
   __device__ void widen_tile() const {
     auto* chunks = reinterpret_cast<uint4*>(tile()) + own_lane();
 #pragma unroll 4
-    for (int first = 0; first < kTileBytes / 16; first += kWarpSize) {
+    for (int first = 0; first < tile_bytes() / 16; first += kWarpSize) {
       chunks[first] = ptx::widen_to<C::kType, kCache>(*reinterpret_cast<const uint2*>(chunks + first));
     }
   }
@@ -250,11 +255,11 @@ class KeyLoader {
         report(params_.fault_word, core::page_fault(lookup(), item.request_index, place.page));
         own_row = params_.nan_row + side_ * kNanRowBytes;
       }
-      const auto copy = [&, channels = dim()](auto chunk_bytes) {
+      const auto copy = [&, valid = dim()](auto chunk_bytes) {
 #pragma unroll 2
         for (int row = 0; row < min(kWarpSize, rows - first); row += 4) {
           copy_four_rows<chunk_bytes>(own_row, lane, first, row,
-                                      [&](int channel) { return first + row + lane / 8 < rows && channel < channels; });
+                                      [&](int channel) { return first + row + lane / 8 < rows && channel < valid; });
         }
       };
       is_fp8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});
@@ -263,7 +268,7 @@ class KeyLoader {
 #pragma unroll 4
       for (int chunk = core::round_up(rows, 4) * 8 + lane; chunk < C::kStepKeys * 8; chunk += kWarpSize) {
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel)
+        for (int panel = 0; panel < C::kVDim / kPanelChannels; ++panel)
           reinterpret_cast<uint4*>(tile() + panel * C::kKeyPanelBytes)[chunk] = {};
       }
     }
