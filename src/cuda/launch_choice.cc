@@ -128,17 +128,22 @@ double most_cache_bytes(const core::BatchView& batch, const core::Problem& probl
 }
 
 // The kernels from best to worst, if all could serve.
-std::array<Variant, 4> preferences(const core::CheckedBatch& batch, const core::Problem& problem) {
+std::array<Variant, 4> preferences(const DeviceState& device, const core::CheckedBatch& batch,
+                                   const core::Problem& problem) {
   using enum Variant;
   int64_t typical_tokens = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
   if (batch.max_q_len > 0) typical_tokens = std::min(typical_tokens, batch.max_q_len);
   const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens * problem.dims.group, decode::kWarpRows);
   if (row_blocks > decode::kMaxMathWarps) return {kPrefill, kGeneral, kDecodeWide, kDecode};
   if (row_blocks > decode::kMaxMathWarps / 2) return {kPrefill, kDecodeWide, kDecode, kGeneral};
-  // Overlapping launches saves a microsecond or two. Above this size, twice the math warps save more.
+  // Overlapping launches saves a microsecond or two. Twice the math warps save more on a large batch, and over FP8 once
+  // an SM has several units, whose ends then leave four warps no slack.
   constexpr double kWideBytes = 100e6;
-  if (row_blocks > 2 || most_cache_bytes(batch.view, problem) > kWideBytes)
+  const bool is_crowded =
+      core::is_fp8(problem.dims.kv_dtype) && int64_t{batch.view.requests} * problem.dims.kv_heads > device.sms();
+  if (row_blocks > 2 || is_crowded || most_cache_bytes(batch.view, problem) > kWideBytes) {
     return {kDecodeWide, kDecode, kPrefill, kGeneral};
+  }
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
 }
 
@@ -179,9 +184,9 @@ bool inputs_are_aligned(const core::Problem& problem) {
          (problem.main_dim == problem.dims.head_dim || problem.main_dim % 8 == 0);
 }
 
-size_t choose_launch(const std::vector<Launch>& launches, const core::CheckedBatch& batch,
+size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const core::CheckedBatch& batch,
                      const core::Problem& problem) {
-  const std::array order = preferences(batch, problem);
+  const std::array order = preferences(device, batch, problem);
   for (const Variant variant : {forced_variant.load().value_or(order[0]), order[0], order[1], order[2], order[3]}) {
     const auto found = std::ranges::find(launches, variant, &Launch::variant);
     if (found != launches.end() && can_serve(variant, batch, problem)) return found - launches.begin();

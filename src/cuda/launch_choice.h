@@ -34,7 +34,7 @@ struct Launch {
 std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims);
 
 // An index into `launches`.
-size_t choose_launch(const std::vector<Launch>& launches, const core::CheckedBatch& batch,
+size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const core::CheckedBatch& batch,
                      const core::Problem& problem);
 
 bool inputs_are_aligned(const core::Problem& problem);

@@ -181,15 +181,18 @@ class StoredPlan final : public Plan {
   }
 
   void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
-    schedules_.run(choose_launch(schedules_.launches(), batch, problem), batch.form, problem,
-                   Queue(schedules_.device(), stream));
+    schedules_.run(choose(batch, problem), batch.form, problem, Queue(schedules_.device(), stream));
   }
 
   std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const override {
-    return schedules_.launches()[choose_launch(schedules_.launches(), batch, problem)].describe();
+    return schedules_.launches()[choose(batch, problem)].describe();
   }
 
  private:
+  size_t choose(const core::CheckedBatch& batch, const core::Problem& problem) const {
+    return choose_launch(schedules_.device(), schedules_.launches(), batch, problem);
+  }
+
   Schedules schedules_;
 };
 
@@ -204,7 +207,7 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   DeviceState& state = DeviceState::of(device);
   const Queue queue(state, stream);
   const std::vector<Launch> launches = possible_launches(state, problem.dims);
-  Schedules schedules(device, {launches[choose_launch(launches, batch, problem)]}, memory.scratch,
+  Schedules schedules(device, {launches[choose_launch(state, launches, batch, problem)]}, memory.scratch,
                       memory.allocate ? memory.allocate : stream_ordered_allocator(queue.stream()));
   if (batch.view.requests <= kMaxSelfPlannedRequests) {
     schedules.adopt(batch, queue);
