@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -76,8 +77,9 @@ struct Operands {
   KeySource fresh;  // ragged and in Q's type; given if and only if the batch has fresh keys
   Score score;
   Tensor out;            // [rows, query heads, V dim]: float16, bfloat16 or float32. A row that sees no key gets 0
-  Tensor lse;            // [rows, query heads] float32, optional. A row that sees no key gets -inf
+  Tensor lse;            // [rows, query heads] float32, optional
   float lse_factor = 1;  // multiplies the natural logarithm; log2(e) gives base 2
+  float empty_lse = -std::numeric_limits<float>::infinity();  // of a row with neither a key nor a sink
 };
 
 // A batch, divided over the device once and run for any number of layers, on one stream at a time.

@@ -28,6 +28,7 @@ class RunOptions(TypedDict, total=False):
     lse: Tensor | None  # [rows, query heads] float32, filled if given
     return_lse: bool | None  # return (out, lse)
     lse_factor: float | None  # multiplies the natural logarithm; log2(e) gives base 2
+    empty_lse: float | None  # of a row with neither a key nor a sink; -inf by default
     kv_layout: str | None  # "NHD" (the default) or "HND"
     scale: float | None  # head_dim ** -0.5 by default
     soft_cap: float | None

@@ -150,8 +150,10 @@ class OperandChecker {
     out.on(device_).typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
     out.shaped(kRowAxes, {rows, dims_.q_heads, dims_.v_dim}).with_dense_rows().writable();
     require_finite("lse_factor", operands.lse_factor);
-    OutputView view{
-        .rows = view_rows(operands.out, 1), .lse_factor = operands.lse_factor * kLn2, .dtype = operands.out.dtype};
+    OutputView view{.rows = view_rows(operands.out, 1),
+                    .lse_factor = operands.lse_factor * kLn2,
+                    .empty_lse = operands.empty_lse,
+                    .dtype = operands.out.dtype};
     if (const Named lse{"lse", operands.lse}; lse.tensor) {
       lse.on(device_).typed({DType::kFloat32}).shaped("[rows, query heads]", {rows, dims_.q_heads}).writable();
       view.lse = static_cast<float*>(lse.tensor.data);

@@ -81,6 +81,7 @@ struct OutputView {
   int64_t lse_row_stride;
   int64_t lse_head_stride;
   float lse_factor;  // of the base-2 logarithm
+  float empty_lse;
   DType dtype;
 
   RAPT_SHARED float& lse_at(int64_t row, int head) const { return lse[row * lse_row_stride + head * lse_head_stride]; }

@@ -88,7 +88,8 @@ RAPT_SHARED RowResult finish_row(const Problem& problem, const Request& request,
     state.absorb(sink);
   }
   if (request.fault) state.sum = kNaN;
-  return {factor * state.normaliser(), (state.log2_sum() + shift) * problem.out.lse_factor};
+  const float lse = (state.log2_sum() + shift) * problem.out.lse_factor;
+  return {factor * state.normaliser(), state.sum == 0 ? problem.out.empty_lse : lse};
 }
 
 }  // namespace rapt::core
