@@ -10,7 +10,7 @@ import pytest
 import rapt
 from rapt import _core
 from rapt._cli import main
-from rapt._cli.doors import DoorImporter
+from rapt._cli.doors import DOORS, DoorImporter
 
 REPORT_SURROUNDINGS = """
 import json, sys
@@ -52,12 +52,12 @@ def interpreter(monkeypatch):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
-    def take_flashinfer():
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "flashinfer"}
+    def take_libraries():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in DOORS}
 
-    before = take_flashinfer()
+    before = take_libraries()
     yield
-    take_flashinfer()
+    take_libraries()
     sys.modules.update(before)
 
 
@@ -103,7 +103,7 @@ def test_run_refuses_a_missing_module(interpreter):
         main(["run", "-m", "absent.tool"])
 
 
-@pytest.mark.parametrize("name", ["flashinfer", "flashinfer.decode", "flashinfer.testing.utils"])
+@pytest.mark.parametrize("name", ["flashinfer", "flashinfer.decode", "flashinfer.testing.utils", "flash_mla"])
 def test_an_import_yields_the_door_itself(doors, name):
     module = import_module(name)
     assert module is import_module(f"rapt.compat.{name}")

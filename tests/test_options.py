@@ -127,6 +127,24 @@ def test_lse_factor(backend, factor):
     problem.verify(Result(out, lse / factor))
 
 
+@pytest.mark.parametrize("empty_lse", [math.inf, -5e4])
+@over(
+    {
+        "no keys, or none before the query": CAUSAL,
+        "hidden in every piece": BASE.but(mask="bits"),
+        "a sink is not nothing": CAUSAL.but(sinks=torch.float32),
+    }
+)
+def test_empty_lse(backend, case, empty_lse):
+    problem = Problem(case.but(padding_rows=0), backend)
+    is_empty = problem.expected.lse == -math.inf
+    assert bool(is_empty.any()) == (case.sinks is None)
+    options = {"empty_lse": empty_lse, "lse_factor": 0.25}
+    for out, lse in (problem.attention(**options), problem.run(problem.plan(), **options)):
+        assert torch.equal(lse == empty_lse, is_empty)
+        problem.verify(Result(out, (4 * lse).masked_fill(is_empty, -math.inf)))
+
+
 def test_lse_with_heads_first(backend):
     problem = Problem(CAUSAL, backend)
     out, lse = problem.new_result()

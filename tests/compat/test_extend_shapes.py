@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from extend_calls import AITER, AITER_V2, extend_case
+from extend_calls import AITER, AITER_V2, DOORS, extend_case
 
-from cases import Case, Problem
+from cases import E4M3, Case, Problem, over
 
 
 class Shape(NamedTuple):
@@ -83,3 +83,20 @@ def test_v2(device, options):
     prefix, new = (8192, 1024) if device == "cuda" else (300, 40)
     problem = Problem(Shape(4, 16, prefix, new, 192, 128).draw(0, **options), device)
     problem.verify(AITER_V2.run(problem, k_scale=1.0, v_scale=1.0))
+
+
+ABSORBED = extend_case((70, 1, 0, 4), (130, 700, 9, 0), kv_heads=1, group=16, dim=576, v_dim=512, v_place="in k")
+
+
+@over(
+    {
+        "plain": ABSORBED.but(scale=192**-0.5),
+        "128 heads": ABSORBED.but(group=128, q_lengths=(2, 1, 0, 4), fresh_lengths=(2, 1, 0, 4), views="strided"),
+        "FP8 prefix": ABSORBED.but(kv_dtype=E4M3, kv_scales="float"),
+        "tree of drafts": ABSORBED.but(mask="bool", dtype=torch.float16),
+    }
+)
+@over(DOORS, "door")
+def test_absorbed_mla(device, door, case):
+    problem = Problem(case, device)
+    problem.verify(door.run(problem))

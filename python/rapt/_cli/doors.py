@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-DOORS = {"flashinfer": "rapt.compat.flashinfer"}
+DOORS = {"flashinfer": "rapt.compat.flashinfer", "flash_mla": "rapt.compat.flash_mla"}
 
 
 class DoorImporter(MetaPathFinder, Loader):

@@ -1,4 +1,4 @@
-"""Run a Python script or module with Rapt in the place of FlashInfer."""
+"""Run a Python script or module with Rapt in the place of FlashInfer and FlashMLA."""
 
 import os
 import runpy

@@ -1,6 +1,6 @@
 """FlashInfer's attention calls, served by Rapt on CUDA and CPU tensors."""
 
-from rapt.compat.flashinfer import attention, cascade, decode, jit, page, prefill, profiler, quantization, testing
+from rapt.compat.flashinfer import attention, cascade, decode, jit, mla, page, prefill, profiler, quantization, testing
 from rapt.compat.flashinfer._refusals import missing_names
 from rapt.compat.flashinfer.attention import BatchAttention, BatchAttentionWithAttentionSinkWrapper
 from rapt.compat.flashinfer.cascade import (
@@ -14,6 +14,7 @@ from rapt.compat.flashinfer.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     single_decode_with_kv_cache,
 )
+from rapt.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 from rapt.compat.flashinfer.page import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
@@ -32,6 +33,7 @@ __all__ = [
     "BatchAttention",
     "BatchAttentionWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
@@ -47,6 +49,7 @@ __all__ = [
     "merge_state",
     "merge_state_in_place",
     "merge_states",
+    "mla",
     "packbits",
     "page",
     "prefill",

@@ -10,7 +10,7 @@ from torch import Tensor
 from rapt import Rope
 from rapt._attention import RunOptions
 
-BASE_2 = math.log2(math.e)  # the `lse_factor` of every FlashInfer call
+BASE_2 = math.log2(math.e)  # the `lse_factor` of FlashInfer's calls
 
 
 class Score(NamedTuple):

@@ -149,7 +149,7 @@ class Wrapper:
         if return_lse or lse is not None:
             options["lse"] = lse
             options["return_lse"] = return_lse
-            options["lse_factor"] = BASE_2
+            options.setdefault("lse_factor", BASE_2)
         try:
             return plan.run(q, k, v, **options)
         except TypeError as error:
@@ -157,7 +157,7 @@ class Wrapper:
 
 
 class WorkspaceWrapper(Wrapper):
-    """What the decode and prefill wrappers add: a caller's workspace, graph mode and the old names."""
+    """What the decode, prefill and MLA wrappers add: a caller's workspace, graph mode and the old names."""
 
     def __init__(self, workspace: Tensor, kv_layout: str, buffers: GraphBuffers | None) -> None:
         super().__init__(workspace.device, workspace, kv_layout, buffers)

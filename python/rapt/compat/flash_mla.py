@@ -1,0 +1,149 @@
+"""FlashMLA's dense calls, served by Rapt on CUDA and CPU tensors."""
+
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from rapt import BlockTable, Ragged, Uniform, _core, attention
+
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(f"Rapt's FlashMLA door does not have flash_mla.{name}")
+
+
+@dataclass
+class FlashMLASchedMeta:
+    """Stays blank. Every call divides its work by the lengths that it finds, so no schedule can go stale."""
+
+    have_initialized: bool = False
+    config: object = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
+
+
+def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
+    """Ignores its arguments, so that callers who still pass lengths and head counts are served too."""
+    return FlashMLASchedMeta(), None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    head_dim_v: int,
+    tile_scheduler_metadata: FlashMLASchedMeta,
+    num_splits: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output [requests, tokens, heads, head_dim_v] and the natural-log LSE [requests, heads, tokens].
+
+    V is the first `head_dim_v` channels of `k_cache`. A row that sees no key gets 0, and an LSE of +inf.
+    """
+    if is_fp8_kvcache or not (
+        num_splits is indices is attn_sink is None
+        and extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
+    ):
+        _refuse(
+            indices=indices,
+            is_fp8_kvcache=is_fp8_kvcache or None,
+            attn_sink=attn_sink,
+            extra_k_cache=extra_k_cache,
+            extra_indices_in_kvcache=extra_indices_in_kvcache,
+            topk_length=topk_length,
+            extra_topk_length=extra_topk_length,
+            num_splits=num_splits,
+        )
+    requests, tokens, heads, _ = _four_sizes("q", q, "[requests, tokens, heads, dim]")
+    pages, page_size, kv_heads, dim = _four_sizes("k_cache", k_cache, "[pages, slots, KV heads, dim]")
+    if not 0 < head_dim_v <= dim:
+        raise ValueError(f"head_dim_v must be from 1 to the {dim} channels of k_cache, not {head_dim_v}")
+    # A short call spends longer on the host than on the GPU. Hence `as_strided`, the cheapest view, and no
+    # `rapt.attention` in between. The views of the results are made while the kernel runs.
+    out, lse = _core.attention(
+        q.flatten(0, 1),  # copies only if the two axes cannot be merged
+        k_cache,
+        k_cache.as_strided((pages, page_size, kv_heads, head_dim_v), k_cache.stride()),
+        Uniform(requests, tokens),
+        BlockTable(block_table, cache_seqlens, page_size),
+        {"scale": softmax_scale, "return_lse": True, "empty_lse": math.inf},
+        (causal, -1, -1),
+        None,
+    )
+    lse = lse.as_strided((requests, heads, tokens), (tokens * heads, 1, heads))
+    return out.view(requests, tokens, heads, head_dim_v), lse
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_qo: Tensor,
+    cu_seqlens_kv: Tensor,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the natural-log LSE [rows, heads], which is stored heads first and is -inf without keys.
+
+    The offsets alone give the lengths: the maxima and `is_varlen` are hints. Rapt is always deterministic.
+    """
+    if dropout_p:
+        _refuse(dropout_p=dropout_p)
+    if q.ndim != 3:
+        raise ValueError(f"q must have the shape [rows, heads, dim], not {list(q.shape)}")
+    rows, heads, _ = q.shape
+    lse = q.new_empty_strided((rows, heads), (1, rows), dtype=torch.float32)
+    max_q_len = max_seqlen_qo if isinstance(max_seqlen_qo, int) else None  # a tensor would need reading
+    keys = Ragged(cu_seqlens_kv)
+    return attention(
+        q, k, v, cu_seqlens_qo, keys, causal=causal, scale=softmax_scale, lse=lse, max_q_len=max_q_len
+    ), lse
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> NoReturn:
+    """Can be imported, so that programs which only make dense calls still start."""
+    raise ValueError("Rapt's FlashMLA door does not support flash_mla_sparse_fwd: it has no sparse attention")
+
+
+def _four_sizes(name: str, tensor: Tensor, axes: str) -> torch.Size:
+    shape = tensor.shape
+    if len(shape) != 4:
+        raise ValueError(f"{name} must have the shape {axes}, not {list(shape)}")
+    return shape
+
+
+def _refuse(**arguments: object) -> NoReturn:
+    name = next(name for name, value in arguments.items() if value is not None)
+    raise ValueError(f"Rapt's FlashMLA door does not support {name}: leave it at its default")
