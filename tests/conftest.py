@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("cases", "reference")
 DECODE_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode", "decode-wide")]
 TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
 KERNELS = DECODE_KERNELS + TILED_KERNELS
+LATENT_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("latent", "latent-32", "latent-16")]
 
 
 def pytest_configure(config):
@@ -53,10 +54,24 @@ def tiled_backend(request):
     yield from _forcing(request.param, "cpu" if request.param == "cpu" else "cuda")
 
 
+@pytest.fixture(params=LATENT_KERNELS)
+def latent_kernel(request, hopper):
+    """Like `kernel`, for the latent kernel with slices of at most 64, 32 and 16 heads."""
+    yield from _forcing(request.param, request.param)
+
+
+@pytest.fixture(params=["cpu", *LATENT_KERNELS])
+def latent_backend(request):
+    """Like `latent_kernel`, but "cpu" comes first."""
+    if request.param != "cpu":
+        request.getfixturevalue("hopper")
+    yield from _forcing(request.param, request.param)
+
+
 @pytest.fixture
 def hopper():
     if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the prefill kernel needs sm_90")
+        pytest.skip("the prefill and latent kernels need sm_90")
 
 
 @pytest.fixture(autouse=True)

@@ -59,4 +59,7 @@ def cpu_description() -> str:
     """The vector instructions and thread count that the CPU back end uses here."""
 
 def force_kernel(name: str | None) -> None:
-    """For tests and measurements: "decode", "decode-wide", "prefill" or "general" serves every GPU call that it can."""
+    """For tests and measurements: the named kernel serves every GPU call that it can.
+
+    The names are "decode", "decode-wide", "prefill", "latent", "latent-32", "latent-16" and "general".
+    """

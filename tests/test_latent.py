@@ -1,0 +1,429 @@
+"""The latent kernel at the edges of its own design: slices of heads, ways of loading, split keys and rescaling.
+
+A tile is 64 packed rows, from a slice of at most 64, 32 or 16 heads, and a step is 64 keys. Ragged keys and pages that
+are multiples of 32 come by TMA, unless the visible keys start off a multiple of 32. All others come by `cp.async`.
+"""
+
+import pytest
+import torch
+
+import rapt
+from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, is_poisoned, over, poisoned, uneven
+from reference import assert_lse_close, assert_rows_close, assert_same_bits, attend, bits_of
+
+# Each variant cuts 40 heads differently, and none into slices that fill a tile.
+MLA = Case(
+    q_lengths=(1, 4, 2, 3, 0, 1),
+    key_lengths=(700, 130, 1, 64, 9, 0),
+    kv_heads=1,
+    group=40,
+    dim=576,
+    v_dim=512,
+    v_place="in k",
+    page_size=64,
+    causal=True,
+)
+FP8 = MLA.but(kv_dtype=E4M3, kv_scales="request")
+EXTEND = MLA.but(fresh_lengths=MLA.q_lengths)
+LONG = MLA.but(q_lengths=(1,), key_lengths=(8192,))
+SPLIT = MLA.but(q_lengths=(1, 2, 1, 4), key_lengths=(5000, 0, 17, 2500))
+EDGES = (0, 1, 2, 31, 32, 33, 63, 64, 65, 95, 96, 97, 127, 128, 129, 191, 192, 193)
+
+HEADS_PER_SLICE = {"latent-32": 32, "latent-16": 16}
+
+
+def crowd(requests: int, longest: int) -> Case:
+    q_lengths = [(1, 1, 0, 1, 3, 1, 2)[request % 7] for request in range(requests)]
+    return MLA.but(q_lengths=q_lengths, key_lengths=uneven(requests, longest))
+
+
+def draw(case: Case, backend: str) -> Problem:
+    """On a GPU, makes sure of the kernel. A variant exists only if it would cut the heads finer than a wider one."""
+    problem = Problem(case, "cpu" if backend == "cpu" else "cuda")
+    if backend != "cpu":
+        exists = case.group > HEADS_PER_SLICE.get(backend, 0)
+        assert problem.kernel() == backend if exists else problem.kernel().startswith("latent")
+    return problem
+
+
+def verify_on(backend: str, case: Case) -> None:
+    problem = draw(case, backend)
+    problem.verify(problem.attention())
+    problem.verify(problem.run(problem.plan()))
+
+
+@pytest.mark.parametrize(
+    "kv_heads, group", [*((1, group) for group in (1, 5, 16, 40, 64, 65, 100, 128)), (2, 8), (2, 64)]
+)
+def test_heads(latent_backend, kv_heads, group):
+    verify_on(latent_backend, MLA.but(kv_heads=kv_heads, group=group))
+
+
+@pytest.mark.parametrize("tokens, causal", [(1, False), (2, True), (3, False), (4, True)])
+def test_equally_many_tokens(latent_backend, tokens, causal):
+    case = MLA.but(q_lengths=(tokens,) * 6, q_form="uniform", key_form="table", group=64, causal=causal)
+    verify_on(latent_backend, case)
+
+
+@over(
+    {
+        **{f"pages of {size}": MLA.but(page_size=size) for size in (1, 3, 16, 32, 256, 480)},
+        "slots": MLA.but(page_size=1, slot_axis=False, tail_dim=64, dtype=torch.float16),
+        "ragged": MLA.but(key_form="gaps", q_form="gaps"),
+        "float16, last pages": MLA.but(dtype=torch.float16, key_form="last page", index_place="host"),
+        "strided table": MLA.but(views="strided", key_form="table", index_place="strided", index_dtype=torch.int64),
+        "strided tails": MLA.but(views="strided", tail_dim=64),
+        "strided tails, pages of 5": MLA.but(views="strided", tail_dim=64, page_size=5),
+        "HND": MLA.but(layout="HND", kv_heads=2, page_size=32),
+        "e4m3": FP8,
+        "e4m3 tails, pages of 1": FP8.but(tail_dim=64, page_size=1, kv_scales="float"),
+        "e4m3 rows, float16": FP8.but(key_form="ragged", dtype=torch.float16, views="strided"),
+        "e5m2, two KV heads": FP8.but(kv_dtype=E5M2, kv_heads=2, page_size=16),
+        "e5m2 tails, float16": FP8.but(kv_dtype=E5M2, dtype=torch.float16, tail_dim=64),
+    }
+)
+def test_ways_of_loading(latent_backend, case):
+    verify_on(latent_backend, case)
+
+
+@pytest.mark.parametrize(
+    "dim, tail_dim, v_dim",
+    [
+        (576, 64, 512),
+        (512, 0, 512),
+        (320, 0, 256),
+        (320, 64, 256),
+        (264, 0, 264),
+        (568, 0, 72),
+        (544, 32, 504),
+        (336, 8, 200),
+    ],
+)
+def test_channels(latent_backend, dim, tail_dim, v_dim):
+    """In strided views, NaN follows each head."""
+    case = MLA.but(dim=dim, tail_dim=tail_dim, v_dim=v_dim, views="strided")
+    for page_size in (64, 3):
+        verify_on(latent_backend, case.but(page_size=page_size))
+
+
+@over(
+    {
+        "pages of 64": MLA,
+        "pages of 32": MLA.but(page_size=32, causal=False),
+        "pages of 1": MLA.but(page_size=1),
+        "ragged": MLA.but(key_form="gaps"),
+        "e4m3": FP8,
+        "then fresh keys": MLA.but(fresh_lengths=EDGES[5:] + EDGES[:5], fresh_form="gaps"),
+    }
+)
+def test_lengths_around_boxes_and_steps(latent_backend, case):
+    verify_on(latent_backend, case.but(q_lengths=(1, 2) * 9, key_lengths=EDGES))
+
+
+@over(
+    {
+        "drafts": EXTEND.but(page_size=1, slot_axis=False),
+        "tails": EXTEND.but(tail_dim=64, views="strided", dtype=torch.float16),
+        "scales by source": EXTEND.but(kv_scales="float"),
+        "e4m3, scales by source": EXTEND.but(kv_dtype=E4M3, kv_scales="request", page_size=1),
+        "e4m3, unscaled fresh keys": EXTEND.but(kv_dtype=E4M3, kv_scales="float", fresh_scales=False),
+        "first key in either source": EXTEND.but(first_keys=(37, 132, 0, 64, 0, 0)),
+        "end key in either source": EXTEND.but(end_keys=(700, 77, 2, 66, 9, 0)),
+        "mask over fresh keys": EXTEND.but(mask="bytes", mask_fresh_only=True),
+    }
+)
+def test_fresh_keys(latent_backend, case):
+    verify_on(latent_backend, case)
+
+
+@over(
+    {
+        "slots": MLA.but(page_size=1, slot_axis=False),
+        "16 heads, tails": MLA.but(group=16, tail_dim=64),
+        "5 heads, window": MLA.but(group=5, window_left=100, dtype=torch.float16),
+        "e4m3, scales by source": FP8,
+    }
+)
+def test_long_extends(latent_kernel, case):
+    new = (333, 1, 64, 0, 130)
+    verify_on(latent_kernel, case.but(q_lengths=new, fresh_lengths=new, key_lengths=(1000, 3000, 0, 50, 63)))
+
+
+@over(
+    {
+        "window": MLA.but(window_left=100),
+        "window from a multiple of 32": MLA.but(window_left=699 - 32 * 7),
+        "window of 0": MLA.but(window_left=0, page_size=1),
+        "both windows": MLA.but(causal=False, window_left=40, window_right=1, key_form="ragged"),
+        "first keys": MLA.but(first_keys=(517, 130, 0, 33, 0, 0)),
+        "first keys at multiples of 32": MLA.but(first_keys=(96, 64, 0, 32, 0, 0)),
+        "end keys": MLA.but(first_keys=(64, 3, 0, 0, 0, 0), end_keys=(601, 96, 0, 33, 9, 0)),
+        "mask of bools": MLA.but(mask="bool"),
+        "mask of bits": MLA.but(mask="bits", mask_columns=(3, 0, 8, 13, 1, 2), page_size=16),
+        "negative scale": MLA.but(scale=-0.05),
+        "scale of 0": MLA.but(scale=0.0),
+        "soft cap": MLA.but(soft_cap=1.5),
+        "sinks": MLA.but(sinks=torch.float32),
+        "alibi": MLA.but(alibi_slopes=torch.float32),
+        "all at once": FP8.but(
+            mask="bytes",
+            window_left=300,
+            soft_cap=8.0,
+            sinks=torch.bfloat16,
+            alibi_slopes=torch.float16,
+            alibi_by_row=True,
+            temperature_length=48,
+        ),
+        "peaked scores": MLA.but(scale=1.0, dtype=torch.float16),
+        "peaked beside flat scores": FP8.but(q_magnitudes=(20.0, 0.0, 1.0)),
+    }
+)
+def test_options(latent_backend, case):
+    verify_on(latent_backend, case)
+
+
+@over(
+    {
+        **{f"{length} keys": LONG.but(key_lengths=(length,)) for length in (300, 1000, 2500, 8192)},
+        "a step per SM": LONG.but(key_lengths=(132 * 64,), group=16, sinks=torch.float32),
+        "one head": LONG.but(group=1, page_size=1, dtype=torch.float16),
+        "32768 keys, 128 heads": LONG.but(key_lengths=(32768,), group=128, key_form="table"),
+        "32768 keys, drafts": LONG.but(key_lengths=(32768,), q_lengths=(4,), group=16, tail_dim=64),
+        "320/256": LONG.but(dim=320, v_dim=256, key_form="ragged", views="strided"),
+        "long and short requests": SPLIT.but(sinks=torch.float32),
+        "pieces that a mask leaves empty": SPLIT.but(mask="bits"),
+        "in a window": SPLIT.but(window_left=2100, first_keys=(3200, 0, 3, 0)),
+        "e4m3, then fresh keys": SPLIT.but(fresh_lengths=(600, 2, 0, 4), kv_dtype=E4M3, kv_scales="request"),
+    }
+)
+def test_split_keys(latent_kernel, case):
+    verify_on(latent_kernel, case)
+
+
+# `rapt.attention` plans up to 256 requests inside the kernel.
+@over(
+    {
+        "40": crowd(40, longest=8000).but(group=128),
+        "200": crowd(200, longest=1500).but(kv_dtype=E4M3, kv_scales="request"),
+        "256": crowd(256, longest=1500).but(page_size=1, tail_dim=64),
+        "257": crowd(257, longest=1500).but(key_form="table", group=64),
+        "700": crowd(700, longest=300).but(page_size=32, fresh_lengths=uneven(700, 70, seed=1)),
+    }
+)
+def test_many_uneven_requests(latent_kernel, case):
+    verify_on(latent_kernel, case)
+
+
+@over(
+    {
+        "rising too slowly to rescale at each step": lambda along: 24 * along,
+        "rising fast": lambda along: 400 * along,
+        "falling": lambda along: -60 * along,
+        "ever higher peaks": lambda along: 40 * along * (torch.arange(len(along)) % 397 == 5),
+        "rising from below -1000": lambda along: 2000 * (along - 1),
+    },
+    "trend",
+)
+def test_scores_that_move_along_a_row(latent_backend, trend):
+    """The last channel, which is no part of V, adds the trend to the logits, times a gain that differs between rows.
+
+    Q and K hold eighths, so that even the largest dot products are exact in float32.
+    """
+    device = "cpu" if latent_backend == "cpu" else "cuda"
+    queries, keys = (torch.randn(*rows, 576).mul(8).round().div(8) for rows in ((2, 40), (4000, 1)))
+    queries[..., -1] = torch.arange(80).view(2, 40) % 9 / 8
+    keys[:, 0, -1] = (16 * trend(torch.linspace(0, 1, len(keys)))).round()
+    too_small_to_split = torch.empty(16, dtype=torch.uint8, device=device)
+    for dtype in (torch.bfloat16, torch.float16):
+        q, k = queries.to(device, dtype), keys.to(device, dtype)
+        want_out, want_lse = attend(q, k, k[..., :512], causal=True, scale=1 / 16)
+        for scratch in (too_small_to_split, None):
+            out, lse = rapt.attention(q, k, k[..., :512], causal=True, scale=1 / 16, return_lse=True, scratch=scratch)
+            assert_rows_close(out, want_out, dtype)
+            assert_lse_close(lse, want_lse, dtype)
+
+
+def test_empty_lse(latent_backend):
+    problem = draw(SPLIT.but(mask="bits", padding_rows=0), latent_backend)
+    result = problem.attention(empty_lse=torch.inf)
+    is_empty = problem.expected.lse == -torch.inf
+    assert torch.equal(result.lse == torch.inf, is_empty)
+    result.lse[is_empty] = -torch.inf
+    problem.verify(result)
+
+
+@pytest.mark.parametrize("size", [0, 600_000, 5_000_000])
+def test_little_scratch_is_enough_and_never_exceeded(latent_kernel, size):
+    problem = draw(SPLIT, latent_kernel)
+    memory = poisoned((size + (40 << 20),), torch.uint8, problem.device)
+    problem.verify(problem.attention(scratch=memory[:size]))
+    problem.verify(problem.run(problem.plan(scratch=memory[:size])))
+    assert is_poisoned(memory[size:])
+
+
+def test_scratch_and_lse_may_be_absent(latent_kernel):
+    problem = draw(SPLIT, latent_kernel)
+    problem.verify(problem.attention(problem.new_result()._replace(lse=None), scratch=None))
+    problem.verify(problem.run(problem.plan(scratch=None), problem.new_result()._replace(lse=None)))
+
+
+@over(
+    {
+        "pages of 64": MLA.but(key_lengths=(700, 300, 1, 64, 9, 0)),
+        "pages of 3, tails": MLA.but(page_size=3, tail_dim=64),
+        "split, e4m3": FP8.but(key_lengths=(700, 9000, 1, 64, 9, 0), page_size=32),
+    }
+)
+def test_a_bad_page_id_spoils_only_its_request(latent_kernel, case):
+    problem = draw(case.but(index_dtype=torch.int64), latent_kernel)
+    seen_by_every_row = problem.keys.indptr[1] + 3
+    for page_id in (len(problem.k), -1, WILD_ID, 2**32):
+        problem.keys.indices[seen_by_every_row] = page_id
+        for call in (problem.attention, lambda: problem.run(problem.plan())):
+            result = call()
+            with pytest.raises(ValueError, match="keys: request 1"):
+                rapt.check()
+            problem.verify(result, faulty=[1])
+
+
+def test_a_length_beyond_the_table_spoils_only_its_request(latent_kernel):
+    problem = draw(SPLIT.but(key_form="table"), latent_kernel)
+    problem.keys.lengths[3] = problem.keys.table.shape[1] * 64 + 1
+    for call in (problem.attention, lambda: problem.run(problem.plan())):
+        result = call()
+        with pytest.raises(ValueError, match=r"keys\.lengths: .* request 3"):
+            rapt.check()
+        problem.verify(result, faulty=[3])
+
+
+@pytest.mark.parametrize("page_size", [64, 1])
+def test_a_call_on_nan_leaves_nothing_behind(latent_kernel, page_size):
+    """A short step must not multiply its zero weights with what an earlier call left in shared memory."""
+    problem = draw(crowd(200, longest=300).but(page_size=page_size), latent_kernel)
+    plan, nan = problem.plan(), poisoned(problem.k.shape, problem.k.dtype, problem.device)
+    assert problem.run(plan, k=nan, v=nan[..., :512]).out[0].isnan().all()
+    problem.verify(problem.run(plan))
+
+
+@pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
+@over({"split": SPLIT, "300 requests": crowd(300, longest=1500)})
+def test_repeats_and_replays_give_the_same_bits(latent_kernel, case, planned):
+    problem = draw(case, latent_kernel)
+    plan, scratch = problem.plan(), problem.new_scratch()
+
+    def call(result):
+        return problem.run(plan, result) if planned else problem.attention(result, scratch=scratch)
+
+    first, *repeats = [problem.new_result() for _ in range(6)]
+    problem.verify(call(first))
+
+    def back_to_back():
+        for result in repeats:
+            call(result)
+
+    graph = captured(back_to_back)
+    for launch in (back_to_back, graph.replay, graph.replay) * 4:
+        launch()
+        for result in repeats:
+            for got, want in zip(result, first, strict=True):
+                assert_same_bits(got, want)
+                bits_of(got).fill_(-1)
+
+
+def test_a_graph_of_run_follows_updates(latent_kernel):
+    problems = [draw(case, latent_kernel) for case in (MLA, SPLIT, crowd(300, longest=200), LONG, MLA)]
+    q = max((problem.q for problem in problems), key=len).clone()
+    k = max((problem.k for problem in problems), key=len).clone()
+    plan, result = problems[0].plan(), problems[2].new_result()
+    graph = captured(lambda: plan.run(q, k, k[..., :512], **result._asdict()))
+    for problem in problems:
+        for held, tensor in ((q, problem.q), (k, problem.k)):
+            held.fill_(torch.nan)[: len(tensor)] = tensor
+        for part in result:
+            bits_of(part).fill_(-1)
+        problem.update(plan)
+        graph.replay()
+        problem.verify(result)
+
+
+def test_split_keys_while_another_stream_holds_most_sms(latent_kernel):
+    """The blocks that merge a unit together cannot all be resident, and the bits must not depend on which are."""
+    problem = draw(LONG, latent_kernel)
+    scratch, results = problem.new_scratch(), [problem.new_result() for _ in range(4)]
+    alone = problem.attention(scratch=scratch)
+    problem.verify(alone)
+
+    # Requests that cannot be split, each of which keeps one block busy for tens of milliseconds.
+    requests, pages = torch.cuda.get_device_properties(0).multi_processor_count - 8, 2**14
+    q, k = problem.q.new_zeros(requests, 16, 576), problem.k.new_zeros(1, 64, 1, 576)
+    keys = rapt.BlockTable(problem.index([[0] * pages]).repeat(requests, 1), problem.index([64 * pages] * requests), 64)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        rapt.attention(q, k, k[..., :512], rapt.Uniform(requests, 1), keys, scratch=scratch[:0])
+    for result in results:
+        problem.attention(result, scratch=scratch)
+    torch.cuda.synchronize()
+    for result in results:
+        for got, want in zip(result, alone, strict=True):
+            assert_same_bits(got, want)
+
+
+def test_split_calls_on_several_streams_do_not_wait_for_each_other(latent_kernel):
+    """Each call wants every SM, so each may start with only some of its blocks."""
+    problems = [draw(LONG.but(key_lengths=(20_000,), seed=seed), latent_kernel) for seed in range(3)]
+    results = [[problem.new_result() for _ in range(10)] for problem in problems]
+    problems[0].attention()
+    torch.cuda._sleep(100_000_000)  # so that all streams have their calls queued before any starts
+    start = torch.cuda.current_stream().record_event()
+    for priority, (problem, own_results) in enumerate(zip(problems, results, strict=True)):
+        stream = torch.cuda.Stream(priority=-priority)
+        stream.wait_event(start)
+        with torch.cuda.stream(stream):
+            for result in own_results:
+                problem.attention(result, scratch=None)
+    torch.cuda.synchronize()
+    for problem, own_results in zip(problems, results, strict=True):
+        for result in own_results:
+            problem.verify(result)
+
+
+@pytest.mark.gpu
+@over(
+    {
+        "16 heads": LONG.but(group=16),
+        "128 heads, table": MLA.but(group=128, key_form="table"),
+        "tails, e4m3, pages of 1": FP8.but(tail_dim=64, page_size=1),
+        "a long extend": MLA.but(q_lengths=(500,), fresh_lengths=(500,), key_lengths=(100,), group=16),
+        "300 requests": crowd(300, longest=100),
+    }
+)
+def test_mla_goes_to_the_latent_kernel_by_default(hopper, case):
+    assert Problem(case, "cuda").kernel().startswith("latent")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("latent_kernel", ["latent"], indirect=True)
+@over(
+    {
+        "V apart": MLA.but(v_place="apart"),
+        "V of 576": MLA.but(v_dim=576),
+        "V of an odd size": MLA.but(v_dim=500),
+        "a long tail": MLA.but(tail_dim=128, v_dim=448),
+        "unaligned": MLA.but(views="unaligned"),
+        "float32 output": MLA.but(out_dtype=torch.float32),
+        "rope": MLA.but(rope=rapt.Rope(), dtype=torch.float16),
+    }
+)
+def test_what_it_cannot_serve_goes_to_the_general_kernel(latent_kernel, case):
+    problem = Problem(case, "cuda")
+    assert problem.kernel() == "general"
+    problem.verify(problem.attention())
+
+
+@pytest.mark.gpu
+def test_fresh_values_apart_from_their_keys_are_read(hopper):
+    """A cached V inside K says nothing of the fresh V."""
+    problem = Problem(EXTEND.but(kv_scales="float"), "cuda")
+    problem.run_options["fresh_v"] = problem.run_options["fresh_v"] * 2
+    problem.run_options["fresh_v_scale"] /= 2
+    problem.verify(problem.attention())
