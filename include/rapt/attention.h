@@ -86,7 +86,7 @@ struct Operands {
 // It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference.
 class Plan {
  public:
-  Plan(const Batch& batch, const Shape& shape, const Visibility& visibility = {}, const Memory& memory = {},
+  Plan(const Batch& batch, const Shape& shape, const Visibility& visibility = {}, const Resources& resources = {},
        Stream stream = {});
   Plan(Plan&&) noexcept;
   Plan& operator=(Plan&&) noexcept;
@@ -108,7 +108,7 @@ class Plan {
 
 // Plans and runs at once, on Q's device.
 void attention(const Batch& batch, const Operands& operands, const Visibility& visibility = {},
-               const Memory& memory = {}, Stream stream = {});
+               const Resources& resources = {}, Stream stream = {});
 
 // Waits for the GPUs that Rapt has used, and throws the first bad index that a kernel met, if any.
 void check();

@@ -37,10 +37,6 @@ const Vocabulary& words() {
   return instance;
 }
 
-bool is_a(nb::handle object, nb::handle type) {
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
-}
-
 std::int64_t to_integer(nb::handle object, const char* name) {
   return to_value<std::int64_t>(object, name, "an integer");
 }

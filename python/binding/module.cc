@@ -13,18 +13,10 @@
 #include "core/key_tensors.h"
 #include "cpu/cpu.h"
 #include "cuda/gpu.h"
+#include "latent_call.h"
 
 namespace rapt::binding {
 namespace {
-
-// CPU calls take long enough to let other threads in. GPU calls only launch, and would wait to get the lock back.
-template <class Call>
-void call_on(Device device, Call call) {
-  const Stream stream = current_stream(device);
-  if (!device.is_cpu()) return call(stream);
-  const nb::gil_scoped_release unlocked;
-  call(stream);
-}
 
 BatchArguments to_batch(nb::handle queries, nb::handle keys, const nb::dict& options) {
   BatchArguments arguments;
@@ -46,15 +38,23 @@ Shape to_shape(const nb::tuple& fields, Device default_device) {
   return shape;
 }
 
+Resources to_resources(nb::handle scratch, nb::handle max_sms, Allocator allocator) {
+  Resources resources{to_tensor(scratch, "scratch"), std::move(allocator)};
+  if (max_sms.is_none()) return resources;
+  resources.max_sms = to_value<int>(max_sms, "max_sms", "an integer");
+  core::require_range("max_sms", resources.max_sms, 1, INT32_MAX);
+  return resources;
+}
+
 // A plan with the tensors that it refers to.
 class OwningPlan {
  public:
   OwningPlan(nb::handle queries, nb::handle keys, const nb::dict& options, const nb::tuple& shape,
-             const nb::tuple& visibility, nb::handle scratch)
+             const nb::tuple& visibility, nb::handle scratch, nb::handle max_sms)
       : scratch_(nb::borrow(scratch)),
         batch_(to_batch(queries, keys, options)),
         shape_(to_shape(shape, batch_.device)),
-        plan_(batch_.batch, shape_, to_visibility(visibility), {to_tensor(scratch, "scratch"), allocate},
+        plan_(batch_.batch, shape_, to_visibility(visibility), to_resources(scratch, max_sms, allocate),
               current_stream(shape_.device)) {}
 
   void update(nb::handle queries, nb::handle keys, const nb::dict& options) {
@@ -95,7 +95,7 @@ class OwningPlan {
 };
 
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle queries, nb::handle keys,
-                  const nb::dict& options, const nb::tuple& visibility, nb::handle scratch) {
+                  const nb::dict& options, const nb::tuple& visibility, nb::handle scratch, nb::handle max_sms) {
   RunArguments run(q, k, v);
   BatchArguments arguments;
   read_options(options, &arguments, &run);
@@ -108,8 +108,11 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle queries, 
   const Shape shape = core::shape_of(run.operands, core::form_of(batch));
   run.allocate_results(core::check_shape(shape).v_dim);
   const Visibility bounds = to_visibility(visibility);
-  const Memory memory{to_tensor(scratch, "scratch"), allocate};
-  call_on(shape.device, [&](Stream stream) { attention(batch, run.operands, bounds, memory, stream); });
+  Resources resources = to_resources(scratch, max_sms, nullptr);
+  call_on(shape.device, [&](Stream stream) {
+    resources.allocate = allocator_for_call(stream);
+    attention(batch, run.operands, bounds, resources, stream);
+  });
   return run.results();
 }
 
@@ -163,12 +166,14 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("__version__") = RAPT_VERSION;
   nb::class_<OwningPlan>(module, "Plan")
-      .def(nb::init<nb::handle, nb::handle, const nb::dict&, const nb::tuple&, const nb::tuple&, nb::handle>(), any,
-           any, any, any, any, any)
+      .def(nb::init<nb::handle, nb::handle, const nb::dict&, const nb::tuple&, const nb::tuple&, nb::handle,
+                    nb::handle>(),
+           any, any, any, any, any, any, any)
       .def("update", &OwningPlan::update, any, any, any)
       .def("run", &OwningPlan::run, any, any, any, any)
       .def("describe", &OwningPlan::describe, any, any, any, any);
-  module.def("attention", attend, any, any, any, any, any, any, any, any);
+  module.def("attend_to_latents", attend_to_latents, any, any, any, any, any, any, any);
+  module.def("attention", attend, any, any, any, any, any, any, any, any, any);
   module.def("append", append_rows, any, any, any, any, any, any, any, any);
   module.def("merge", merge_pairs, any, any, any, any, any);
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),

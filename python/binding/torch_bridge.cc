@@ -1,5 +1,6 @@
 #include "torch_bridge.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -13,7 +14,11 @@ struct Torch {
   nb::handle module = nb::module_::import_("torch").release();
   nb::handle tensor_type = member("Tensor");
   nb::handle empty = member("empty");
-  nb::handle raw_stream = nb::getattr(member("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
+  nb::handle raw_stream = cuda_function("_cuda_getCurrentRawStream");
+  nb::handle raw_allocate = cuda_function("_cuda_cudaCachingAllocator_raw_alloc");
+  nb::handle raw_free = cuda_function("_cuda_cudaCachingAllocator_raw_delete");
+  nb::handle new_empty = nb::getattr(tensor_type, "new_empty").release();
+  nb::handle new_empty_strided = nb::getattr(tensor_type, "new_empty_strided").release();
   std::array<std::pair<nb::handle, DType>, 10> dtypes = {{{member("bfloat16"), DType::kBFloat16},
                                                           {member("float16"), DType::kFloat16},
                                                           {member("int32"), DType::kInt32},
@@ -34,6 +39,10 @@ struct Torch {
   nb::handle stride = interned("stride");
 
   nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
+  // A torch without CUDA lacks these.
+  nb::handle cuda_function(const char* name) const {
+    return nb::getattr(module.attr("_C"), name, nb::none()).release();
+  }
 };
 
 const Torch& torch() {
@@ -45,13 +54,28 @@ void read_axes(nb::handle tuple, std::array<std::int64_t, Tensor::kMaxRank>& axe
   for (int axis = 0; axis < rank; ++axis) axes[axis] = PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), axis));
 }
 
+nb::object to_tuple(Sizes sizes) {
+  nb::object tuple = nb::steal(PyTuple_New(std::ssize(sizes)));
+  for (Py_ssize_t axis = 0; axis < std::ssize(sizes); ++axis)
+    PyTuple_SetItem(tuple.ptr(), axis, PyLong_FromLongLong(sizes.begin()[axis]));
+  return tuple;
+}
+
+nb::handle from_dtype(DType dtype) {
+  return std::ranges::find(torch().dtypes, dtype, &std::pair<nb::handle, DType>::second)->first;
+}
+
 }  // namespace
 
 nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
-bool is_tensor(nb::handle object) {
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch().tensor_type.ptr())) != 0;
+bool is_a(nb::handle object, nb::handle type) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
+
+bool is_tensor(nb::handle object) { return is_a(object, torch().tensor_type); }
+
+void* address_of(nb::handle tensor) { return PyLong_AsVoidPtr(tensor.attr(torch().data_ptr)().ptr()); }
 
 void fail_type(const char* name, const char* expected, nb::handle got) {
   const bool is_brief = PyLong_Check(got.ptr()) || PyFloat_Check(got.ptr()) || PyUnicode_Check(got.ptr());
@@ -82,7 +106,7 @@ Tensor to_tensor(nb::handle object, const char* name) {
                 tensor.rank);
   read_axes(shape, tensor.shape, tensor.rank);
   read_axes(object.attr(names.stride)(), tensor.strides, tensor.rank);
-  tensor.data = PyLong_AsVoidPtr(object.attr(names.data_ptr)().ptr());
+  tensor.data = address_of(object);
   return tensor;
 }
 
@@ -100,19 +124,29 @@ Stream current_stream(Device device) {
   return {PyLong_AsVoidPtr(torch().raw_stream(device.cuda_index).ptr())};
 }
 
-nb::object new_tensor(std::initializer_list<std::int64_t> shape, DType dtype, Device device) {
-  nb::list sizes;
-  for (const std::int64_t size : shape) sizes.append(size);
-  const auto* known = torch().dtypes.begin();
-  while (known->second != dtype) ++known;
+nb::object new_tensor(Sizes shape, DType dtype, Device device) {
   const nb::object place = device.is_cpu() ? nb::borrow(torch().cpu) : nb::int_(device.cuda_index);
-  return torch().empty(sizes, nb::arg("dtype") = known->first, nb::arg("device") = place);
+  return torch().empty(to_tuple(shape), nb::arg("dtype") = from_dtype(dtype), nb::arg("device") = place);
+}
+
+nb::object new_tensor_beside(nb::handle other, Sizes shape) { return torch().new_empty(other, to_tuple(shape)); }
+
+nb::object new_tensor_beside(nb::handle other, Sizes shape, Sizes strides, DType dtype) {
+  return torch().new_empty_strided(other, to_tuple(shape), to_tuple(strides), nb::arg("dtype") = from_dtype(dtype));
+}
+
+Allocator allocator_for_call(Stream stream) {
+  return [stream](Device, std::size_t bytes) {
+    const nb::object address = torch().raw_allocate(bytes, reinterpret_cast<std::uintptr_t>(stream.handle));
+    return std::shared_ptr<void>(PyLong_AsVoidPtr(address.ptr()),
+                                 [](void* data) { torch().raw_free(reinterpret_cast<std::uintptr_t>(data)); });
+  };
 }
 
 std::shared_ptr<void> allocate(Device device, std::size_t bytes) {
   const nb::gil_scoped_acquire gil;
   nb::object tensor = new_tensor({static_cast<std::int64_t>(bytes)}, DType::kByte, device);
-  void* data = PyLong_AsVoidPtr(tensor.attr(torch().data_ptr)().ptr());
+  void* data = address_of(tensor);
   return {data, [owner = tensor.release()](void*) {
             const nb::gil_scoped_acquire held;
             owner.dec_ref();

@@ -60,7 +60,8 @@ class Plan:
 
     The plan copies lengths and offsets, and keeps page ids and the mask by reference. It lives on `device`, by default
     the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by
-    calls that do not overlap; without it the plan allocates its own.
+    calls that do not overlap; without it the plan allocates its own. `max_sms` leaves the other SMs, or on the CPU
+    the other threads, free for other work.
     """
 
     def __init__(
@@ -79,10 +80,11 @@ class Plan:
         window_right: int = -1,
         device: torch.device | str | None = None,
         scratch: Tensor | None = None,
+        max_sms: int | None = None,
         **options: Unpack[BatchOptions],
     ) -> None:
         shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, device)
-        self._plan = _core.Plan(queries, keys, options, shape, (causal, window_left, window_right), scratch)
+        self._plan = _core.Plan(queries, keys, options, shape, (causal, window_left, window_right), scratch, max_sms)
 
     def update(self, queries: Rows, keys: Keys, **options: Unpack[BatchOptions]) -> None:
         """Moves on to another batch with the same forms of keys and the same page size.
@@ -115,7 +117,8 @@ def attention(
     window_left: int = -1,
     window_right: int = -1,
     scratch: Tensor | None = None,
+    max_sms: int | None = None,
     **options: Unpack[AttentionOptions],
 ) -> Any:
     """Plans and runs at once, on `q`'s device; see `Plan`. Without `queries` and `keys`, all rows are one request."""
-    return _core.attention(q, k, v, queries, keys, options, (causal, window_left, window_right), scratch)
+    return _core.attention(q, k, v, queries, keys, options, (causal, window_left, window_right), scratch, max_sms)

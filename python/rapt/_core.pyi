@@ -19,6 +19,7 @@ class Plan:
         shape: tuple[object, ...],
         visibility: _Visibility,
         scratch: Tensor | None,
+        max_sms: int | None,
     ) -> None: ...
     def update(self, queries: Rows, keys: Keys, options: _Options) -> None: ...
     def run(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> Any: ...
@@ -33,7 +34,17 @@ def attention(
     options: _Options,
     visibility: _Visibility,
     scratch: Tensor | None,
+    max_sms: int | None,
 ) -> Any: ...
+def attend_to_latents(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    head_dim_v: int,
+    scale: float | None,
+    causal: bool,
+) -> tuple[Tensor, Tensor]: ...
 def append(
     k: Tensor,
     v: Tensor,

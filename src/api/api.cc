@@ -14,7 +14,9 @@ std::string describe_form(const core::KeyForm& form) {
                     form.has_fresh ? " and fresh keys" : " and no fresh keys");
 }
 
-void check_scratch(const Tensor& scratch, Device device) {
+void check_resources(const Resources& resources, Device device) {
+  core::require_range("max_sms", resources.max_sms, 0, INT32_MAX);
+  const Tensor& scratch = resources.scratch;
   if (!scratch) return;
   core::Named{"scratch", scratch}.on(device);
   int64_t elements = 1;
@@ -33,6 +35,7 @@ struct Plan::State {
   core::Dims dims;
   Device device;
   Visibility visibility;
+  int max_sms;
   core::CheckedBatch batch;
   cpu::Schedule cpu_schedule;
   std::unique_ptr<gpu::Plan> gpu_plan;
@@ -42,7 +45,7 @@ struct Plan::State {
     if (gpu_plan) {
       gpu_plan->update(checked, stream);
     } else {
-      cpu_schedule = cpu::plan(dims, checked.view);
+      cpu_schedule = cpu::plan(dims, checked.view, max_sms);
     }
     batch = std::move(checked);
   }
@@ -50,11 +53,15 @@ struct Plan::State {
   core::Problem check(const Operands& operands) const { return core::check_operands(operands, dims, batch, device); }
 };
 
-Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility, const Memory& memory, Stream stream)
-    : state_(new State{.dims = core::check_shape(shape), .device = shape.device, .visibility = visibility}) {
+Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility, const Resources& resources,
+           Stream stream)
+    : state_(new State{.dims = core::check_shape(shape),
+                       .device = shape.device,
+                       .visibility = visibility,
+                       .max_sms = resources.max_sms}) {
   core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
-  check_scratch(memory.scratch, shape.device);
-  if (!shape.device.is_cpu()) state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, memory);
+  check_resources(resources, shape.device);
+  if (!shape.device.is_cpu()) state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, resources);
   state_->adopt(std::move(checked), stream);
 }
 
@@ -85,17 +92,17 @@ std::string Plan::describe(const Operands& operands) const {
   return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem) : "cpu: " + cpu::description();
 }
 
-void attention(const Batch& batch, const Operands& operands, const Visibility& visibility, const Memory& memory,
+void attention(const Batch& batch, const Operands& operands, const Visibility& visibility, const Resources& resources,
                Stream stream) {
   const Shape shape = core::shape_of(operands, core::form_of(batch));
   const core::Dims dims = core::check_shape(shape);
   const core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
   const core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
-  check_scratch(memory.scratch, shape.device);
+  check_resources(resources, shape.device);
   if (shape.device.is_cpu()) {
-    cpu::attend(cpu::plan(dims, checked.view), problem);
+    cpu::attend(cpu::plan(dims, checked.view, resources.max_sms), problem);
   } else {
-    gpu::attend(shape.device, checked, problem, memory, stream);
+    gpu::attend(shape.device, checked, problem, resources, stream);
   }
 }
 

@@ -26,40 +26,55 @@ struct Item {
   RAPT_SHARED int partial_slot(int nth, int team) const { return first_slot + nth * team; }
 };
 
-// Calls visit(item) for each of a worker's items in order, and report(fault) for each faulty request on the way.
-// `requests` is read for all but the part's first request. The caller says where the item is to be kept.
-template <class Requests, class Visit, class Report>
-RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, const Lookup& lookup,
-                               const Requests& requests, const Part& part, int worker, Item& item, Visit visit,
-                               Report report) {
-  const int part_index = tiling.by_team.quotient(worker);
-  const int member = worker - part_index * tiling.team;
-  const Cut& end = part.end;
-  int loaded = -1;
-  Request& request = item.request;
-  for (Cut at = part.begin;;) {
-    const bool is_last = at.is_in_unit_of(end);
-    if (at.request > end.request || (is_last && end.pieces == 0)) return;
-    if (loaded != at.request) {
-      request = loaded < 0 ? part.first_request : requests[at.request];
-      item.request_index = loaded = at.request;
-      request.fault = request_fault(problem, lookup, request, loaded);
-      if (request.fault) report(request.fault);
-    }
+// A worker's way through its part, an item at a time. A GPU warp that is short of registers keeps it in shared memory.
+struct Walk {
+  Item item;
+  Cut at;  // what comes after the item
+  bool has_ended;
 
+  RAPT_SHARED void start(const Part& part) { at = part.begin, item.request_index = -1, has_ended = false; }
+
+  // Moves to the next item, if there is one, and calls report(fault) for each faulty request on the way.
+  // `requests` is read for all but the part's first request.
+  template <class Requests, class Report>
+  RAPT_SHARED bool advance(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Requests& requests,
+                           const Part& part, int worker, Report report) {
+    const Cut& end = part.end;
+    Request& request = item.request;
+    while (!has_ended) {
+      if (at.request > end.request || (at.is_in_unit_of(end) && end.pieces == 0)) break;
+      if (item.request_index != at.request) {
+        request = item.request_index < 0 ? part.first_request : requests[at.request];
+        item.request_index = at.request;
+        request.fault = request_fault(extents, lookup, request, at.request);
+        if (request.fault) report(request.fault);
+      }
+      if (take_unit(extents, tiling, lookup, end, worker)) return true;
+    }
+    return false;
+  }
+
+ private:
+  // Returns whether this worker has rows in the unit.
+  RAPT_SHARED bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
+                             int worker) {
+    const Request& request = item.request;
+    const int part_index = tiling.by_team.quotient(worker);
+    const int member = worker - part_index * tiling.team;
     const int slice = at.round * tiling.team + member;
     item.kv_head = tiling.by_slices_per_kv_head.quotient(slice);
     const int head_in_group = (slice - item.kv_head * tiling.slices_per_kv_head) * tiling.slice_heads;
-    item.first_head = item.kv_head * problem.dims.group + head_in_group;
-    item.heads = lesser(tiling.slice_heads, problem.dims.group - head_in_group);
+    item.first_head = item.kv_head * extents.group + head_in_group;
+    item.heads = lesser(tiling.slice_heads, extents.group - head_in_group);
     item.first_token = at.tile * tiling.tile_tokens;
-    const int tokens_in_q = lesser(request.q_count, problem.q_rows - request.q_begin);
+    const int tokens_in_q = lesser(request.q_count, extents.q_rows - request.q_begin);
     item.tokens = lesser(tiling.tile_tokens, tokens_in_q - item.first_token);
     // Tiles beyond the rows of Q are skipped at once: a wild offset may claim millions of them.
     const Cut next = request.q_count == 0 ? Cut{at.request + 1, 0, 0, 0, 0, 0}
                                           : start_of_next_unit(tiling, at, item.tokens > 0 ? tiling.tiles(request) : 0);
-
-    if (item.tokens > 0 && item.heads > 0) {
+    const bool is_last = at.is_in_unit_of(end);
+    const bool has_rows = item.tokens > 0 && item.heads > 0;
+    if (has_rows) {
       const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(lookup, request, at.tile);
       const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.step_keys, unit.end); };
       const Cut sharing = is_last ? end : at;
@@ -71,13 +86,19 @@ RAPT_SHARED void for_each_item(const Problem& problem, const Tiling& tiling, con
       // The next split unit starts at least pieces - 1 parts later, so with two slots per part they cannot meet.
       item.first_slot = item.first_worker + first_part * tiling.team;
       item.is_final = is_last || (next.is_in_unit_of(end) && end.pieces == 0);
-      visit(item);
     }
-    if (is_last) return;
-    const bool ends_in_this_round = at.request == end.request && at.round == end.round;
-    if (item.tokens <= 0 && ends_in_this_round) return;
+    has_ended = is_last || (item.tokens <= 0 && at.request == end.request && at.round == end.round);
     at = next;
+    return has_rows;
   }
+};
+
+// Calls visit(item) for each of a worker's items in order.
+template <class Requests, class Visit, class Report>
+RAPT_SHARED void for_each_item(const Extents& extents, const Tiling& tiling, const Lookup& lookup,
+                               const Requests& requests, const Part& part, int worker, Walk& walk, Visit visit,
+                               Report report) {
+  for (walk.start(part); walk.advance(extents, tiling, lookup, requests, part, worker, report);) visit(walk.item);
 }
 
 }  // namespace rapt::core

@@ -111,7 +111,7 @@ RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const Coste
   if (request.q_count == 0 || at == whole.begin) return {whole.index, 0, 0, 0, 0, 0};
 
   const int tiles = tiling.tiles(request);
-  const int64_t round_cost = (whole.end - whole.begin) / tiling.rounds;
+  const int64_t round_cost = tiling.rounds == 1 ? 0 : (whole.end - whole.begin) / tiling.rounds;
   const Stretch round = find_stretch(tiling.rounds, whole, at, [&](int index) { return index * round_cost; });
   const Stretch unit =
       find_stretch(tiles, round, at, [&](int tile) { return cost_of_tiles(tiling, lookup, request, tile); });
@@ -125,7 +125,7 @@ RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const Coste
   const float fraction = static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
   cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   const auto part_at = [&](int64_t cost) {
-    return find_stretch(tiling.parts, all, cost, [&](int index) { return index * division.share; }).index;
+    return static_cast<int>(lesser<int64_t>(cost / division.share, tiling.parts - 1));
   };
   cut.first_part = part_at(unit.begin + division.snap);
   cut.pieces = part_at(unit.end - division.snap - 1) - cut.first_part + 1;

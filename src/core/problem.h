@@ -26,6 +26,8 @@ struct RowsView {
   RAPT_SHARED char* row(int64_t page, int head) const { return data + page * page_stride + head * head_stride; }
   RAPT_SHARED char* row(KeyPlace place, int head) const { return row(place.page, head) + place.slot * slot_stride; }
 
+  bool operator==(const RowsView&) const = default;
+
   bool is_aligned_to(int64_t bytes) const {
     return ((reinterpret_cast<std::intptr_t>(data) | page_stride | slot_stride | head_stride) & (bytes - 1)) == 0;
   }
@@ -99,21 +101,36 @@ struct Problem {
   OutputView out;
 };
 
+// All of a run's tensors that decides what its items are.
+struct Extents {
+  int64_t cached_pages;
+  int fresh_rows;
+  int q_rows;
+  int scaled_requests;
+  int group;
+
+  static Extents of(const Problem& problem) {
+    const auto scaled = [](const SourceView& source) {
+      return lesser(source.k_scale.requests, source.v_scale.requests);
+    };
+    return {problem.cached.pages, static_cast<int>(lesser<int64_t>(problem.fresh.pages, INT32_MAX)), problem.q_rows,
+            lesser(scaled(problem.cached), scaled(problem.fresh)), problem.dims.group};
+  }
+};
+
 // What is wrong with a request, given the tensors that it runs on. Page ids are checked as they are read.
-RAPT_SHARED Fault request_fault(const Problem& problem, const Lookup& lookup, const Request& request, int index) {
+RAPT_SHARED Fault request_fault(const Extents& extents, const Lookup& lookup, const Request& request, int index) {
   if (request.fault) return request.fault;
   const int q_end = request.q_begin + request.q_count;
-  if (request.q_count > 0 && q_end > problem.q_rows) return Fault::of(FaultKind::kQueryRows, index, q_end);
+  if (request.q_count > 0 && q_end > extents.q_rows) return Fault::of(FaultKind::kQueryRows, index, q_end);
   const int64_t last_row = request.page_begin + request.cached_count - 1;
-  if (!lookup.page_ids && request.cached_count > 0 && last_row >= problem.cached.pages) {
+  if (!lookup.page_ids && request.cached_count > 0 && last_row >= extents.cached_pages) {
     return page_fault(lookup, index, last_row);
   }
   const int fresh_count = request.key_count - request.cached_count;
   const int fresh_end = request.fresh_begin + fresh_count;
-  if (fresh_count > 0 && fresh_end > problem.fresh.pages) return Fault::of(FaultKind::kFreshRows, index, fresh_end);
-  const int scaled = lesser(lesser(problem.cached.k_scale.requests, problem.cached.v_scale.requests),
-                            lesser(problem.fresh.k_scale.requests, problem.fresh.v_scale.requests));
-  return index < scaled ? Fault{} : Fault::of(FaultKind::kScaleRows, index, scaled);
+  if (fresh_count > 0 && fresh_end > extents.fresh_rows) return Fault::of(FaultKind::kFreshRows, index, fresh_end);
+  return index < extents.scaled_requests ? Fault{} : Fault::of(FaultKind::kScaleRows, index, extents.scaled_requests);
 }
 
 }  // namespace rapt::core

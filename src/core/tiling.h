@@ -38,14 +38,15 @@ struct Tiling {
   Divisor by_team;
   int section_keys = 0;  // if workers may take units from a queue: the keys of all slices that fit L2 together
 
-  static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs) {
-    const int slices_per_kv_head = ceil_div(dims.group, tile_rows);
+  static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs,
+                   int max_slice_heads = kMaxHeads) {
+    const int slices_per_kv_head = ceil_div(dims.group, lesser(tile_rows, max_slice_heads));
     const int slice_heads = ceil_div(dims.group, slices_per_kv_head);
     const int slices = dims.kv_heads * slices_per_kv_head;
     int team = max_team;
     while (slices % team != 0 || workers % team != 0) --team;
     const int parts = workers / team;
-    const int tile_tokens = tile_rows / slice_heads;
+    const int tile_tokens = dims.group % slice_heads == 0 ? tile_rows / slice_heads : 1;
     return {slice_heads,
             slices_per_kv_head,
             tile_tokens,

@@ -23,6 +23,8 @@ constexpr int kPartsPerThread = 4;
 // Keys are summed per block, blocks per pass and passes per item, so that rounding errors stay small in long rows.
 constexpr int kPassKeys = 64 * kBlockKeys;
 
+int threads_within(int limit) { return limit > 0 ? std::min(limit, omp_get_max_threads()) : omp_get_max_threads(); }
+
 // For a core that does 16 multiply-adds and reads 4 bytes of memory per clock.
 core::Costs costs_for(const core::Dims& dims) {
   const int channels = dims.head_dim + dims.v_dim;
@@ -41,7 +43,7 @@ void raise_faults(const Schedule& schedule, const core::Problem& problem) {
   const core::Lookup& lookup = schedule.lookup;
   for (int index = 0; index < std::ssize(schedule.requests); ++index) {
     const core::Request& request = schedule.requests[index];
-    core::request_fault(problem, schedule.lookup, request, index).raise();
+    core::request_fault(core::Extents::of(problem), schedule.lookup, request, index).raise();
     for (int64_t key = 0; key < request.cached_count; key += lookup.page_size.value) {
       const int64_t page = core::locate_key(lookup, request.page_begin, static_cast<int>(key)).page;
       if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, index, page).raise();
@@ -126,7 +128,7 @@ class Run {
         kernel_(*active_kernel()),
         rope_frequencies_(rope_frequencies(problem)),
         parts_(parts_in_use(schedule)),
-        threads_(parts_ > 1 ? omp_get_max_threads() : 1),
+        threads_(parts_ > 1 ? threads_within(schedule.max_threads) : 1),
         most_rows_(most_rows_of_an_item(schedule)),
         workspaces_(threads_, most_rows_, problem.dims),
         pass_sums_(threads_, most_rows_, problem.dims.v_dim),
@@ -139,9 +141,9 @@ class Run {
     {
 #pragma omp for schedule(dynamic)
       for (int part = 0; part < parts_; ++part) {
-        Item next{};
+        core::Walk walk{};
         core::for_each_item(
-            problem_, schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part, next,
+            core::Extents::of(problem_), schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part, walk,
             [&](const Item& item) { run_item(item, omp_get_thread_num()); }, [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait
@@ -228,12 +230,11 @@ class Run {
 
 }  // namespace
 
-Schedule plan(const core::Dims& dims, const core::BatchView& batch) {
-  const int parts = kPartsPerThread * omp_get_max_threads();
+Schedule plan(const core::Dims& dims, const core::BatchView& batch, int max_threads) {
+  const int parts = kPartsPerThread * threads_within(max_threads);
   Schedule schedule{core::Tiling::of(dims, kTileRows, kBlockKeys, parts, 1, costs_for(dims)),
                     batch.lookup,
-                    core::resolve_requests(batch),
-                    {}};
+                    core::resolve_requests(batch), {}, max_threads};
   schedule.parts = core::plan_parts(schedule.tiling, schedule.lookup, schedule.requests);
   return schedule;
 }

@@ -17,9 +17,10 @@ struct Schedule {
   core::Lookup lookup;
   std::vector<core::Request> requests;
   std::vector<core::Part> parts;
+  int max_threads;  // 0 for no limit
 };
 
-Schedule plan(const core::Dims& dims, const core::BatchView& batch);
+Schedule plan(const core::Dims& dims, const core::BatchView& batch, int max_threads);
 void attend(const Schedule& schedule, const core::Problem& problem);
 void append(const core::AppendProblem& problem);
 void merge(const core::MergeProblem& problem);

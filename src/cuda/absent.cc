@@ -10,8 +10,8 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(Device, const core::Dims&, const Memory&) { refuse(); }
-void attend(Device, const core::CheckedBatch&, const core::Problem&, const Memory&, Stream) { refuse(); }
+std::unique_ptr<Plan> make_plan(Device, const core::Dims&, const Resources&) { refuse(); }
+void attend(Device, const core::CheckedBatch&, const core::Problem&, const Resources&, Stream) { refuse(); }
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}

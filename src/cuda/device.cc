@@ -8,6 +8,7 @@ namespace rapt::gpu {
 namespace {
 
 constexpr int kMaxDevices = 64;
+constexpr size_t kMemoSets = 16;
 constexpr int kReservedSharedBytesPerBlock = 1024;
 
 std::array<std::atomic<DeviceState*>, kMaxDevices>& devices() {
@@ -93,7 +94,10 @@ DeviceState::DeviceState(int index) : index_(index) {
   fault_word_ = new (word) uint64_t{0};
   // All ones is NaN in every type that a cache can have.
   nan_row_ = static_cast<const char*>(allocate_filled(size_t{2} * kNanRowBytes, kNanRowBytes));
+  memos_ = static_cast<uint64_t*>(allocate_filled(kMemoSets * sms_ * kMemoWords * sizeof(uint64_t)));
 }
+
+uint64_t* DeviceState::memo_entries(uint64_t choice) const { return memos_ + choice % kMemoSets * sms_ * kMemoWords; }
 
 int DeviceState::shared_bytes_for_blocks_per_sm(int blocks) const {
   return std::min(max_shared_bytes_, shared_bytes_per_sm_ / blocks - kReservedSharedBytesPerBlock);
@@ -158,8 +162,9 @@ uint32_t* Queue::arrival_counters() const {
   return device_->arrival_counters({capture_, stream_id});
 }
 
-void Queue::launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments) const {
-  launch(kernel, shape, arguments, device_->prepare(kernel));
+void Queue::launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+                         bool is_allowed) const {
+  launch(kernel, shape, arguments, device_->prepare(kernel) && is_allowed);
 }
 
 void Queue::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,

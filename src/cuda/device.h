@@ -36,6 +36,8 @@ class DeviceState {
   int shared_bytes_for_blocks_per_sm(int blocks) const;
   uint64_t* fault_word() const { return fault_word_; }
   const char* nan_row() const { return nan_row_; }
+  // One of several sets, each with an entry per SM.
+  uint64_t* memo_entries(uint64_t choice) const;
 
  private:
   friend class Queue;
@@ -54,6 +56,7 @@ class DeviceState {
   int shared_bytes_per_sm_ = 0;
   uint64_t* fault_word_ = nullptr;  // in mapped host memory
   const char* nan_row_ = nullptr;
+  uint64_t* memos_ = nullptr;
 
   std::mutex mutex_;
   std::map<Lane, uint32_t*> counters_;
@@ -87,7 +90,8 @@ class Queue {
   uint32_t* arrival_counters() const;
 
   // For a kernel that calls wait_for_previous_kernel, and so may start before that one has ended.
-  void launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments) const;
+  void launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+                    bool is_allowed = true) const;
   void launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
               bool early = false) const;
 

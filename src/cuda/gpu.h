@@ -20,8 +20,8 @@ class Plan {
   virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const = 0;
 };
 
-std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Memory& memory);
-void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Memory& memory,
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Resources& resources);
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Resources& resources,
             Stream stream);
 void append(Device device, const core::AppendProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);

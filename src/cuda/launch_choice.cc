@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <optional>
 
 #include "cuda/gpu.h"
@@ -13,7 +14,8 @@
 namespace rapt::gpu {
 namespace {
 
-constexpr std::array<std::string_view, 4> kVariantNames = {"decode", "decode-wide", "prefill", "general"};
+constexpr std::array<std::string_view, 7> kVariantNames = {"decode",    "decode-wide", "prefill", "latent",
+                                                           "latent-32", "latent-16",   "general"};
 constexpr int kMaxTeam = 4;
 
 std::atomic<std::optional<Variant>> forced_variant;
@@ -47,7 +49,7 @@ core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
           .slack_percent = 10};
 }
 
-std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, const core::Dims& dims) {
+std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
   const KernelEntry* kernel =
       find_kernel(Family::decode, dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
   if (kernel == nullptr) return std::nullopt;
@@ -67,13 +69,13 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
                                 .stages = stages,
                                 .shares_sm = !is_wide && shared_bytes <= half_sm,
                                 .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
-  const auto tiling = core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), device.sms(), kMaxTeam,
+  const auto tiling = core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, kMaxTeam,
                                        decode_costs(layout, core::is_fp8(dims.kv_dtype)));
   const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
   return Launch{variant, kernel, shape, tiling, geometry, partials_for(tiling, dims)};
 }
 
-std::optional<Launch> prefill_launch(const DeviceState& device, const core::Dims& dims) {
+std::optional<Launch> prefill_launch(const DeviceState& device, int sms, const core::Dims& dims) {
   const KernelEntry* kernel = find_kernel(Family::prefill, dims.dtype, [&](int dim) {
     return dim >= dims.head_dim && prefill::Layout{dim}.v_dim() >= dims.v_dim;
   });
@@ -86,7 +88,7 @@ std::optional<Launch> prefill_launch(const DeviceState& device, const core::Dims
                           .per_split = 5000,
                           .per_piece = layout.rows() * layout.v_dim() / 10,
                           .least_share = 4000};
-  auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), device.sms(), 1, costs);
+  auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), sms, 1, costs);
   if (dims.group % tiling.slice_heads != 0) return std::nullopt;  // Q's box has one width
   constexpr int kSectionBytes = 32 << 20;
   tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
@@ -94,12 +96,37 @@ std::optional<Launch> prefill_launch(const DeviceState& device, const core::Dims
   return Launch{Variant::kPrefill, kernel, shape, tiling, {}, {.slot_floats = layout.partial_floats()}};
 }
 
-std::optional<Launch> general_launch(const DeviceState& device, const core::Dims& dims) {
+constexpr int kLatentKeyClocks = 46;
+
+std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
+  constexpr int kLargestOtherDim = 256;
+  const int slice_heads = latent::kRows >> (static_cast<int>(variant) - static_cast<int>(Variant::kLatent));
+  if (!device.is_hopper() || dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 ||
+      dims.v_dim > latent::kMainChannels || (variant != Variant::kLatent && dims.group <= slice_heads)) {
+    return std::nullopt;
+  }
+  const KernelEntry* kernel = find_kernel(Family::latent, dims.dtype, [](int) { return true; });
+  if (kernel == nullptr) return std::nullopt;
+  const core::Costs costs{.per_unit = 2000,
+                          .per_key_load = kLatentKeyClocks,
+                          .rows_per_block = latent::kRows,
+                          .per_split = 3000,
+                          .per_piece = 1,  // all of a unit's blocks share its merge
+                          .least_share = latent::kStepKeys * kLatentKeyClocks,
+                          .slack_percent = 4};
+  const int workers = std::min(sms, latent::kMaxPieces);
+  const auto tiling = core::Tiling::of(dims, latent::kRows, latent::kStepKeys, workers, kMaxTeam, costs, slice_heads);
+  const LaunchShape shape{tiling.workers(), latent::kThreads, latent::kSharedBytes};
+  return Launch{variant, kernel, shape, tiling, {}, {.slot_floats = latent::kPartialFloats}};
+}
+
+std::optional<Launch> general_launch(const DeviceState& device, int sms, const core::Dims& dims) {
   const KernelEntry* kernel =
       find_kernel(Family::general, dims.dtype, [&](int dim) { return dim >= std::max(dims.head_dim, dims.v_dim); });
   if (kernel == nullptr) return std::nullopt;
   const general::Layout layout{kernel->dim};
-  int blocks_per_sm = layout.blocks_per_sm();
+  // Blocks go to the emptiest SM, so with a limit only their number can keep SMs free.
+  int blocks_per_sm = sms < device.sms() ? 1 : layout.blocks_per_sm();
   while (blocks_per_sm > 1 && device.shared_bytes_for_blocks_per_sm(blocks_per_sm) < layout.total_bytes()) {
     --blocks_per_sm;
   }
@@ -111,47 +138,71 @@ std::optional<Launch> general_launch(const DeviceState& device, const core::Dims
                           .per_split = 3000 + merge_clocks,
                           .per_piece = merge_clocks,
                           .least_share = 6000};
-  const auto tiling =
-      core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * device.sms(), kMaxTeam, costs);
+  const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * sms, kMaxTeam, costs);
   const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
   return Launch{Variant::kGeneral, kernel, shape, tiling, {}, partials_for(tiling, dims)};
 }
 
-// The most that the batch can read of the cache, given the sizes of its page list and its pool.
-double most_cache_bytes(const core::BatchView& batch, const core::Problem& problem) {
+// The most cached keys that the batch can have, given the sizes of its page list and its pool.
+double most_cached_keys(const core::BatchView& batch, const core::Problem& problem) {
   const core::Spans& spans = batch.cached;
   const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
-  const auto pages = static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests);
-  const core::Dims& dims = problem.dims;
-  return pages * batch.lookup.page_size.value * dims.kv_heads * (dims.head_dim + dims.v_dim) *
-         core::size_of(dims.kv_dtype);
+  return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
 }
 
-// The kernels from best to worst, if all could serve.
+int64_t typical_tokens(const core::CheckedBatch& batch, const core::Problem& problem) {
+  const int64_t mean = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
+  return batch.max_q_len > 0 ? std::min(mean, batch.max_q_len) : mean;
+}
+
+// The kernels for head dims up to 256 from best to worst, if all could serve.
 std::array<Variant, 4> preferences(const DeviceState& device, const core::CheckedBatch& batch,
                                    const core::Problem& problem) {
   using enum Variant;
-  int64_t typical_tokens = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
-  if (batch.max_q_len > 0) typical_tokens = std::min(typical_tokens, batch.max_q_len);
-  const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens * problem.dims.group, decode::kWarpRows);
+  const core::Dims& dims = problem.dims;
+  const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens(batch, problem) * dims.group, decode::kWarpRows);
   if (row_blocks > decode::kMaxMathWarps) return {kPrefill, kGeneral, kDecodeWide, kDecode};
   if (row_blocks > decode::kMaxMathWarps / 2) return {kPrefill, kDecodeWide, kDecode, kGeneral};
   // Overlapping launches saves a microsecond or two. Twice the math warps save more on a large batch, and over FP8 once
   // an SM has several units, whose ends then leave four warps no slack.
   constexpr double kWideBytes = 100e6;
-  const bool is_crowded =
-      core::is_fp8(problem.dims.kv_dtype) && int64_t{batch.view.requests} * problem.dims.kv_heads > device.sms();
-  if (row_blocks > 2 || is_crowded || most_cache_bytes(batch.view, problem) > kWideBytes) {
+  const bool is_crowded = core::is_fp8(dims.kv_dtype) && int64_t{batch.view.requests} * dims.kv_heads > device.sms();
+  const int key_bytes = dims.kv_heads * (dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype);
+  if (row_blocks > 2 || is_crowded || most_cached_keys(batch.view, problem) * key_bytes > kWideBytes) {
     return {kDecodeWide, kDecode, kPrefill, kGeneral};
   }
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
 }
 
-bool can_serve(Variant variant, const core::CheckedBatch& batch, const core::Problem& problem) {
-  if (variant == Variant::kGeneral) return true;
-  if (!inputs_are_aligned(problem) || problem.main_dim < problem.dims.head_dim || problem.score.has_rope) return false;
-  if (variant != Variant::kPrefill) return !batch.form.has_fresh;
-  return problem.out.dtype == problem.dims.dtype && problem.out.rows.is_aligned_to(16) && can_map_queries(problem);
+// What a block of the latent kernel would take. Tiles of fewer heads mean more steps, but less of Q and of partial
+// results for each SM to move; and the more blocks read the same keys side by side, the less comes from DRAM.
+double latent_clocks(const core::Tiling& tiling, const core::CheckedBatch& batch, const core::Problem& problem) {
+  constexpr double kClocksPerRow = 80;
+  constexpr double kDramClocksPerKey = 84;
+  const int64_t tokens = std::max<int64_t>(typical_tokens(batch, problem), 1);
+  const auto tiles = static_cast<double>(core::ceil_div<int64_t>(tokens, tiling.tile_tokens));
+  const double keys = most_cached_keys(batch.view, problem) + static_cast<double>(problem.fresh.pages);
+  const double steps = std::ceil(keys / latent::kStepKeys * tiles * tiling.rounds / tiling.parts);
+  const double per_key = std::max<double>(kLatentKeyClocks, steps > 2 ? kDramClocksPerKey / tiling.team : 0);
+  const auto rows = static_cast<double>(std::min<int64_t>(tokens, tiling.tile_tokens) * tiling.slice_heads);
+  return steps * latent::kStepKeys * per_key + rows * kClocksPerRow;
+}
+
+bool is_latent(const core::Problem& problem) {
+  const int tail_dim = problem.dims.head_dim - problem.main_dim;
+  return problem.cached.v == problem.cached.k && problem.fresh.v == problem.fresh.k &&
+         problem.dims.v_dim <= problem.main_dim &&
+         (tail_dim == 0 || (tail_dim <= latent::kTailChannels && problem.main_dim <= latent::kMainChannels));
+}
+
+bool can_serve(const Launch& launch, const core::CheckedBatch& batch, const core::Problem& problem) {
+  const Family family = launch.kernel->family;
+  if (family == Family::general) return true;
+  if (!inputs_are_aligned(problem) || problem.score.has_rope) return false;
+  const bool is_whole = problem.main_dim == problem.dims.head_dim;
+  if (family == Family::decode) return is_whole && !batch.form.has_fresh;
+  if (problem.out.dtype != problem.dims.dtype || !problem.out.rows.is_aligned_to(16)) return false;
+  return family == Family::latent ? is_latent(problem) : is_whole && can_map_queries(problem);
 }
 
 }  // namespace
@@ -167,13 +218,20 @@ std::string Launch::describe() const {
                     tiling.slice_heads, " heads, ", scratch_bytes(), " bytes of scratch");
 }
 
-std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims) {
+std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, int max_sms) {
+  using enum Variant;
+  const int sms = max_sms > 0 ? std::min(max_sms, device.sms()) : device.sms();
   std::vector<Launch> launches;
-  for (const auto& launch :
-       {decode_launch(Variant::kDecode, device, dims), decode_launch(Variant::kDecodeWide, device, dims),
-        prefill_launch(device, dims), general_launch(device, dims)}) {
+  launches.reserve(kMaxSchedules);
+  const auto add = [&](const std::optional<Launch>& launch) {
     if (launch) launches.push_back(*launch);
-  }
+  };
+  for (const Variant variant : {kDecode, kDecodeWide}) add(decode_launch(variant, device, sms, dims));
+  add(prefill_launch(device, sms, dims));
+  for (const Variant variant : {kLatent, kLatent32, kLatent16}) add(latent_launch(variant, device, sms, dims));
+  add(general_launch(device, sms, dims));
+  // The blocks of an early launch would wait on the SMs that are meant to stay free.
+  for (Launch& launch : launches) launch.may_start_early = sms == device.sms();
   return launches;
 }
 
@@ -187,10 +245,18 @@ bool inputs_are_aligned(const core::Problem& problem) {
 size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const core::CheckedBatch& batch,
                      const core::Problem& problem) {
   const std::array order = preferences(device, batch, problem);
-  for (const Variant variant : {forced_variant.load().value_or(order[0]), order[0], order[1], order[2], order[3]}) {
-    const auto found = std::ranges::find(launches, variant, &Launch::variant);
-    if (found != launches.end() && can_serve(variant, batch, problem)) return found - launches.begin();
+  const std::optional<Variant> forced = forced_variant;
+  // The least comes first.
+  const auto rank = [&](const Launch& launch) -> double {
+    if (launch.variant == forced) return -core::kInfinity;
+    if (launch.kernel->family == Family::latent) return -1 / latent_clocks(launch.tiling, batch, problem);
+    return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());
+  };
+  const Launch* best = nullptr;
+  for (const Launch& launch : launches) {
+    if ((best == nullptr || rank(launch) < rank(*best)) && can_serve(launch, batch, problem)) best = &launch;
   }
+  if (best != nullptr) return best - launches.data();
   core::fail<Error::Kind::kRuntime>("this build of Rapt has no kernel for ", problem.dims.dtype, " at head_dim ",
                                     problem.dims.head_dim, ": it was made with RAPT_KERNELS set");
 }

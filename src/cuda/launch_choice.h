@@ -14,6 +14,9 @@ enum class Variant : core::uint8_t {
   kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
   kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
   kPrefill,
+  kLatent,
+  kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
+  kLatent16,
   kGeneral,
 };
 
@@ -24,6 +27,7 @@ struct Launch {
   core::Tiling tiling;
   DecodeGeometry decode;
   Partials partials;  // without its memory
+  bool may_start_early;
 
   size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats; }
   void limit_scratch(size_t bytes);
@@ -31,7 +35,7 @@ struct Launch {
 };
 
 // At most kMaxSchedules.
-std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims);
+std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, int max_sms);
 
 // An index into `launches`.
 size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const core::CheckedBatch& batch,

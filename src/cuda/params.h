@@ -18,15 +18,37 @@ inline constexpr int kMaxSelfPlannedRequests = 256;
 // All that a block must know of the batch. As it is on the device, a captured launch follows later plans.
 struct Assignment {
   core::Lookup lookup;
-  const core::Request* requests;  // null where blocks plan for themselves
-  core::Part part;
-  // If the batch is handed out by a queue, `part` is only the first of its entries that the block runs.
-  const uint32_t* entries_before;  // [requests + 1]
+  const core::Request* requests;   // null where blocks plan for themselves
+  const uint32_t* entries_before;  // [requests + 1], if the batch is handed out by a queue
+  core::Part part;                 // and then only the first of its entries that the block runs
   uint32_t queue_entries;          // 0 for none
   int request_count;
 };
 
-// Where pieces of split units wait for each other. A slot is [rows][channels] floats, then a state per row.
+inline constexpr int kMaxBlockWarps = 16;
+inline constexpr int kMemoWords = 160;  // of 8 bytes, per block
+inline constexpr int kMaxWatched = 10;
+
+// Where blocks that plan for themselves keep the result for the next call of the same kind.
+struct Memo {
+  uint64_t* entries;
+  uint64_t key;  // of all that the plan follows from, except for what these hold:
+  core::IndexArray watched[kMaxWatched];
+  uint32_t watched_count;
+};
+
+// A term of a checksum: 64 well mixed bits that depend on a value and its place.
+RAPT_SHARED uint64_t digest_of(uint64_t key, uint64_t value, uint32_t place) {
+  constexpr uint64_t kOdd = 0xD6E8FEB86659FD93;
+  uint64_t x = (value ^ key) * kOdd;
+  x = (x ^ x >> 32) + place;
+  x *= kOdd;
+  x = (x ^ x >> 32) * kOdd;
+  return x ^ x >> 32;
+}
+
+// Where pieces of split units wait for each other. The wgmma kernels lay out their slots themselves. Other
+// slots are [rows][channels] floats, then a state per row.
 struct Partials {
   float* slots;
   uint32_t* arrivals;  // by first worker; zero between launches
@@ -57,8 +79,10 @@ struct AttentionParams {
   const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
+  core::Extents extents;
   core::Problem problem;
   core::BatchView batch;
+  Memo memo;
 };
 
 inline constexpr int kMaxSchedules = 4;

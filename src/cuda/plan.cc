@@ -3,6 +3,7 @@
 
 #include "cuda/gpu.h"
 #include "cuda/launch_choice.h"
+#include "cuda/memo.h"
 #include "cuda/tensor_maps.h"
 
 namespace rapt::gpu {
@@ -148,14 +149,20 @@ class Schedules {
         .nan_row = device_->nan_row(),
         .inputs_are_aligned = inputs_are_aligned(problem),
         .output_is_aligned = core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0,
+        .extents = core::Extents::of(problem),
         .problem = problem,
         .batch = planner_.batch};
     params.partials.slots = static_cast<float*>(scratch_);
     params.partials.arrivals = queue.arrival_counters();
-    if (launch.variant != Variant::kPrefill)
-      return queue.launch_early(launch.kernel->function, launch.shape, {&params});
-    const prefill::TensorMaps maps = make_tensor_maps(problem, form, launch.tiling);
-    queue.launch_early(launch.kernel->function, launch.shape, {&params, &maps});
+    const auto start = [&](const auto&... maps) {
+      queue.launch_early(launch.kernel->function, launch.shape, {&params, &maps...}, launch.may_start_early);
+    };
+    const Family family = launch.kernel->family;
+    if (family != Family::prefill && family != Family::latent) return start();
+    if (params.assignments == nullptr) params.memo = memo_for(*device_, params, launch.kernel->function);
+    if (family == Family::prefill) return start(make_prefill_maps(problem, form, launch.tiling));
+    latent::split_off_tails(params.problem);
+    start(make_latent_maps(params.problem, form));
   }
 
  private:
@@ -172,9 +179,9 @@ class Schedules {
 
 class StoredPlan final : public Plan {
  public:
-  StoredPlan(Device device, const core::Dims& dims, const Memory& memory)
-      : schedules_(device, possible_launches(DeviceState::of(device), dims), memory.scratch,
-                   memory.allocate ? memory.allocate : allocate_with_cuda) {}
+  StoredPlan(Device device, const core::Dims& dims, const Resources& resources)
+      : schedules_(device, possible_launches(DeviceState::of(device), dims, resources.max_sms), resources.scratch,
+                   resources.allocate ? resources.allocate : allocate_with_cuda) {}
 
   void update(const core::CheckedBatch& batch, Stream stream) override {
     schedules_.plan(batch, Queue(schedules_.device(), stream));
@@ -198,17 +205,17 @@ class StoredPlan final : public Plan {
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Memory& memory) {
-  return std::make_unique<StoredPlan>(device, dims, memory);
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Resources& resources) {
+  return std::make_unique<StoredPlan>(device, dims, resources);
 }
 
-void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Memory& memory,
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Resources& resources,
             Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const Queue queue(state, stream);
-  const std::vector<Launch> launches = possible_launches(state, problem.dims);
-  Schedules schedules(device, {launches[choose_launch(state, launches, batch, problem)]}, memory.scratch,
-                      memory.allocate ? memory.allocate : stream_ordered_allocator(queue.stream()));
+  const std::vector<Launch> launches = possible_launches(state, problem.dims, resources.max_sms);
+  Schedules schedules(device, {launches[choose_launch(state, launches, batch, problem)]}, resources.scratch,
+                      resources.allocate ? resources.allocate : stream_ordered_allocator(queue.stream()));
   if (batch.view.requests <= kMaxSelfPlannedRequests) {
     schedules.adopt(batch, queue);
   } else {

@@ -40,7 +40,7 @@ struct Mapping {
     }();
     std::array<cuuint64_t, 4> sizes = {static_cast<cuuint64_t>(channels)};
     std::array<cuuint64_t, 3> strides{};
-    std::array<cuuint32_t, 4> box = {prefill::kPanelChannels};
+    std::array<cuuint32_t, 4> box = {tile::kPanelChannels};
     constexpr std::array<cuuint32_t, 4> kDense = {1, 1, 1, 1};
     for (size_t axis = 0; axis < axes.size(); ++axis) {
       sizes[axis + 1] = axes[axis].size;
@@ -64,14 +64,19 @@ Mapping map_queries(const core::Problem& problem, int heads, int tokens) {
           {{{problem.dims.q_heads, q.head_stride, heads}, {problem.q_rows, q.page_stride, tokens}, kUnused}}};
 }
 
+Mapping map_pages(const core::RowsView& rows, int channels, int page_size, int kv_heads, int64_t pages, int run) {
+  return {rows.data,
+          channels,
+          {{{page_size, rows.slot_stride, run}, {kv_heads, rows.head_stride, 1}, {pages, rows.page_stride, 1}}}};
+}
+
 bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const core::Dims& dims,
                 const core::KeyForm& form, int step_keys) {
   const auto mapping = [&](const core::RowsView& rows, int channels) -> Mapping {
-    const Axis heads = {dims.kv_heads, rows.head_stride, 1};
-    if (!form.is_paged) return {rows.data, channels, {{{source.pages, rows.page_stride, step_keys}, heads, kUnused}}};
+    if (form.is_paged) return map_pages(rows, channels, form.page_size, dims.kv_heads, source.pages, prefill::kPageRun);
     return {rows.data,
             channels,
-            {{{form.page_size, rows.slot_stride, prefill::kPageRun}, heads, {source.pages, rows.page_stride, 1}}}};
+            {{{source.pages, rows.page_stride, step_keys}, {dims.kv_heads, rows.head_stride, 1}, kUnused}}};
   };
   const Mapping k = mapping(source.k, dims.head_dim);
   const Mapping v = mapping(source.v, dims.v_dim);
@@ -85,9 +90,23 @@ bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const co
 
 bool can_map_queries(const core::Problem& problem) { return map_queries(problem, 1, 1).is_possible(); }
 
-prefill::TensorMaps make_tensor_maps(const core::Problem& problem, const core::KeyForm& form,
-                                     const core::Tiling& tiling) {
-  using prefill::kCached, prefill::kFresh;
+latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form) {
+  latent::TensorMaps maps{};
+  if (form.page_size % latent::kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype)) return maps;
+  const auto mapping = [&](const core::RowsView& rows, int channels) {
+    return map_pages(rows, channels, form.page_size, problem.dims.kv_heads, problem.cached.pages, latent::kPageRun);
+  };
+  const int tail_dim = problem.dims.head_dim - problem.main_dim;
+  const Mapping main = mapping(problem.cached.k, problem.main_dim);
+  const Mapping tail = tail_dim > 0 ? mapping(problem.cached.k_tail, tail_dim) : main;
+  maps.has_keys = main.is_possible() && tail.is_possible();
+  if (maps.has_keys) main.encode(maps.main), tail.encode(maps.tail);
+  return maps;
+}
+
+prefill::TensorMaps make_prefill_maps(const core::Problem& problem, const core::KeyForm& form,
+                                      const core::Tiling& tiling) {
+  using tile::kCached, tile::kFresh;
   prefill::TensorMaps maps{};
   map_queries(problem, tiling.slice_heads, tiling.tile_tokens).encode(maps.q);
   maps.has_keys[kCached] = !core::is_fp8(problem.dims.kv_dtype) &&

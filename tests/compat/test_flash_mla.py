@@ -224,7 +224,7 @@ def test_sparse_calls_are_refused_by_name():
 )
 def test_bad_shapes_are_refused_by_name(name, spoil):
     problem = Problem(DENSE, "cpu")
-    with pytest.raises(ValueError, match=f"^{name} must"):
+    with pytest.raises(ValueError, match=f"^{name}: expected"):
         decode(problem, **{name: spoil(arguments_of(problem)[name])})
 
 

@@ -137,9 +137,9 @@ Trace trace_of(const Scenario& scenario) {
       .dims = scenario.dims, .q_rows = scenario.q_rows, .cached = {.pages = kRoom}, .fresh = {.pages = kRoom}};
   Trace trace;
   for (int worker = 0; worker < std::ssize(parts) * tiling.team; ++worker) {
-    Item next{};
+    Walk walk{};
     for_each_item(
-        problem, tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker, next,
+        Extents::of(problem), tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker, walk,
         [&](const Item& item) {
           trace.units[{item.request_index, item.first_token, item.first_head}].push_back({worker, item});
         },

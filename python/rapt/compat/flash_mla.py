@@ -1,13 +1,12 @@
 """FlashMLA's dense calls, served by Rapt on CUDA and CPU tensors."""
 
-import math
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from rapt import BlockTable, Ragged, Uniform, _core, attention
+from rapt import Ragged, _core, attention
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -73,24 +72,7 @@ def flash_mla_with_kvcache(
             extra_topk_length=extra_topk_length,
             num_splits=num_splits,
         )
-    requests, tokens, heads, _ = _four_sizes("q", q, "[requests, tokens, heads, dim]")
-    pages, page_size, kv_heads, dim = _four_sizes("k_cache", k_cache, "[pages, slots, KV heads, dim]")
-    if not 0 < head_dim_v <= dim:
-        raise ValueError(f"head_dim_v must be from 1 to the {dim} channels of k_cache, not {head_dim_v}")
-    # A short call spends longer on the host than on the GPU. Hence `as_strided`, the cheapest view, and no
-    # `rapt.attention` in between. The views of the results are made while the kernel runs.
-    out, lse = _core.attention(
-        q.flatten(0, 1),  # copies only if the two axes cannot be merged
-        k_cache,
-        k_cache.as_strided((pages, page_size, kv_heads, head_dim_v), k_cache.stride()),
-        Uniform(requests, tokens),
-        BlockTable(block_table, cache_seqlens, page_size),
-        {"scale": softmax_scale, "return_lse": True, "empty_lse": math.inf},
-        (causal, -1, -1),
-        None,
-    )
-    lse = lse.as_strided((requests, heads, tokens), (tokens * heads, 1, heads))
-    return out.view(requests, tokens, heads, head_dim_v), lse
+    return _core.attend_to_latents(q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
 
 
 def flash_attn_varlen_func(
@@ -135,13 +117,6 @@ def flash_mla_sparse_fwd(
 ) -> NoReturn:
     """Can be imported, so that programs which only make dense calls still start."""
     raise ValueError("Rapt's FlashMLA door does not support flash_mla_sparse_fwd: it has no sparse attention")
-
-
-def _four_sizes(name: str, tensor: Tensor, axes: str) -> torch.Size:
-    shape = tensor.shape
-    if len(shape) != 4:
-        raise ValueError(f"{name} must have the shape {axes}, not {list(shape)}")
-    return shape
 
 
 def _refuse(**arguments: object) -> NoReturn:

@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     for (int part = thread; part < tiling.parts; part += kPlannerThreads) {
       assignments[part] = {batch.lookup,
                            params.requests,
-                           core::find_queued_part(tiling, costed, entries_before, part),
                            entries_before,
+                           core::find_queued_part(tiling, costed, entries_before, part),
                            static_cast<uint32_t>(total.entries),
                            batch.requests};
     }
@@ -59,12 +59,13 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
       if (part <= tiling.parts) cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, part);
       __syncthreads();
       if (part < tiling.parts && thread + 1 < kPlannerThreads) {
-        assignments[part] = {batch.lookup, params.requests, core::make_part(costed, cuts[thread], cuts[thread + 1])};
+        assignments[part] = {batch.lookup, params.requests, nullptr,
+                             core::make_part(costed, cuts[thread], cuts[thread + 1])};
       }
       __syncthreads();
     }
   }
-  __threadfence();  // see fetch_assignment
+  __threadfence();  // see read_assignment
 }
 
 }  // namespace

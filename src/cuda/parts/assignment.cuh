@@ -71,8 +71,8 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
       entries_before[0] = 0;
       assignment = {batch.lookup,
                     nullptr,
-                    core::find_queued_part(tiling, costed, entries_before, part),
                     entries_before,
+                    core::find_queued_part(tiling, costed, entries_before, part),
                     static_cast<uint32_t>(entries),
                     batch.requests};
       return;
@@ -81,30 +81,31 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
   const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles));
   if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
   __syncwarp();
-  if (lane == 0) assignment = {batch.lookup, nullptr, core::make_part(costed, space.cuts[0], space.cuts[1])};
+  if (lane == 0) assignment = {batch.lookup, nullptr, nullptr, core::make_part(costed, space.cuts[0], space.cuts[1])};
+}
+
+// A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
+// it, and that kernel fences its writes and never lets the next one start before it has exited.
+__device__ __forceinline__ void read_assignment(const Assignment* stored, Assignment& assignment) {
+  constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
+  static_assert(kWords <= kWarpSize);
+  if (const int word = lane_index(); word < kWords) {
+    const uint64_t bits = __ldcg(reinterpret_cast<const uint64_t*>(stored) + word);
+    memcpy(reinterpret_cast<uint64_t*>(&assignment) + word, &bits, sizeof bits);
+  }
 }
 
 // By one warp, into shared memory.
-// A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
-// it, and that kernel fences its writes and never lets the next one start before it has exited.
-template <class Entries = std::nullptr_t>
+// Planning takes a warp microseconds, so it runs on a guess while the previous kernel may still write the lengths.
 __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, int worker, PlanningSpace& space,
-                                                 Assignment& assignment, Entries entries_before = nullptr) {
+                                                 Assignment& assignment) {
   const int part = params.tiling.by_team.quotient(worker);
   if (params.assignments != nullptr) {
-    constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
-    static_assert(kWords <= kWarpSize);
-    const auto* stored = reinterpret_cast<const uint64_t*>(params.assignments + part);
-    if (const int word = lane_index(); word < kWords) {
-      const uint64_t bits = __ldcg(stored + word);
-      memcpy(reinterpret_cast<uint64_t*>(&assignment) + word, &bits, sizeof bits);
-    }
+    read_assignment(params.assignments + part, assignment);
   } else {
-    // Planning takes a warp microseconds, so it runs on a guess while the previous kernel may still write the lengths.
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
-      if (resolve_requests(params.batch, space) || is_guess)
-        plan_own_part(params, part, space, assignment, entries_before);
+      if (resolve_requests(params.batch, space) || is_guess) plan_own_part(params, part, space, assignment, nullptr);
       __syncwarp();
       if (!is_guess) break;
       ptx::wait_for_previous_kernel();
@@ -113,28 +114,41 @@ __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, 
   __syncwarp();
 }
 
+// Past L1, for the same reason as index tensors.
+__device__ __forceinline__ core::Request read_request(const core::Request* stored) {
+  uint64_t words[sizeof(core::Request) / sizeof(uint64_t)];
+  const auto* from = reinterpret_cast<const uint64_t*>(stored);
+  for (uint64_t& word : words) word = __ldcg(from++);
+  core::Request request;
+  memcpy(&request, words, sizeof request);
+  return request;
+}
+
 struct RequestSource {
   const core::BatchView& batch;
   const core::Request* stored;
 
   __device__ core::Request operator[](int index) const {
-    if (stored == nullptr) return core::resolve_request(batch, index);
-    // Past L1, for the same reason as index tensors.
-    uint64_t words[sizeof(core::Request) / sizeof(uint64_t)];
-    const auto* from = reinterpret_cast<const uint64_t*>(stored + index);
-    for (uint64_t& word : words) word = __ldcg(from++);
-    core::Request request;
-    memcpy(&request, words, sizeof request);
-    return request;
+    return stored != nullptr ? read_request(stored + index) : core::resolve_request(ptx::unhoisted(batch), index);
+  }
+};
+
+// The same while the planning space is still in use.
+struct KnownRequests {
+  const core::Request* stored;
+  const PlanningSpace& space;
+
+  __device__ core::Request operator[](int index) const {
+    return stored != nullptr ? read_request(stored + index) : space.requests[index];
   }
 };
 
 // By whole warps, or by their first lanes.
 template <class Visit>
 __device__ __forceinline__ void walk_items(const AttentionParams& params, const Assignment& assignment, int worker,
-                                           core::Item& item, Visit visit) {
-  core::for_each_item(params.problem, params.tiling, assignment.lookup,
-                      RequestSource{params.batch, assignment.requests}, assignment.part, worker, item, visit,
+                                           core::Walk& walk, Visit visit) {
+  core::for_each_item(params.extents, params.tiling, assignment.lookup,
+                      RequestSource{params.batch, assignment.requests}, assignment.part, worker, walk, visit,
                       [&](core::Fault fault) {
                         if (lane_index() == 0) report(params.fault_word, fault);
                       });

@@ -20,30 +20,48 @@ class JobQueue {
   template <class Fill>
   __device__ void push(Position& at, Fill fill) {
     ring_.wait_until_empty(at);
-    fill(jobs_[at.stage()]);
+    slots_[at.stage()].at = at;
+    fill(slots_[at.stage()].job);
     ring_.publish(at);
     ++at;
+  }
+
+  // The block may fill the first job before its warps part ways. The scheduler then starts at position 1.
+  __device__ Job& first() { return slots_[0].job; }  // at the queue's own address
+  __device__ void publish_first() {
+    slots_[0].at = {};
+    ring_.publish({});
   }
 
   __device__ void close(Position at) {
     push(at, [](Job& job) { job.steps = -1; });
   }
 
+  // How many jobs came before one that is being visited.
+  static __device__ uint32_t number_of(const Job& job) { return reinterpret_cast<const Slot&>(job).at.count; }
+
   // By each other warp.
   template <class Visit>
   __device__ void for_each(Visit visit) {
     for (Position at;; ++at) {
       ring_.wait_until_full(at);
-      if (jobs_[at.stage()].steps < 0 || ptx::timed_out()) return;
-      visit(jobs_[at.stage()]);
+      Slot& slot = slots_[at.stage()];
+      if (uniform(slot.job.steps) < 0 || ptx::timed_out()) return;
+      visit(slot.job);
+      at = slot.at;
       __syncwarp();
       if (lane_index() == 0) ring_.release(at);
     }
   }
 
  private:
+  struct Slot {
+    Job job;
+    Position at;  // spares its readers a register while they work
+  };
+
+  Slot slots_[kDepth];
   Ring<kDepth> ring_;
-  Job jobs_[kDepth];
 };
 
 }  // namespace rapt::gpu

@@ -48,6 +48,7 @@ class Ring {
   __device__ void publish(RingPosition at) { full_[at.stage].arrive(); }
   __device__ void publish_after_copies(RingPosition at) { full_[at.stage].arrive_after_copies(); }
   __device__ void wait_until_full(RingPosition at) { full_[at.stage].wait(at.parity); }
+  __device__ bool is_full(RingPosition at) { return full_[at.stage].test(at.parity); }
   __device__ void release(RingPosition at) { empty_[at.stage].arrive(); }
 
  private:

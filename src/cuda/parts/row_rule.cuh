@@ -17,6 +17,13 @@ struct RowIndex {
     return {item.first_token + token, item.first_head + static_cast<int>(clamped) - token * item.heads};
   }
 
+  // Quicker, since an item with fewer heads than a slice has a single token. Rows past its last get places past its
+  // last.
+  static __device__ RowIndex of(const core::Tiling& tiling, const core::Item& item, int row) {
+    const int token = tiling.by_slice_heads.quotient(row);
+    return {item.first_token + token, item.first_head + row - token * tiling.slice_heads};
+  }
+
   __device__ char* in(const core::RowsView& rows, const core::Item& item) const {
     return rows.row(item.request.q_begin + token, head);
   }

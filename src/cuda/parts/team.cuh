@@ -8,10 +8,22 @@ namespace rapt::gpu {
 
 inline constexpr uint32_t kAllLanes = ~0U;
 
-// Prefill has one of each of its own per warpgroup.
-enum NamedBarrier { kWholeBlock, kDecodeStart, kDecodeMath, kPrefillTurn, kPrefillGroup = kPrefillTurn + 3 };
+// Prefill has one of each of its own per warpgroup, and the latent kernel one for the rules of each job in its queue.
+enum NamedBarrier {
+  kWholeBlock,
+  kDecodeStart,
+  kDecodeMath,
+  kLatentScores,
+  kLatentMerge,
+  kLatentRules,
+  kPrefillTurn = kLatentRules + 2,
+  kPrefillGroup = kPrefillTurn + 3
+};
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+// Tells the compiler that all lanes have the same value, so that what follows from it can use the uniform datapath.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Whole warps that meet at a named barrier.
 template <NamedBarrier kBarrier>

@@ -9,6 +9,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same object, but nothing that is computed from it is moved out of a loop, where it would hold registers.
+template <class T>
+__device__ __forceinline__ T& unhoisted(T& object) {
+  int zero;
+  asm volatile("mov.u32 %0, 0;" : "=r"(zero));
+  return (&object)[zero];
+}
+
 #ifdef RAPT_BOUNDED_WAITS
 static __device__ volatile int any_wait_timed_out;
 __device__ __forceinline__ bool timed_out() { return any_wait_timed_out != 0; }
@@ -46,6 +54,16 @@ class Barrier {
     while (!has_ended(parity)) {
     }
 #endif
+  }
+
+  // Never blocks.
+  __device__ bool test(uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return ended != 0;
   }
 
  private:
@@ -96,7 +114,19 @@ __device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t ar
   return earlier;
 }
 
-// Likewise, but orders nothing.
+__device__ __forceinline__ uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+  return before;
+}
+
+__device__ __forceinline__ uint32_t load_in_order(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+// Like count_arrival, but orders nothing.
 __device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t claims) {
   return atomicInc(counter, claims - 1);
 }

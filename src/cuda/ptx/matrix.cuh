@@ -31,6 +31,13 @@ __device__ __forceinline__ uint4 load_matrices_transposed(uint32_t row_address) 
   return m;
 }
 
+// sm_90 and later.
+__device__ __forceinline__ void store_matrices(uint32_t row_address, const uint32_t* m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
+               "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
 __device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
@@ -61,6 +68,12 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+template <DType kType>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  if constexpr (kType == DType::kBFloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  return {__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16))};
 }
 
 __device__ __forceinline__ uint2 e4m3_to_float16(uint32_t codes) {
@@ -100,7 +113,8 @@ __device__ __forceinline__ uint4 widen_to(uint2 codes) {
   const uint2 low = widen<kCache>(codes.x), high = widen<kCache>(codes.y);
   const auto convert = [](uint32_t pair) {
     if constexpr (kType == DType::kFloat16) return pair;
-    return pack<kType>(__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16)));
+    const float2 values = unpack<DType::kFloat16>(pair);
+    return pack<kType>(values.x, values.y);
   };
   return {convert(low.x), convert(low.y), convert(high.x), convert(high.y)};
 }

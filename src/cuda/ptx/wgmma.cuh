@@ -80,30 +80,33 @@ __device__ __forceinline__ void clear(float (&registers)[kCount]) {
     RAPT_TYPED("bf16", __VA_ARGS__);        \
   }
 
-// d = or += a b', both in shared memory with the sum running over their columns.
-#define RAPT_SHARED_BY_SHARED(n, count, operands)                                                      \
-  template <DType kType, bool kAdds>                                                                   \
-  __device__ __forceinline__ void wgmma(float(&d)[count], Operand a, Operand b) {                      \
-    if constexpr (kAdds) {                                                                             \
-      RAPT_WGMMA(n, count, "+f", operands ", 1, 1, 1, 0, 0", "l"(a.descriptor()), "l"(b.descriptor())) \
-    } else {                                                                                           \
-      RAPT_WGMMA(n, count, "=f", operands ", 0, 1, 1, 0, 0", "l"(a.descriptor()), "l"(b.descriptor())) \
-    }                                                                                                  \
+// wgmma_scores is d = or += a b', with the sum running over b's columns; wgmma_values is d += a b, over its rows.
+// The first operand is in shared memory, or in four registers.
+#define RAPT_SHARED_BY_SHARED(name, over_rows, n, count, operands)                                               \
+  template <DType kType, bool kAdds = true>                                                                      \
+  __device__ __forceinline__ void name(float(&d)[count], Operand a, Operand b) {                                 \
+    if constexpr (kAdds) {                                                                                       \
+      RAPT_WGMMA(n, count, "+f", operands ", 1, 1, 1, 0, " #over_rows, "l"(a.descriptor()), "l"(b.descriptor())) \
+    } else {                                                                                                     \
+      RAPT_WGMMA(n, count, "=f", operands ", 0, 1, 1, 0, " #over_rows, "l"(a.descriptor()), "l"(b.descriptor())) \
+    }                                                                                                            \
   }
 
-// d += a b, with a in four registers and the sum running over b's rows.
-#define RAPT_REGISTERS_BY_SHARED(n, count, operands)                                                \
-  template <DType kType>                                                                            \
-  __device__ __forceinline__ void wgmma(float(&d)[count], const uint32_t* a, Operand b) {           \
-    RAPT_WGMMA(n, count, "+f", operands ", 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
-               "l"(b.descriptor()))                                                                 \
+#define RAPT_REGISTERS_BY_SHARED(name, over_rows, n, count, operands)                                         \
+  template <DType kType>                                                                                      \
+  __device__ __forceinline__ void name(float(&d)[count], const uint32_t* a, Operand b) {                      \
+    RAPT_WGMMA(n, count, "+f", operands ", 1, 1, 1, " #over_rows, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
+               "l"(b.descriptor()))                                                                           \
   }
 
-RAPT_SHARED_BY_SHARED(80, 40, "%40, %41")
-RAPT_SHARED_BY_SHARED(96, 48, "%48, %49")
-RAPT_SHARED_BY_SHARED(128, 64, "%64, %65")
-RAPT_REGISTERS_BY_SHARED(64, 32, "{%32, %33, %34, %35}, %36")
-RAPT_REGISTERS_BY_SHARED(128, 64, "{%64, %65, %66, %67}, %68")
-RAPT_REGISTERS_BY_SHARED(256, 128, "{%128, %129, %130, %131}, %132")
+RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 64, 32, "%32, %33")
+RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 80, 40, "%40, %41")
+RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 96, 48, "%48, %49")
+RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 128, 64, "%64, %65")
+RAPT_SHARED_BY_SHARED(wgmma_values, 1, 128, 64, "%64, %65")
+RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 64, 32, "{%32, %33, %34, %35}, %36")
+RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 64, 32, "{%32, %33, %34, %35}, %36")
+RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 128, 64, "{%64, %65, %66, %67}, %68")
+RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 256, 128, "{%128, %129, %130, %131}, %132")
 
 }  // namespace rapt::gpu::ptx

@@ -67,8 +67,8 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   typename decltype(control.jobs)::Position slot;
   RingPosition stage{};
   RingPosition queries{};
-  core::Item next;
-  walk_items(params, assignment, worker, next, [&](const core::Item& item) {
+  core::Walk walk;
+  walk_items(params, assignment, worker, walk, [&](const core::Item& item) {
     const int steps = core::ceil_div(item.keys.size(), C::kStepKeys);
     if (lane_index() == 0) control.jobs.push(slot, [&](Job& job) { job = {item, stage, steps}; });
     __syncwarp();

@@ -320,8 +320,8 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   if (threadIdx.x < kWarpSize) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment);
   ptx::wait_for_previous_kernel();
   __syncthreads();
-  core::Item next;
-  walk_items(params, shared.assignment, blockIdx.x, next, [&](const core::Item& item) {
+  core::Walk walk;
+  walk_items(params, shared.assignment, blockIdx.x, walk, [&](const core::Item& item) {
     if (threadIdx.x == 0) shared.item = item;
     __syncthreads();
     if (item.is_final) ptx::let_next_kernel_start();

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
-#include "cuda/parts/row_rule.cuh"
-#include "cuda/ptx/matrix.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/parts/tile/accumulators.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -42,7 +40,7 @@ class Epilogue {
     }
     __syncwarp();
 #pragma unroll
-    for (int r = 0; r < 2; ++r) store_row(o, r);
+    for (int r = 0; r < 2; ++r) store_row<C::kType>(o, r, factors_[r], to_[r], vectors_[r]);
   }
 
  private:
@@ -88,22 +86,6 @@ class Epilogue {
     }
   }
 
-  // A row's four lanes swap their pairs of channels until each has 8 in a row, for one 16-byte store.
-  static __device__ __forceinline__ void transpose_in_quad(uint32_t (&pairs)[4]) {
-#pragma unroll
-    for (int bit = 1; bit <= 2; bit *= 2) {
-      const bool is_upper = (lane_index() & bit) != 0;
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        if ((k & bit) != 0) continue;
-        const uint32_t low = pairs[k], high = pairs[k + bit];
-        const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? low : high, bit);
-        pairs[k] = is_upper ? received : low;
-        pairs[k + bit] = is_upper ? high : received;
-      }
-    }
-  }
-
   __device__ __forceinline__ void finish_rows() {
     const core::Problem& problem = params_.problem;
     const int c = place_.thread % 4;
@@ -122,20 +104,6 @@ class Epilogue {
       factors_[r] *= factor;
       to_[r] = reinterpret_cast<uint4*>(index.in(problem.out.rows, item_)) + c;
       vectors_[r] = has_row(r) ? problem.dims.v_dim / 8 - c : 0;
-    }
-  }
-
-  __device__ __forceinline__ void store_row(const Output& o, int r) const {
-    const float factor = factors_[r];
-#pragma unroll
-    for (int first = 0; first < kVectors; first += 4) {
-      uint32_t pairs[4];
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        pairs[k] = ptx::pack<C::kType>(o[4 * (first + k) + 2 * r] * factor, o[4 * (first + k) + 2 * r + 1] * factor);
-      }
-      transpose_in_quad(pairs);
-      if (first < vectors_[r]) to_[r][first] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
 

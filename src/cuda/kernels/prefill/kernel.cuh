@@ -17,8 +17,7 @@
 #include "cuda/kernels/prefill/epilogue.cuh"
 #include "cuda/kernels/prefill/loader.cuh"
 #include "cuda/kernels/prefill/scheduler.cuh"
-#include "cuda/kernels/prefill/softmax.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/parts/tile/softmax.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -43,7 +42,7 @@ class Consumer {
  private:
   using Scores = typename Softmax<C>::Scores;
   using Probabilities = typename Softmax<C>::Probabilities;
-  using Output = typename Softmax<C>::Output;
+  using Output = float[C::kVDim / 2];
 
   // Warpgroups issue their products in turn, so that each one's softmax runs under another's products.
   __device__ __forceinline__ void wait_for_turn() const { ptx::sync_threads(kPrefillTurn + group_, 2 * kGroupThreads); }
@@ -56,10 +55,6 @@ class Consumer {
     if (ptx::is_elected_lane()) ring.release(at);
   }
 
-  // The shuffle tells the compiler that the result is uniform, and stops it keeping every descriptor in registers.
-  __device__ ptx::Operand operand(const void* tile, uint32_t offset, uint32_t panel_bytes = 16) const {
-    return {__shfl_sync(kAllLanes, (ptx::Operand::at(ptx::shared_address(tile), panel_bytes) + offset).low, 0)};
-  }
   __device__ ptx::Operand queries(const Job& job) const {
     return operand(shared_.q, job.q_stage<C>().stage() * sizeof shared_.q[0] + group_ * kGroupRows * kPanelRowBytes);
   }
@@ -70,11 +65,11 @@ class Consumer {
 
   static __device__ __forceinline__ void issue_scores(Scores& s, ptx::Operand q, ptx::Operand k) {
     ptx::wgmma_fence();
-    ptx::wgmma<C::kType, false>(s, q, k);
+    ptx::wgmma_scores<C::kType, false>(s, q, k);
 #pragma unroll
     for (int j = 1; j < C::kDim / 16; ++j) {
-      ptx::wgmma<C::kType, true>(s, q + (j / 4 * C::kQPanelBytes + j % 4 * 32),
-                                 k + (j / 4 * C::kKeyPanelBytes + j % 4 * 32));
+      ptx::wgmma_scores<C::kType, true>(s, q + (j / 4 * C::kQPanelBytes + j % 4 * 32),
+                                        k + (j / 4 * C::kKeyPanelBytes + j % 4 * 32));
     }
     ptx::wgmma_commit();
   }
@@ -82,7 +77,7 @@ class Consumer {
   static __device__ __forceinline__ void issue_output(Output& o, Probabilities& p, ptx::Operand v) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int j = 0; j < C::kStepKeys / 16; ++j) ptx::wgmma<C::kType>(o, p + 4 * j, v + j * 16 * kPanelRowBytes);
+    for (int j = 0; j < C::kStepKeys / 16; ++j) ptx::wgmma_values<C::kType>(o, p + 4 * j, v + j * 16 * kPanelRowBytes);
     ptx::wgmma_commit();
   }
 
@@ -99,6 +94,7 @@ class Consumer {
     constexpr bool kHurriesQ = C::kQStages == 1;
     const int steps = job.steps;
     Scores s;
+    const auto rescale_output = [&](const float(&factors)[2]) { rescale(o, factors); };
 
     const ptx::Operand first_q = queries(job), first_k = keys(at_);
     shared_.q_ring.wait_until_full(job.q_stage<C>());
@@ -110,7 +106,7 @@ class Consumer {
     ptx::pin(s);
     release(shared_.rings[kKeys], at_);
     if (kHurriesQ && steps == 1) release(shared_.q_ring, {});
-    softmax.template step<true>(p, s, o, 0);
+    softmax.template step<true>(p, s, 0, rescale_output);
     ptx::pin(p);
     ptx::pin(o);
 
@@ -137,7 +133,7 @@ class Consumer {
       if (C::kHasSpareRegisters) softmax.prepare(step);
       finish_output(o, p, previous);
       if (!C::kHasSpareRegisters) softmax.prepare(step);
-      softmax.template step<false>(p, s, o, step);
+      softmax.template step<false>(p, s, step, rescale_output);
       ptx::pin(p);
       ptx::pin(o);
     }
@@ -209,19 +205,21 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-  // Planning comes first, while the scheduler still has the registers for it.
-  if (warp == 0) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment, shared.entries_before);
-  if (threadIdx.x == kWarpSize) init_barriers(shared);
-  // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
-  if (warp > 0 && params.tiling.tile_rows() < C::kRows) {
-    for (int i = threadIdx.x - kWarpSize; i < sizeof shared.q / 16; i += blockDim.x - kWarpSize)
+  if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
+  if (threadIdx.x >= kGroupThreads) {
+    // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
+    const int chunks = params.tiling.tile_rows() < C::kRows ? sizeof shared.q / 16 : 0;
+    for (int i = Place::own().thread; i < chunks; i += C::kGroups * kGroupThreads)
       reinterpret_cast<uint4*>(shared.q)[i] = {};
+    ptx::fence_async_proxy();
   }
-  ptx::fence_async_proxy();
-  __syncthreads();
+  // Planning comes first, while the scheduler still has the registers for it.
+  static_assert(sizeof(Assignment) + sizeof shared.entries_before <= 8 * kMemoWords);
+  start_block(params, ptx::unhoisted(shared.planning), shared.start, shared.assignment, +shared.entries_before,
+              {shared.entries_before, params.batch.requests / 2 + 1}, [] {});
 
-  if (warp < kGroupThreads / kWarpSize) {
+  const int warp = uniform(ptx::thread_index() / kWarpSize);
+  if (warp < kGroupWarps) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
       run_scheduler(params, shared);

@@ -3,14 +3,12 @@
 
 #include <cuda.h>
 
-#include "cuda/params.h"
+#include "cuda/parts/tile/geometry.h"
 
 namespace rapt::gpu::prefill {
 
-inline constexpr int kGroupThreads = 128;
-inline constexpr int kGroupRows = 64;
-inline constexpr int kPanelChannels = 64;  // a tile is a row of panels, each of 128-byte rows under the 128B swizzle
-inline constexpr int kPanelRowBytes = 128;
+using namespace tile;
+
 inline constexpr int kPageRun = 16;  // the keys of one tensor copy from a page
 inline constexpr int kControlBytes = 3072;
 
@@ -36,7 +34,6 @@ struct Layout {
   constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
 };
 
-enum Source : core::uint8_t { kCached, kFresh };
 enum Side : core::uint8_t { kKeys, kValues };
 
 // Every map has four axes. Q's are (channel, head, row, -), with a box of one panel of a tile. Those of K and V are

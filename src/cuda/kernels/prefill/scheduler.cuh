@@ -5,39 +5,6 @@
 
 namespace rapt::gpu::prefill {
 
-template <class C>
-__device__ __forceinline__ void describe_job(Job& job, const core::Problem& problem, const core::Lookup& lookup,
-                                             const core::Item& item) {
-  const int border = core::clamped(item.request.cached_count, item.keys.begin, item.keys.end);
-  const core::KeyRange plain = unmasked_keys(lookup, item);
-  int steps = 0;
-#pragma unroll 1
-  for (int source = kCached; source <= kFresh; ++source) {
-    const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
-    const core::KeyRange keys =
-        source == kCached ? core::KeyRange{item.keys.begin, border} : core::KeyRange{border, item.keys.end};
-    if (view.k_scale.per_head != nullptr || view.v_scale.per_head != nullptr) ptx::wait_for_previous_kernel();
-    const float k_scale = view.k_scale.at(item.request_index, item.kv_head);
-    const float scale = problem.score.scale * k_scale * core::kLog2E;
-    const bool is_linear = core::RowScore::is_linear(problem.score) && scale > 0;
-    const auto whole_steps_before = [&](int key) {
-      return steps + static_cast<int>(static_cast<uint32_t>(max(key - keys.begin, 0)) / C::kStepKeys);
-    };
-    job.segments[source] = {keys.begin - steps * C::kStepKeys,
-                            keys.end,
-                            {whole_steps_before(plain.begin + C::kStepKeys - 1),
-                             is_linear ? whole_steps_before(min(plain.end, keys.end)) : 0},
-                            k_scale,
-                            accumulator_unit(view, item),
-                            is_linear ? scale : 0};
-    job.cached_steps = steps;
-    steps = whole_steps_before(keys.end + C::kStepKeys - 1);
-  }
-  job.steps = steps;
-  job.has_rows_for_all = item.rows() > C::kRows - kGroupRows;
-  job.item = item;
-}
-
 // Replaces the block's part with the queue's next entry, if there is one. Each worker's first was given to it, and each
 // asks once in vain, so there are as many claims as entries and the last leaves the counter at zero.
 __device__ __forceinline__ bool claim_part(const AttentionParams& params, Assignment& assignment) {
@@ -75,9 +42,13 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   uint32_t q_count = 0;
   do {
     if (lane_index() == 0) {
-      walk_items(params, assignment, blockIdx.x, shared.next_item, [&](const core::Item& item) {
+      walk_items(params, assignment, blockIdx.x, shared.walk, [&](const core::Item& item) {
         shared.jobs.push(slot, [&](Job& job) {
-          describe_job<C>(job, params.problem, assignment.lookup, item);
+          job.lay_out<C::kStepKeys>(item);
+#pragma unroll 1
+          for (int source = kCached; source <= kFresh; ++source)
+            job.add_rules<C::kStepKeys>(params.problem, assignment.lookup, source);
+          job.has_rows_for_all = item.rows() > C::kRows - kGroupRows;
           job.q_count = q_count;
           q_count += job.steps > 0;
         });

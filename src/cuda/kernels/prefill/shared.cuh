@@ -2,10 +2,9 @@
 #pragma once
 
 #include "cuda/kernels/prefill/layout.h"
-#include "cuda/parts/assignment.cuh"
+#include "cuda/parts/block_start.cuh"
 #include "cuda/parts/job_queue.cuh"
-#include "cuda/parts/row_rule.cuh"
-#include "cuda/ptx/hopper.cuh"
+#include "cuda/parts/tile/job.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -25,36 +24,13 @@ struct Config {
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
 
-// What a job has of one source of keys. The scheduler works it out, so that the consumers' rare paths stay short.
-struct Segment {
-  int key_of_step_0;  // as if the source's steps reached back to the job's first
-  int end;
-  core::KeyRange plain_steps;  // in which every row sees every key, with a linear score
-  float k_scale;
-  float v_unit;
-  float linear_scale;  // to base 2, before the temperature; 0 if the score is not linear, or its scale not positive
-};
-
-// An item's keys in steps, none of which has keys of both sources.
-struct Job {
-  core::Item item;
-  Segment segments[2];  // by source
-  uint32_t q_count;     // of the jobs before it that had steps: its place in the ring of Q
-  int cached_steps;
-  int steps;
+struct Job : tile::Job {
+  uint32_t q_count;       // of the jobs before it that had steps: its place in the ring of Q
   bool has_rows_for_all;  // warpgroups
 
   template <class C>
   __device__ RingCounter<C::kQStages> q_stage() const {
     return {q_count};
-  }
-
-  __device__ const Segment& segment_of(int step) const { return segments[step < cached_steps ? kCached : kFresh]; }
-
-  // All items of this kernel have the same number of heads. Rows past the item's last get tokens past its last.
-  __device__ RowIndex row(const core::Tiling& tiling, int index) const {
-    const int token = tiling.by_slice_heads.quotient(index);
-    return {item.first_token + token, item.first_head + index - token * tiling.slice_heads};
   }
 };
 
@@ -71,20 +47,9 @@ struct Shared {
   ptx::Barrier wants_job;
   JobQueue<Job, 4> jobs;
   Assignment assignment;
-  core::Item next_item;  // the scheduler has too few registers to hold it
-  uint32_t entries_before[kMaxSelfPlannedRequests + 1];
-};
-
-// A consumer thread, and the first of its two rows of the tile. Read anew each time: the registers are needed
-// elsewhere.
-struct Place {
-  int thread;
-  int first_row;
-
-  static __device__ Place own() {
-    const int thread = ptx::thread_index() - kGroupThreads;
-    return {thread, thread / kWarpSize * 16 + thread % kWarpSize / 4};
-  }
+  core::Walk walk;
+  StartSpace start;
+  alignas(8) uint32_t entries_before[kMaxSelfPlannedRequests + 2];
 };
 
 // The arrival counters of a worker: one per consumer warpgroup, and in worker 0's last the head of the queue.

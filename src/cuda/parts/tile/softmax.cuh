@@ -4,18 +4,17 @@
 // shows that a row has outgrown its reference is the step done again, from the scores, which are still there.
 #pragma once
 
-#include "cuda/kernels/prefill/shared.cuh"
-#include "cuda/parts/row_rule.cuh"
+#include "cuda/parts/team.cuh"
+#include "cuda/parts/tile/job.cuh"
 #include "cuda/ptx/matrix.cuh"
 
-namespace rapt::gpu::prefill {
+namespace rapt::gpu::tile {
 
 template <class C>
 class Softmax {
  public:
   using Scores = float[C::kStepKeys / 2];
   using Probabilities = uint32_t[C::kStepKeys / 4];  // laid out as the next product's first operand
-  using Output = float[C::kVDim / 2];
 
   __device__ Softmax(const AttentionParams& params, const core::Lookup& lookup, const Job& job)
       : params_(params), lookup_(lookup), job_(job) {}
@@ -43,13 +42,16 @@ class Softmax {
     }
   }
 
-  // The output must be complete up to the previous step.
-  template <bool kIsFirst>
-  __device__ __forceinline__ void step(Probabilities& p, Scores& s, Output& o, int index) {
+  // Of a step that has been prepared: whether every row sees every key.
+  __device__ bool is_plain(int index) const { return index < plain_end_; }
+
+  // rescale(factors) must apply to the two rows' outputs of all earlier steps.
+  template <bool kIsFirst, class Rescale>
+  __device__ __forceinline__ void step(Probabilities& p, Scores& s, int index, Rescale rescale) {
     if (index >= plain_end_) apply_rules(s, index);
     if (!kIsFirst && __builtin_expect(changes_unit_, false)) {
       const float factor = job_.segments[kCached].v_unit / job_.segments[kFresh].v_unit;
-      rescale(o, {factor, factor});
+      rescale({factor, factor});
     }
     float sums[2];
     bool has_outgrown[2] = {true, true};
@@ -61,7 +63,7 @@ class Softmax {
     if (kIsFirst || __builtin_expect(__any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1]), false)) {
       float factors[2];
       raise_and_exponentiate(p, s, sums, factors, has_outgrown);
-      if constexpr (!kIsFirst) rescale(o, factors);
+      if constexpr (!kIsFirst) rescale(factors);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
@@ -123,11 +125,6 @@ class Softmax {
     apply_mask<C::kStepKeys>(visible_, lookup_, request, {rows[0].token, rows[1].token}, first_key, segment.end);
   }
 
-  static __device__ __forceinline__ void rescale(Output& o, const float (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < C::kVDim / 2; ++i) o[i] *= factors[i / 2 % 2];
-  }
-
   static __device__ __forceinline__ void exponentiate(Probabilities& p, const Scores& s, float (&sums)[2],
                                                       const float (&scales)[2], const float (&offsets)[2]) {
 #pragma unroll
@@ -176,4 +173,4 @@ class Softmax {
   core::SoftmaxState states_[2] = {core::SoftmaxState::empty(), core::SoftmaxState::empty()};
 };
 
-}  // namespace rapt::gpu::prefill
+}  // namespace rapt::gpu::tile

@@ -1,0 +1,240 @@
+// The latent kernel's loader warps. Each brings 16 keys of every step. Its first 16 lanes find one each, and the
+// others find those of a later step, for prefetching.
+#pragma once
+
+#include "cuda/kernels/latent/scheduler.cuh"
+#include "cuda/ptx/matrix.cuh"
+
+namespace rapt::gpu::latent {
+
+template <DType kType>
+class Loader {
+ public:
+  __device__ Loader(const AttentionParams& params, const TensorMaps& maps, Shared& shared, int index)
+      : params_(params), maps_(maps), shared_(shared), first_row_(index * kPageRun) {}
+
+  __device__ void run() {
+    ptx::wait_for_previous_kernel();
+    shared_.jobs.for_each([&](Job& job) {
+      if (uniform(job.steps) > 0) load(job);
+      if (first_row_ == 0 && own_lane() == 0) queue_job_after(job, ptx::unhoisted(params_), shared_);
+    });
+    ptx::wait_for_copies();
+  }
+
+ private:
+  static constexpr int kPrefetchLead = 2;  // steps
+
+  struct Row {
+    const char* main;
+    const char* tail;
+  };
+
+  static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
+  __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
+  __device__ int tail_channels() const { return params_.problem.dims.head_dim - params_.problem.main_dim; }
+
+  __device__ __forceinline__ void load(Job& job) {
+    auto id = fetch_page_id(job, 0);
+#pragma unroll 1
+    for (int step = 0; step < job.steps; ++step) {
+      const core::KeyPlace place = locate(job, step, id);
+      id = fetch_page_id(job, step + 1);
+      const bool is_mapped = step < count_mapped_steps(maps_, job);
+      if (is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages))) {
+        load_boxes(job, step, place);
+      } else {
+        load_rows(job, step, place, is_mapped);
+      }
+      tail_.advance(1, kTailSlots);
+      if (step == 0 && first_row_ == kStepKeys - kPageRun) prepare_scorer(job);
+    }
+  }
+
+  // Once the first keys are on their way.
+  __device__ __forceinline__ void prepare_scorer(Job& job) const {
+    const AttentionParams& params = ptx::unhoisted(params_);
+    const core::Problem& problem = params.problem;
+    const int lane = own_lane();
+    if (lane <= kFresh) job.add_rules<kStepKeys>(problem, lookup(), lane);
+    __syncwarp();
+    ptx::arrive_at(rules_barrier(job), kGroupThreads + kWarpSize);
+    if (shared_.jobs.number_of(job) == 0) return;
+#pragma unroll 1
+    for (int row = lane; row < job.item.rows(); row += kWarpSize) {
+      const RowIndex index = job.row(params.tiling, row);
+      prefetch({index.in(problem.q, job.item), index.in(problem.q_tail, job.item)}, 2 * problem.main_dim);
+    }
+  }
+
+  static __device__ void prefetch(Row row, int main_bytes) {
+    ptx::prefetch_line(row.tail);
+#pragma unroll 1
+    for (int byte = 0; byte < main_bytes; byte += 128) ptx::prefetch_line(row.main + byte);
+  }
+
+  __device__ uint32_t own_part(const char* panels) const {
+    return ptx::shared_address(panels) + first_row_ * kPanelRowBytes;
+  }
+
+  __device__ int first_key(const Job& job, int step) const {
+    return job.segment_of(step).key_of_step_0 + step * kStepKeys + first_row_;
+  }
+  __device__ int keys_left(const Job& job, int step) const { return job.segment_of(step).end - first_key(job, step); }
+  __device__ int own_key(const Job& job, int step) const {
+    const uint32_t lane = own_lane();
+    return min(first_key(job, step) + static_cast<int>(lane % kPageRun + lane / kPageRun * kPrefetchLead * kStepKeys),
+               job.segment_of(step).end - 1);
+  }
+
+  __device__ core::IndexArray::Fetched fetch_page_id(const Job& job, int step) const {
+    if (step >= job.cached_steps) return {};
+    return core::fetch_page_id(lookup(), job.item.request.page_begin, own_key(job, step));
+  }
+
+  __device__ core::KeyPlace locate(const Job& job, int step, core::IndexArray::Fetched id) const {
+    const core::Request& request = job.item.request;
+    const int key = own_key(job, step);
+    if (step >= job.cached_steps) return {request.fresh_begin + key - request.cached_count, 0};
+    return core::locate_key(lookup(), request.page_begin, key, id);
+  }
+
+  // Copies a half, and the tail if it has a place, from the row that each lane points to. Channels that the rows lack
+  // become zeros. An FP8 chunk lands in the first half of its place.
+  template <int kChunkBytes>
+  __device__ void copy_half(const char* panels, const char* tail, int half, Row own) const {
+    const int lane = own_lane();
+    const int chunk = lane % 8;
+    const uint32_t own_offset = lane / 8 * kPanelRowBytes + 16 * (chunk ^ lane / 8);
+    const auto copy = [&](auto panel_count, const char* to, const char* own_row, int channels) {
+      const uint32_t own_to = own_part(to) + own_offset;
+#pragma unroll
+      for (int row = 0; row < kPageRun; row += 4) {
+        const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
+        const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
+#pragma unroll
+        for (int panel = 0; panel < decltype(panel_count)::value; ++panel) {
+          ptx::copy<kChunkBytes>((own_to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * kPanelBytes,
+                                 from + panel * 8 * kChunkBytes, panel * kPanelChannels + 8 * chunk < channels);
+        }
+      }
+    };
+    copy(std::integral_constant<int, kHalfPanels>{}, panels, own.main + half * (kHalfChannels / 8 * kChunkBytes),
+         params_.problem.main_dim - half * kHalfChannels);
+    if (tail != nullptr) copy(std::integral_constant<int, 1>{}, tail, own.tail, tail_channels());
+  }
+
+  // Memory serves the SMs unevenly once its queues are long, and a job's first step comes sooner if it comes alone.
+  __device__ RingPosition take_slot() {
+    const RingPosition at = take<kHalfSlots>(next_half_);
+    shared_.halves.wait_until_empty(at);
+    constexpr int kSlotsInFlight = 2;
+    RingPosition earlier = at;
+    earlier.advance(kHalfSlots - kSlotsInFlight, kHalfSlots);
+    shared_.halves.wait_until_full({earlier.stage, earlier.parity ^ 1});
+    return at;
+  }
+
+  // Whether keys should leave L2 first. That spares the partial results, but slows a long stream by up to 3%.
+  __device__ bool leaves_first(const Job& job) const { return job.steps < 48 || params_.tiling.team > 1; }
+
+  __device__ int4 box_of(const Job& job, core::KeyPlace place) const {
+    return {0, __shfl_sync(kAllLanes, place.slot, 0), job.item.kv_head,
+            __shfl_sync(kAllLanes, static_cast<int>(place.page), 0)};
+  }
+
+  __device__ void load_boxes(const Job& job, int step, core::KeyPlace place) {
+    const int4 box = box_of(job, place);
+    const bool has_keys = keys_left(job, step) > 0;
+    const auto policy = ptx::CachePolicy::of(leaves_first(job));
+#pragma unroll
+    for (int half = kLeft; half <= kRight; ++half) {
+      const RingPosition at = take_slot();
+      if (has_keys && ptx::is_elected_lane()) {
+        ptx::Barrier& full = shared_.halves.full_barrier(at);
+        ptx::expect_bytes(full, (kHalfPanels + (half == kLeft)) * kPageRun * kPanelRowBytes);
+#pragma unroll
+        for (int panel = 0; panel < kHalfPanels; ++panel) {
+          ptx::copy_box(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.main,
+                        {half * kHalfChannels + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
+        }
+        if (half == kLeft) {
+          // An absent tail is read from beyond its tensor, as zeros.
+          ptx::copy_box(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
+                        {tail_channels() > 0 ? 0 : kMainChannels, box.y, box.z, box.w}, full, policy);
+        }
+      }
+      __syncwarp();
+      shared_.halves.publish(at);
+    }
+  }
+
+  template <DType kCache>
+  __device__ void widen(char* panels, char* tail) const {
+#pragma unroll 1
+    for (int panel = 0; panel < kHalfPanels + (tail != nullptr); ++panel) {
+      char* rows = (panel < kHalfPanels ? panels + panel * kPanelBytes : tail) + first_row_ * kPanelRowBytes;
+      auto* chunks = reinterpret_cast<uint4*>(rows) + own_lane();
+      constexpr int kChunks = kPageRun * kPanelRowBytes / 16 / kWarpSize;
+      uint2 codes[kChunks];
+#pragma unroll
+      for (int k = 0; k < kChunks; ++k) codes[k] = *reinterpret_cast<const uint2*>(chunks + k * kWarpSize);
+#pragma unroll
+      for (int k = 0; k < kChunks; ++k) chunks[k * kWarpSize] = ptx::widen_to<kType, kCache>(codes[k]);
+    }
+  }
+
+  // Small pages, ragged keys, FP8, and pages outside the pool. Nobody else fences a step that counts as mapped.
+  __device__ void load_rows(const Job& job, int step, core::KeyPlace place, bool is_mapped) {
+    const core::Problem& problem = params_.problem;
+    const core::SourceView& view = step < job.cached_steps ? problem.cached : problem.fresh;
+    const bool is_fp8 = step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
+    Row row{view.k.row(place, job.item.kv_head), view.k_tail.row(place, job.item.kv_head)};
+    if (!core::is_in_pool(place.page, view.pages)) {
+      report(params_.fault_word, core::page_fault(lookup(), job.item.request_index, place.page));
+      row = {params_.nan_row, params_.nan_row};
+    }
+    char* tail = shared_.tiles.tails[tail_.stage];
+    if (is_fp8) return load_fp8(row, tail);
+#pragma unroll 1
+    for (int half = kLeft; half <= kRight; ++half) {
+      const RingPosition at = take_slot();
+      copy_half<16>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, half, row);
+      if (is_mapped) {
+        ptx::wait_for_copies();
+        ptx::fence_async_proxy();
+        shared_.halves.publish(at);
+      } else {
+        shared_.halves.publish_after_copies(at);
+      }
+    }
+  }
+
+  // The warp has to wait for its copies, so they had better come from L2.
+  __device__ void load_fp8(Row row, char* tail) {
+    RingPosition at = next_half_;
+#pragma unroll 1
+    for (int half = kLeft; half <= kRight; ++half) {
+      copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row);
+    }
+    if (own_lane() >= kPageRun) prefetch(row, params_.problem.main_dim);
+    ptx::wait_for_copies();
+    __syncwarp();
+#pragma unroll 1
+    for (int half = kLeft; half <= kRight; ++half, tail = nullptr, at.advance(1, kHalfSlots)) {
+      char* panels = shared_.tiles.halves[at.stage];
+      params_.problem.dims.kv_dtype == DType::kE4M3 ? widen<DType::kE4M3>(panels, tail)
+                                                    : widen<DType::kE5M2>(panels, tail);
+      shared_.halves.publish(at);
+    }
+  }
+
+  const AttentionParams& params_;
+  const TensorMaps& maps_;
+  Shared& shared_;
+  int first_row_;
+  RingPosition next_half_{};
+  RingPosition tail_{};
+};
+
+}  // namespace rapt::gpu::latent

@@ -1,0 +1,94 @@
+// What the warps of the latent kernel share.
+#pragma once
+
+#include "cuda/kernels/latent/layout.h"
+#include "cuda/parts/block_start.cuh"
+#include "cuda/parts/job_queue.cuh"
+#include "cuda/parts/tile/job.cuh"
+
+namespace rapt::gpu::latent {
+
+static_assert(kStepKeys == kGroupWarps * kPageRun);
+
+enum Half : core::uint8_t { kLeft, kRight };
+
+// The leading steps of a job, whose keys come by tensor copies.
+__device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const Job& job) {
+  return maps.has_keys && job.item.keys.begin % kPageRun == 0 ? job.cached_steps : 0;
+}
+
+// What one thread of a merge has copied: the same vector of several pieces, for each of its vectors.
+struct MergeSpace {
+  static constexpr int kCopies = 24;
+  uint4 vectors[kCopies][kMathThreads];
+  core::SoftmaxState states[kCopies][kMathThreads];
+};
+
+struct Tiles {
+  // Each step's left and right half of K.
+  char halves[kHalfSlots][kHalfPanels * kPanelBytes];
+  // A step's tail of K, and once that has been scored, its probabilities. A slot is free when the loaders have got a
+  // place for the left half three steps on, so it needs no barriers of its own.
+  char tails[kTailSlots][kPanelBytes];
+  char q_right[kHalfPanels * kPanelBytes];
+  char q_tail[kPanelBytes];
+};
+static_assert(2 * kTailSlots > kHalfSlots && sizeof(Tiles) == kTileBytes);
+
+struct Shared {
+  union {
+    PlanningSpace planning;  // until the first job is out
+    Tiles tiles;
+    MergeSpace merge;  // after the last one
+  };
+  Ring<kHalfSlots> halves;
+  ptx::Barrier has_probabilities[2][kTailSlots];  // by half
+  float2 step_factors[kTailSlots][kRows / 2];     // for a thread's two rows, before a step is added
+  Ring<1> endings;
+  uint4* destinations[kRows];  // null for rows that the job lacks
+  float final_factors[kRows];
+  // From here to the queue's first job, all is part of the memo.
+  core::Fault first_fault;
+  core::Walk walk;
+  JobQueue<Job, 2> jobs;
+  StartSpace start;
+  Assignment assignment;
+  core::Item split_items[2];  // only a part's first and last can be
+  int split_count;
+  long long start_clock;
+  int2 slices[2];  // the range of each that this block merges
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// Where a loader warp tells the scorer that it has added a job's rules.
+__device__ __forceinline__ int rules_barrier(const Job& job) {
+  return kLatentRules + JobQueue<Job, 2>::number_of(job) % 2;
+}
+
+template <int kStages>
+__device__ __forceinline__ RingPosition take(RingPosition& next) {
+  const RingPosition at = next;
+  next.advance(1, kStages);
+  return at;
+}
+
+// Partial results count in this, so that float16 holds them whatever V's scales are.
+__device__ __forceinline__ float partial_unit(const core::Problem& problem, const core::Item& item) {
+  const bool has_fresh = item.request.key_count > item.request.cached_count;
+  return fmaxf(fabsf(accumulator_unit(problem.cached, item)),
+               has_fresh ? fabsf(accumulator_unit(problem.fresh, item)) : 0);
+}
+
+struct Partial {
+  uint4* vectors;
+
+  static __device__ Partial of(const AttentionParams& params, const core::Item& item, int piece) {
+    const int slot = item.partial_slot(piece, params.tiling.team);
+    return {reinterpret_cast<uint4*>(params.partials.slots + slot * kPartialFloats)};
+  }
+  __device__ core::SoftmaxState* states() const {
+    return reinterpret_cast<core::SoftmaxState*>(vectors + kRows * kRowVectors);
+  }
+};
+
+}  // namespace rapt::gpu::latent
