@@ -379,10 +379,12 @@ class Problem:
         arguments |= {"v_head_dim": case.v_dim, "dtype": case.dtype, "kv_dtype": case.kv_dtype}
         return rapt.Plan(**arguments | self.visibility | self.batch_options | self._with_scratch(changes))
 
+    def describe(self, plan: rapt.Plan) -> str:
+        return plan.describe(self.q, self.k, self.v, **self.run_options, out=self.new_result().out)
+
     def kernel(self) -> str:
         """The name of the GPU kernel that serves this problem."""
-        description = self.plan().describe(self.q, self.k, self.v, **self.run_options, out=self.new_result().out)
-        return re.match(r"[\w-]+", description)[0]
+        return re.match(r"[\w-]+", self.describe(self.plan()))[0]
 
     def update(self, plan: rapt.Plan) -> None:
         plan.update(self.queries, self.keys, **self.batch_options)

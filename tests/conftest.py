@@ -11,6 +11,7 @@ DECODE_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode
 TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
 KERNELS = DECODE_KERNELS + TILED_KERNELS
 LATENT_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("latent", "latent-32", "latent-16")]
+MIXED_KERNEL, DEFAULT_KERNEL = (pytest.param(name, marks=pytest.mark.gpu) for name in ("mixed", "default"))
 
 
 def pytest_configure(config):
@@ -31,9 +32,15 @@ def device(request):
 
 
 def _forcing(name, value):
-    rapt._core.force_kernel(None if name == "cpu" else name)
+    rapt._core.force_kernel(None if name in ("cpu", "default") else name)
     yield value
     rapt._core.force_kernel(None)
+
+
+def _forcing_on_hopper(request):
+    if request.param != "cpu":
+        request.getfixturevalue("hopper")
+    yield from _forcing(request.param, request.param)
 
 
 @pytest.fixture(params=KERNELS)
@@ -50,7 +57,7 @@ def backend(request):
 
 @pytest.fixture(params=["cpu", *TILED_KERNELS])
 def tiled_backend(request):
-    """Like `backend`, for calls that the decode kernels cannot serve."""
+    """Like `backend`, but without the decode kernels."""
     yield from _forcing(request.param, "cpu" if request.param == "cpu" else "cuda")
 
 
@@ -63,15 +70,25 @@ def latent_kernel(request, hopper):
 @pytest.fixture(params=["cpu", *LATENT_KERNELS])
 def latent_backend(request):
     """Like `latent_kernel`, but "cpu" comes first."""
-    if request.param != "cpu":
-        request.getfixturevalue("hopper")
-    yield from _forcing(request.param, request.param)
+    yield from _forcing_on_hopper(request)
+
+
+@pytest.fixture(params=["cpu", MIXED_KERNEL, DEFAULT_KERNEL])
+def mixed_backend(request):
+    """Like `latent_backend`, for the mixed kernel and for whichever Rapt chooses."""
+    yield from _forcing_on_hopper(request)
+
+
+@pytest.fixture(params=["cpu", *KERNELS, MIXED_KERNEL, *LATENT_KERNELS])
+def every_backend(request):
+    """Like `latent_backend`, for every kernel that can be forced."""
+    yield from _forcing_on_hopper(request)
 
 
 @pytest.fixture
 def hopper():
     if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the prefill and latent kernels need sm_90")
+        pytest.skip("the prefill, mixed and latent kernels need sm_90")
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ from rapt._attention import Plan, attention
 from rapt._batch import BlockTable, Mask, PageList, Positions, Ragged, Rope, Uniform
 from rapt._core import __version__, check
 from rapt._state import append, merge
+from rapt._trace import export_trace
 
 __all__ = [
     "BlockTable",
@@ -18,5 +19,6 @@ __all__ = [
     "append",
     "attention",
     "check",
+    "export_trace",
     "merge",
 ]

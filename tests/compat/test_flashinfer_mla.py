@@ -10,6 +10,7 @@ from cases import E4M3, E5M2, Case, Problem, Result, captured, over, poisoned, u
 from rapt.compat import flashinfer
 from rapt.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
 from reference import assert_lse_close, assert_rows_close, assert_same_bits, attend, bits_of
+from traces import new_buffer, read_slices
 
 # The scale is that of the heads before absorption, and not the default for 576 channels.
 MLA = Case(
@@ -204,15 +205,20 @@ def test_graph_mode_needs_each_buffer_large_enough(name):
         plan(wrapper, Problem(MLA, "cpu"))
 
 
-@pytest.mark.parametrize("name", ["profiler_buffer", "kv_len", "page_table", "o_scale", "ckv_scale_arr"])
+@pytest.mark.parametrize("name", ["kv_len", "page_table", "o_scale", "ckv_scale_arr"])
 def test_arguments_of_run_are_refused_by_name(name):
     with pytest.raises(ValueError, match=f"does not support {name}:"):
         run(Problem(FP8, "cpu"), kpe_scale=1.0, **{name: torch.ones(5)})
 
 
-def test_the_profiler_is_refused_by_name():
-    with pytest.raises(ValueError, match="does not support use_profiler"):
-        planned(Problem(MLA, "cpu"), use_profiler=True)
+def test_the_profiler(device, tmp_path):
+    problem, buffer = Problem(MLA, device), new_buffer(device)
+    wrapper = planned(problem, use_profiler=True)
+    with pytest.raises(ValueError, match="needs a profiler_buffer"):
+        wrapper.run(*operands(problem))
+    verify(problem, wrapper.run(*operands(problem), profiler_buffer=buffer))
+    flashinfer.profiler.export_to_perfetto_trace(buffer, ["long", "short", "merge"], tmp_path / "trace")
+    assert {piece.name for piece in read_slices(tmp_path / "trace")} - {"merge"} == {"long", "short"}
 
 
 @over(

@@ -34,7 +34,7 @@ UNSUPPORTED = [
     (decode, f"{BATCH_INVARIANCE} block_tables window_right skip_softmax_threshold_scale_factor kv_cache_sf"),
     (paged, f"{PREFILL} block_tables skip_softmax_threshold_scale_factor use_fp16_softmax uses_spcompress"),
     (ragged, f"{PREFILL} seq_lens v_indptr o_indptr o_scale"),
-    (mixed, "use_profiler profiler_buffer kv_cache_sf"),
+    (mixed, "kv_cache_sf"),
 ]
 each_wrapper = pytest.mark.parametrize("call", [decode, paged, ragged, mixed], ids=name_of)
 

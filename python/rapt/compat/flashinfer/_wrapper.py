@@ -41,6 +41,7 @@ class Wrapper:
         self._current: Plan | None = None
         self._visibility: Visibility = (False, -1)
         self._options: RunOptions = {}
+        self._use_profiler = False
 
     def _plan(
         self,
@@ -114,6 +115,14 @@ class Wrapper:
         if self._buffers is not None:
             self._captured_plans.append((page_size, plan))
         return plan
+
+    def _profiler_options(self, profiler_buffer: Tensor | None) -> RunOptions:
+        """Every kernel can record, so a buffer is filled whatever `plan` was told."""
+        if profiler_buffer is not None:
+            return {"trace": profiler_buffer}
+        if self._use_profiler:
+            raise ValueError("use_profiler in plan needs a profiler_buffer in run")
+        return {}
 
     def _run(
         self,

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from rapt import PageList
-from rapt._attention import RunOptions
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
 from rapt.compat.flashinfer._refusals import missing_names, refuse
 from rapt.compat.flashinfer._score import Score
@@ -41,8 +40,7 @@ class BatchAttention(Wrapper):
         kv_data_type: DataType = torch.bfloat16,
         use_profiler: bool = False,
     ) -> None:
-        if use_profiler:
-            refuse(use_profiler=use_profiler)
+        self._use_profiler = use_profiler
         self._plan(
             qo_indptr,
             rows_on_host(qo_indptr),
@@ -67,13 +65,13 @@ class BatchAttention(Wrapper):
         kv_cache_sf: object = None,
     ) -> Any:
         """Returns (output, base-2 LSE). A cap given here replaces the value of the planned one."""
-        if profiler_buffer is not None or kv_cache_sf is not None:
-            refuse(profiler_buffer=profiler_buffer, kv_cache_sf=kv_cache_sf)
-        overrides: RunOptions | None = None
+        if kv_cache_sf is not None:
+            refuse(kv_cache_sf=kv_cache_sf)
+        overrides = self._profiler_options(profiler_buffer)
         if logits_soft_cap:
             if "soft_cap" not in self._options:
                 raise ValueError("logits_soft_cap in run needs a logits_soft_cap in plan")
-            overrides = {"soft_cap": logits_soft_cap}
+            overrides["soft_cap"] = logits_soft_cap
         k, v = split_cache(kv_cache)
         return self._run(q, k, v, None, k_scale, v_scale, out, lse, True, overrides)
 

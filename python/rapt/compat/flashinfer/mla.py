@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 
 from rapt import PageList
-from rapt._attention import RunOptions
 from rapt.compat.flashinfer._arguments import DataType
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
 from rapt.compat.flashinfer._refusals import missing_names, refuse
@@ -55,8 +54,7 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
         kv_data_type: DataType,
         use_profiler: bool = False,
     ) -> None:
-        if use_profiler:
-            refuse(use_profiler=use_profiler)
+        self._use_profiler = use_profiler
         if self._buffers is not None:
             self._buffers.fill(True, qo_indptr, kv_indptr, kv_indices, kv_len_arr)
             kv_indices = self._buffers.page_ids
@@ -91,20 +89,16 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
         kpe_scale: float | None = None,
     ) -> Any:
         """Returns the output, or (output, LSE). The LSE is in base 2 unless `return_lse_base_on_e`."""
-        if o_scale is not None or not (profiler_buffer is kv_len is page_table is ckv_scale_arr is None):
-            refuse(
-                profiler_buffer=profiler_buffer,
-                kv_len=kv_len,
-                page_table=page_table,
-                o_scale=o_scale,
-                ckv_scale_arr=ckv_scale_arr,
-            )
+        if o_scale is not None or not (kv_len is page_table is ckv_scale_arr is None):
+            refuse(kv_len=kv_len, page_table=page_table, o_scale=o_scale, ckv_scale_arr=ckv_scale_arr)
         if ckv_cache.itemsize == 1:
             q_pe = _with_tail_scale(q_pe, ckv_scale, kpe_scale)
         elif ckv_scale is not None or kpe_scale is not None:
             name = "kpe_scale" if ckv_scale is None else "ckv_scale"
             raise ValueError(f"{name} needs an FP8 cache, but ckv_cache is {ckv_cache.dtype}")
-        options: RunOptions = {"q_tail": q_pe, "k_tail": kpe_cache.unsqueeze(-2)} if q_pe.shape[-1] else {}
+        options = self._profiler_options(profiler_buffer)
+        if q_pe.shape[-1]:
+            options["q_tail"], options["k_tail"] = q_pe, kpe_cache.unsqueeze(-2)
         if return_lse_base_on_e:
             options["lse_factor"] = 1.0
         ckv = ckv_cache.unsqueeze(-2)
