@@ -110,6 +110,12 @@ def test_flags_describe_one_shape():
     assert int(row["bytes"]) == 3 * (2 * 6 + 10 * 2) * 48 * 4
 
 
+def test_lists_describe_a_mixed_shape():
+    status, rows = bench("--batch", "3,1", "--q-len", "1,5", "--kv-len", "10", "--heads", "2", "--dim", "32")
+    assert status == 0
+    assert int(rows["bf16 3x10 q1 + 1x10 q5 h2/2 d32"]["flops"]) == (3 * 10 + 6 + 7 + 8 + 9 + 10) * 2 * 2 * 64
+
+
 @pytest.mark.parametrize("factor", [1.05, torch.nan])
 def test_one_wrong_row_is_marked_and_fails_the_run(monkeypatch, capsys, factor):
     run = rapt.Plan.run
@@ -180,6 +186,10 @@ def test_an_interrupted_run_keeps_its_rows(monkeypatch, capsys):
         ("--kv-len 8 --heads 8/", "--heads: expected a whole number"),
         ("--kv-len 8 --heads 7/2", "7 query heads"),
         ("--kv-len 8 --q-len 9", "--q-len 9 exceeds --kv-len 8"),
+        ("--kv-len 8,20 --q-len 9", "--q-len 9 exceeds --kv-len 8"),
+        ("--kv-len 8,", "--kv-len: expected a whole number"),
+        ("--kv-len 8,9,10 --batch 1,2", "must each have 1 value or 3"),
+        ("--csv out.png --plot ./out.png", "is the other output too"),
         ("decode --kv-len 8", "either a shape, or suites"),
         ("host decode", "host takes no other suite"),
         ("host --device cpu", "needs a GPU"),

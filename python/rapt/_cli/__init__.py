@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rapt._cli import info, run
 from rapt._cli.bench import command as bench_command
+from rapt._cli.trace import command as trace_command
 from rapt._cli.usage import Parser, UsageError
 
 
@@ -12,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
     parser = Parser(prog="rapt", description="Ragged and paged attention for LLM serving.", allow_abbrev=False)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for name, module in {"run": run, "info": info, "bench": bench_command}.items():
+    for name, module in {"run": run, "info": info, "bench": bench_command, "trace": trace_command}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         command.set_defaults(execute=module.execute, argv=argv[1:])
         module.add_arguments(command)

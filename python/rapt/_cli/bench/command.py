@@ -3,15 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import torch
-
-from rapt import _core
+from rapt._cli import flags
 from rapt._cli.bench import shape
 from rapt._cli.bench.case import Case
 from rapt._cli.bench.suites import SUITES
 from rapt._cli.usage import UsageError
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _SAVED_SUITES = {"extend-v1", "extend-v2"}  # which write their table and plot unasked
 _SUITE_NAMES = ", ".join(SUITES["cuda"])
 
@@ -19,16 +16,16 @@ _SUITE_NAMES = ", ".join(SUITES["cuda"])
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{_SUITE_NAMES} (default: all of these), or host")
     parser.add_argument("--filter", metavar="TEXT", help="only the cases with this in their name")
-    parser.add_argument("--device", choices=SUITES, help="default: cuda if there is a GPU and this build has kernels")
+    flags.add_device(parser)
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every library's time and error")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"draw the results: {', '.join(_PLOT_SUFFIXES)}")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"draw the results: {', '.join(flags.PLOT_SUFFIXES)}")
     shape.add_arguments(parser)
 
 
 def execute(args: Namespace) -> int:
     from rapt._cli.bench import runs  # with rich, which the other commands do without
 
-    device, single = _choose_device(args.device), shape.parse(args)
+    device, single = flags.choose_device(args.device), shape.parse(args)
     if "host" in args.suites:
         if len(args.suites) > 1 or single or args.filter or args.csv or args.plot:
             raise UsageError("host takes no other suite, shape, --filter, --csv or --plot")
@@ -41,18 +38,8 @@ def execute(args: Namespace) -> int:
     if args.suites and _SAVED_SUITES.issuperset(args.suites):
         stem = "+".join(args.suites)
         args.csv, args.plot = args.csv or Path(f"{stem}.csv"), args.plot or Path(f"{stem}.png")
-    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise UsageError(f"--plot: {args.plot} does not end in one of {', '.join(_PLOT_SUFFIXES)}")
-    for path in filter(None, (args.csv, args.plot)):
-        _require_writable(path)
+    flags.check_outputs(args.csv, args.plot)
     return runs.time_cases(cases, device, args.csv, args.plot)
-
-
-def _choose_device(name: str | None) -> torch.device:
-    has_gpu = torch.cuda.is_available() and _core.cuda_kernels()
-    if name == "cuda" and not has_gpu:
-        raise UsageError("--device cuda needs a GPU and a build with CUDA kernels; see `rapt info`")
-    return torch.device(name or ("cuda" if has_gpu else "cpu"))
 
 
 def _select_cases(suites: dict[str, list[Case]], names: list[str], text: str) -> list[tuple[str, Case]]:
@@ -62,10 +49,3 @@ def _select_cases(suites: dict[str, list[Case]], names: list[str], text: str) ->
     if not cases:
         raise UsageError(f"--filter: no case has {text!r} in its name")
     return cases
-
-
-def _require_writable(path: Path) -> None:
-    try:
-        path.open("ab").close()
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None

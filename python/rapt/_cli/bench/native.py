@@ -5,7 +5,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 import rapt
-from rapt._attention import BatchOptions
+from rapt._attention import BatchOptions, RunOptions
 from rapt._batch import Keys
 from rapt._cli.bench.workload import Call, Layer, Workload
 from rapt.compat import aiter
@@ -17,7 +17,7 @@ def keys(work: Workload) -> Keys:
     return rapt.Ragged(work.kv_indptr)
 
 
-def plan(work: Workload, cached: Keys, **options: Unpack[BatchOptions]) -> rapt.Plan:
+def plan(work: Workload, cached: Keys, max_sms: int | None = None, **options: Unpack[BatchOptions]) -> rapt.Plan:
     case = work.case
     options["max_q_len"] = max(case.q_lens)
     return rapt.Plan(
@@ -31,31 +31,35 @@ def plan(work: Workload, cached: Keys, **options: Unpack[BatchOptions]) -> rapt.
         kv_dtype=case.kv_dtype,
         causal=case.causal,
         window_left=case.window,
+        max_sms=max_sms,
         **options,
     )
 
 
+def plan_layers(work: Workload, max_sms: int | None = None) -> tuple[rapt.Plan, list[RunOptions]]:
+    """A plan, and the options with which each layer runs on it."""
+    if not work.case.fresh:
+        return plan(work, keys(work), max_sms), [{} for _ in work.layers]
+    prefixes, fresh_k, fresh_v = _split_off_fresh_keys(work)
+    planned = plan(work, prefixes, max_sms, fresh=work.q_indptr)
+    return planned, [{"fresh_k": k, "fresh_v": v, "sinks": work.sinks} for k, v in zip(fresh_k, fresh_v, strict=True)]
+
+
 def prepare(work: Workload) -> Call:
-    if work.case.fresh:
-        return _prepare_extend(work)
-    planned = plan(work, keys(work))
-    return lambda layer: planned.run(layer.q, layer.k, layer.v)
+    if work.case.door:
+        return _through_aiter(work, *_split_off_fresh_keys(work))
+    planned, options = plan_layers(work)
+    return lambda layer: planned.run(layer.q, layer.k, layer.v, **options[layer.number])
 
 
-def _prepare_extend(work: Workload) -> Call:
+def _split_off_fresh_keys(work: Workload) -> tuple[rapt.PageList, list[Tensor], list[Tensor]]:
     """Each request's last keys are copied out of the cache, and are listed as fresh ones."""
     counts = [count for new, total in work.case.requests for count in (total - new, new)]
     slots = work.page_ids.split_with_sizes(counts)
     cached_slots, fresh_slots = torch.cat(slots[::2]), torch.cat(slots[1::2])
     fresh_k = [layer.k[fresh_slots, 0] for layer in work.layers]
     fresh_v = [layer.v[fresh_slots, 0] for layer in work.layers]
-    prefixes = rapt.PageList(work.indptr(counts[::2]), cached_slots)
-    if work.case.door:
-        return _through_aiter(work, prefixes, fresh_k, fresh_v)
-    planned = plan(work, prefixes, fresh=work.q_indptr)
-    return lambda layer: planned.run(
-        layer.q, layer.k, layer.v, fresh_k=fresh_k[layer.number], fresh_v=fresh_v[layer.number]
-    )
+    return rapt.PageList(work.indptr(counts[::2]), cached_slots), fresh_k, fresh_v
 
 
 def _through_aiter(work: Workload, prefixes: rapt.PageList, fresh_k: list[Tensor], fresh_v: list[Tensor]) -> Call:

@@ -11,8 +11,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _MLA_DIMS = (576, 512)
 _DEFAULTS = {
-    "batch": 1,
-    "q_len": 1,
+    "batch": [1],
+    "q_len": [1],
     "kv_len": None,
     "heads": (32, 8),
     "dim": (128, 128),
@@ -24,10 +24,13 @@ _DEFAULTS = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    flags = parser.add_argument_group("one shape, in place of suites")
-    flags.add_argument("--batch", type=_positive, metavar="N", help="requests (default 1)")
-    flags.add_argument("--q-len", type=_positive, metavar="N", help="queries per request (default 1)")
-    flags.add_argument("--kv-len", type=_positive, metavar="N", help="keys per request, the queries' own included")
+    flags = parser.add_argument_group(
+        "one shape, in place of suites",
+        "Lists make a mixed batch: --batch 128,1 --q-len 1,512 --kv-len 4096 is 128 decodes and a chunk of a prompt.",
+    )
+    flags.add_argument("--batch", type=_list, metavar="N,...", help="requests (default 1)")
+    flags.add_argument("--q-len", type=_list, metavar="N,...", help="queries per request (default 1)")
+    flags.add_argument("--kv-len", type=_list, metavar="N,...", help="keys per request, the queries' own included")
     flags.add_argument("--heads", type=_pair, metavar="Q[/KV]", help="default 32/8")
     flags.add_argument("--dim", type=_pair, metavar="QK[/V]", help="default 128; 576/512 is MLA, with V a view of K")
     flags.add_argument("--page-size", type=_count, metavar="N", help="default 16; 0 for ragged keys")
@@ -45,13 +48,16 @@ def parse(args: Namespace) -> Case | None:
     (heads, kv_heads), (dim, v_dim) = shape.heads, shape.dim
     if shape.kv_len is None:
         raise UsageError("a shape needs --kv-len")
-    if shape.q_len > shape.kv_len and not shape.non_causal:
-        raise UsageError(f"--q-len {shape.q_len} exceeds --kv-len {shape.kv_len}, which counts the queries' own keys")
+    groups = _request_groups(shape.batch, shape.q_len, shape.kv_len)
+    for _, queries, keys in groups:
+        if queries > keys and not shape.non_causal:
+            raise UsageError(f"--q-len {queries} exceeds --kv-len {keys}, which counts the queries' own keys")
     if heads % kv_heads:
         raise UsageError(f"--heads: {heads} query heads cannot be shared out over {kv_heads} KV heads")
+    lengths = " + ".join(f"{count}x{keys} q{queries}" for count, queries, keys in groups)
     return Case(
-        f"{shape.kv_dtype or shape.dtype} {shape.batch}x{shape.kv_len} q{shape.q_len} h{heads}/{kv_heads} d{dim}",
-        shape.batch * [(shape.q_len, shape.kv_len)],
+        f"{shape.kv_dtype or shape.dtype} {lengths} h{heads}/{kv_heads} d{dim}",
+        [(queries, keys) for count, queries, keys in groups for _ in range(count)],
         heads,
         kv_heads,
         dim,
@@ -64,16 +70,28 @@ def parse(args: Namespace) -> Case | None:
     )
 
 
+def _request_groups(*lists: list[int]) -> list[tuple[int, ...]]:
+    """A single value stands for all groups."""
+    size = max(map(len, lists))
+    if any(len(values) not in (1, size) for values in lists):
+        raise UsageError(f"--batch, --q-len and --kv-len must each have 1 value or {size}")
+    return list(zip(*(values * (size // len(values)) for values in lists), strict=True))
+
+
 def _count(text: str, least: int = 0) -> int:
     if not text.isdecimal() or int(text) < least:
         raise ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
     return int(text)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     return _count(text, least=1)
+
+
+def _list(text: str) -> list[int]:
+    return [positive(value) for value in text.split(",")]
 
 
 def _pair(text: str) -> tuple[int, int]:
     first, slash, second = text.partition("/")
-    return _positive(first), _positive(second if slash else first)
+    return positive(first), positive(second if slash else first)

@@ -1,0 +1,40 @@
+"""Flags that several commands have: the device, and files to write."""
+
+import os
+from argparse import ArgumentParser
+from pathlib import Path
+
+import torch
+
+from rapt import _core
+from rapt._cli.usage import UsageError
+
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_device(parser: ArgumentParser) -> None:
+    text = "default: cuda if there is a GPU and this build has kernels"
+    parser.add_argument("--device", choices=("cuda", "cpu"), help=text)
+
+
+def choose_device(name: str | None) -> torch.device:
+    has_gpu = torch.cuda.is_available() and _core.cuda_kernels()
+    if name == "cuda" and not has_gpu:
+        raise UsageError("--device cuda needs a GPU and a build with CUDA kernels; see `rapt info`")
+    return torch.device(name or ("cuda" if has_gpu else "cpu"))
+
+
+def check_outputs(data: Path | None, plot: Path | None) -> None:
+    """Comes before the work, so that none is wasted."""
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise UsageError(f"--plot: {plot} does not end in one of {', '.join(PLOT_SUFFIXES)}")
+    if data and plot and data.resolve() == plot.resolve():
+        raise UsageError(f"--plot: {plot} is the other output too")
+    for path in filter(None, (data, plot)):
+        is_new = not os.path.lexists(path)
+        try:
+            path.open("ab").close()
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        if is_new:
+            path.unlink()
