@@ -95,6 +95,9 @@ BAD_BATCHES = {
     "unaligned scratch": (lambda p: {"scratch": floats(p, 64)[1:]}, ValueError, "scratch"),
     "too few end keys": (lambda p: {"end_keys": p.index([0])}, ValueError, "end_keys"),
     "end keys that are no integers": (lambda p: {"end_keys": p.index([0] * 4).float()}, TypeError, "end_keys"),
+    "no SMs": (lambda p: {"max_sms": 0}, ValueError, "max_sms"),
+    "negative number of SMs": (lambda p: {"max_sms": -1}, ValueError, "max_sms"),
+    "fraction of an SM": (lambda p: {"max_sms": 1.5}, TypeError, "max_sms"),
     "unknown option": (lambda p: {"first_key": p.index([0] * 4)}, TypeError, "first_key"),
 }
 

@@ -1,14 +1,14 @@
 """What only a GPU has: graphs, streams, kernels that overlap, and very large caches."""
 
-import copy
 import itertools
 
 import pytest
 import torch
 
 import rapt
-from cases import Case, Problem, captured, offsets_of, over, poisoned, uneven
-from reference import assert_same_bits, bits_of
+from cases import Case, Problem, captured, over, uneven
+from reference import assert_same_bits
+from staging import Stage, occupy_stream
 
 pytestmark = pytest.mark.gpu
 
@@ -19,53 +19,6 @@ STEPS = [
     BASE.but(q_lengths=(1, 1, 1, 0), key_lengths=(0, 2500, 33, 0), seed=2),
 ]
 CROWDED_STEPS = [BASE.but(q_lengths=(1, 0, 0) * 100, key_lengths=uneven(300, 900, seed), seed=seed) for seed in (0, 1)]
-
-
-class Stage:
-    """Fixed tensors that take on the contents of each of several problems, as a server's do under CUDA graphs.
-
-    They all lie in one buffer, so that a single kernel can write them.
-    """
-
-    def __init__(self, cases):
-        self.problems = [Problem(case, "cuda") for case in cases]
-        tensors = [(p.q, p.k, p.v, p.queries, p.keys.indptr, p.keys.indices, p.keys.lengths) for p in self.problems]
-        self._largest = [max(alike, key=len) for alike in zip(*tensors, strict=True)]
-        self._offsets = offsets_of([-(-tensor.nbytes // 512) * 512 for tensor in self._largest])
-        self.buffer, *self.images = (poisoned((self._offsets[-1],), torch.uint8, "cuda") for _ in range(len(cases) + 1))
-        for image, contents in zip(self.images, tensors, strict=True):
-            for view, content in zip(self._views(image), contents, strict=True):
-                view[: len(content)] = content
-
-        self.fixed = fixed = copy.copy(max(self.problems, key=lambda problem: len(problem.q)))
-        fixed.q, fixed.k, fixed.v, fixed.queries, *pages = self._views(self.buffer)
-        fixed.keys = rapt.PageList(*pages, page_size=fixed.case.page_size)
-        self.load(0)
-
-    def _views(self, buffer):
-        return [
-            buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for offset, tensor in zip(self._offsets, self._largest, strict=False)
-        ]
-
-    def load(self, step):
-        torch.bitwise_or(self.images[step], 0, out=self.buffer)  # a kernel, which `copy_` is not
-
-    def verify_replays(self, graph, result, before_replay=lambda step: None):
-        for step in [*range(len(self.problems)), 0]:
-            self.load(step)
-            for part in result:
-                bits_of(part).fill_(-1)
-            before_replay(step)
-            graph.replay()
-            self.problems[step].verify(result)
-
-
-def occupy_stream() -> torch.cuda.Event:
-    """Queues about 100 ms of work, and returns the event of its end."""
-    torch.cuda._sleep(200_000_000)
-    return torch.cuda.current_stream().record_event()
-
 
 few_and_many = pytest.mark.parametrize("steps", [STEPS, CROWDED_STEPS], ids=["4 requests", "300 requests"])
 
@@ -248,3 +201,57 @@ def test_a_cache_beyond_32_bit_offsets(kernel):
     assert_same_bits(cache[first_page:], problem.k)
     problem.keys.indices[:-1] += first_page
     problem.verify(problem.attention(k=cache))
+
+
+# Without a plan, the blocks of these two kernels remember their parts from one call to the next.
+REMEMBERED = Case(q_lengths=(2, 2, 1, 40), key_lengths=(1500,) * 4, key_form="table")
+memo_kernels = pytest.mark.parametrize(
+    "kernel, case",
+    [("prefill", REMEMBERED), ("latent", REMEMBERED.but(kv_heads=1, group=16, dim=576, v_dim=512, v_place="in k"))],
+    indirect=["kernel"],
+    ids=["prefill", "latent"],
+)
+
+
+def verify_repeats(problem, expected, **changes):
+    """The first call may leave its plan for the others."""
+    for result in [problem.attention(scratch=None, **changes) for _ in range(3)]:
+        expected.verify(result)
+
+
+@memo_kernels
+def test_repeated_calls_follow_lengths_that_change_in_place(hopper, kernel, case):
+    """Where positions do not matter, a shorter request is one whose last keys are hidden."""
+    problem = Problem(case, "cuda")
+    assert problem.kernel() == kernel
+    first, longer, swapped = (1400, 30, 700, 900), (1400, 30, 701, 900), (30, 1400, 700, 900)
+    for lengths in (first, longer, first, swapped, first, (0, 1500, 1, 64), swapped):
+        problem.keys.lengths.copy_(problem.index(lengths))
+        verify_repeats(problem, Problem(case.but(end_keys=lengths), "cuda"))
+
+
+@memo_kernels
+def test_repeated_calls_follow_scalar_arguments(hopper, kernel, case):
+    problem = Problem(case, "cuda")
+    for change in ({}, {"window_left": 99}, {"window_left": 900}, {"causal": True}, {"window_right": 1}, {}):
+        verify_repeats(problem, Problem(case.but(**change), "cuda"), **change)
+    for max_sms in (7, 8, None):
+        verify_repeats(problem, problem, max_sms=max_sms)
+
+
+@memo_kernels
+def test_every_repeat_reports_a_faulty_first_request(hopper, kernel, case):
+    problem = Problem(case, "cuda")
+    verify_repeats(problem, problem)
+    for entries, message in (
+        (problem.keys.lengths, "keys.lengths: .* request 0"),
+        (problem.keys.table[0], "request 0"),
+    ):
+        sound, entries[0] = int(entries[0]), -1
+        for _ in range(3):
+            result = problem.attention(scratch=None)
+            with pytest.raises(ValueError, match=message):
+                rapt.check()
+            problem.verify(result, faulty=[0])
+        entries[0] = sound
+        verify_repeats(problem, problem)

@@ -96,6 +96,22 @@ def test_rope_and_fresh_keys(tiled_backend, case, change):
     verify_option(case, change, tiled_backend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["decode", "decode-wide"], indirect=True)
+@over(
+    {
+        "pages of 16, in a window": EXTEND.but(window_left=9, fresh_form="gaps"),
+        "pages of 1, under a mask": EXTEND.but(page_size=1, dim=128, mask="bits", views="strided"),
+        "no cached keys": EXTEND.but(key_lengths=(0,) * 5, fresh_lengths=(3, 1, 70, 19, 0), dim=256),
+        "both sources split": EXTEND.but(key_lengths=(3001, 5, 0, 75, 0), fresh_lengths=(3, 2500, 4, 19, 2), group=7),
+        "bounds in either source": EXTEND.but(first_keys=(901, 5, 0, 80, 1), end_keys=(902, 77, 4, 90, 1)),
+    }
+)
+def test_the_decode_kernels_serve_fresh_keys(kernel, case):
+    assert Problem(case, "cuda").kernel() == kernel
+    verify_case(case, "cuda")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_all_options_at_once(backend, dtype):
     case = ALIBI.but(dtype=dtype, kv_dtype=E4M3, kv_scales="request", scale=0.2, soft_cap=8.0, sinks=torch.float32)

@@ -81,7 +81,7 @@ def draw_any_case(dice: Dice, device: str) -> Case:
 
 
 def draw_prefill_case(dice: Dice) -> Case:
-    """Several tiles of queries, with all that the prefill kernel serves and the decode kernels do not."""
+    """Several tiles of queries, with the head sizes and fresh keys that the prefill kernel serves."""
     case = draw_tuned_case(dice)
     requests, unit = len(case.q_lengths), 16 if case.kv_dtype else 8  # rows of a multiple of 16 bytes
     dim = dice.randrange(32, 257, unit)

@@ -72,5 +72,5 @@ def cpu_description() -> str:
 def force_kernel(name: str | None) -> None:
     """For tests and measurements: the named kernel serves every GPU call that it can.
 
-    The names are "decode", "decode-wide", "prefill", "latent", "latent-32", "latent-16" and "general".
+    The names are "decode", "decode-wide", "prefill", "mixed", "latent", "latent-32", "latent-16" and "general".
     """

@@ -1,0 +1,55 @@
+"""What tests of graphs and streams need on a GPU."""
+
+import copy
+
+import torch
+
+import rapt
+from cases import Problem, offsets_of, poisoned
+from reference import bits_of
+
+
+class Stage:
+    """Fixed tensors that take on the contents of each of several problems, as a server's do under CUDA graphs.
+
+    They all lie in one buffer, so that a single kernel can write them.
+    """
+
+    def __init__(self, cases):
+        self.problems = [Problem(case, "cuda") for case in cases]
+        tensors = [(p.q, p.k, p.v, p.queries, p.keys.indptr, p.keys.indices, p.keys.lengths) for p in self.problems]
+        self._largest = [max(alike, key=len) for alike in zip(*tensors, strict=True)]
+        self._offsets = offsets_of([-(-tensor.nbytes // 512) * 512 for tensor in self._largest])
+        self.buffer, *self.images = (poisoned((self._offsets[-1],), torch.uint8, "cuda") for _ in range(len(cases) + 1))
+        for image, contents in zip(self.images, tensors, strict=True):
+            for view, content in zip(self._views(image), contents, strict=True):
+                view[: len(content)] = content
+
+        self.fixed = fixed = copy.copy(max(self.problems, key=lambda problem: len(problem.q)))
+        fixed.q, fixed.k, fixed.v, fixed.queries, *pages = self._views(self.buffer)
+        fixed.keys = rapt.PageList(*pages, page_size=fixed.case.page_size)
+        self.load(0)
+
+    def _views(self, buffer):
+        return [
+            buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for offset, tensor in zip(self._offsets, self._largest, strict=False)
+        ]
+
+    def load(self, step):
+        torch.bitwise_or(self.images[step], 0, out=self.buffer)  # a kernel, which `copy_` is not
+
+    def verify_replays(self, graph, result, before_replay=lambda step: None):
+        for step in [*range(len(self.problems)), 0]:
+            self.load(step)
+            for part in result:
+                bits_of(part).fill_(-1)
+            before_replay(step)
+            graph.replay()
+            self.problems[step].verify(result)
+
+
+def occupy_stream() -> torch.cuda.Event:
+    """Queues about 100 ms of work, and returns the event of its end."""
+    torch.cuda._sleep(200_000_000)
+    return torch.cuda.current_stream().record_event()
