@@ -80,6 +80,7 @@ struct Operands {
   Tensor lse;            // [rows, query heads] float32, optional
   float lse_factor = 1;  // multiplies the natural logarithm; log2(e) gives base 2
   float empty_lse = -std::numeric_limits<float>::infinity();  // of a row with neither a key nor a sink
+  Tensor trace;  // zeroed 64-bit words, optional: receives the begin and end of each item, as docs/tracing.md describes
 };
 
 // A batch, divided over the device once and run for any number of layers, on one stream at a time.
@@ -98,8 +99,8 @@ class Plan {
 
   void run(const Operands& operands, Stream stream = {}) const;
 
-  // The kernel that `run` would launch, for people to read.
-  std::string describe(const Operands& operands) const;
+  // The kernel that `run` would launch and its items, for people to read. It waits for the stream.
+  std::string describe(const Operands& operands, Stream stream = {}) const;
 
  private:
   struct State;

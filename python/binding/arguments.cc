@@ -87,6 +87,7 @@ const OptionTable<RunArguments>& run_options() {
       {"return_lse", [](To to, Option o) { to.return_lse = to_flag(o.value); }},
       {"lse_factor", [](To to, Option o) { to.operands.lse_factor = o.number(); }},
       {"empty_lse", [](To to, Option o) { to.operands.empty_lse = o.number(); }},
+      {"trace", [](To to, Option o) { to.operands.trace = o.tensor(); }},
       {"kv_layout", [](To to, Option o) { to.operands.cached.layout = to_layout(o.value); }},
       {"scale", [](To to, Option o) { to.operands.score.scale = o.number(); }},
       {"soft_cap", [](To to, Option o) { to.operands.score.soft_cap = o.number(); }},

@@ -76,7 +76,7 @@ class OwningPlan {
   }
 
   std::string describe(nb::handle q, nb::handle k, nb::handle v, const nb::dict& options) const {
-    return plan_.describe(to_run(q, k, v, options).operands);
+    return plan_.describe(to_run(q, k, v, options).operands, current_stream(shape_.device));
   }
 
  private:

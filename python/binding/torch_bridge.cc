@@ -19,13 +19,14 @@ struct Torch {
   nb::handle raw_free = cuda_function("_cuda_cudaCachingAllocator_raw_delete");
   nb::handle new_empty = nb::getattr(tensor_type, "new_empty").release();
   nb::handle new_empty_strided = nb::getattr(tensor_type, "new_empty_strided").release();
-  std::array<std::pair<nb::handle, DType>, 10> dtypes = {{{member("bfloat16"), DType::kBFloat16},
+  std::array<std::pair<nb::handle, DType>, 11> dtypes = {{{member("bfloat16"), DType::kBFloat16},
                                                           {member("float16"), DType::kFloat16},
                                                           {member("int32"), DType::kInt32},
                                                           {member("float32"), DType::kFloat32},
                                                           {member("float8_e4m3fn"), DType::kE4M3},
                                                           {member("float8_e5m2"), DType::kE5M2},
                                                           {member("int64"), DType::kInt64},
+                                                          {member("uint64"), DType::kInt64},
                                                           {member("uint8"), DType::kByte},
                                                           {member("bool"), DType::kByte},
                                                           {member("int8"), DType::kByte}}};

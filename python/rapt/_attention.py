@@ -29,6 +29,7 @@ class RunOptions(TypedDict, total=False):
     return_lse: bool | None  # return (out, lse)
     lse_factor: float | None  # multiplies the natural logarithm; log2(e) gives base 2
     empty_lse: float | None  # of a row with neither a key nor a sink; -inf by default
+    trace: Tensor | None  # zeroed, 1-D, torch.uint64: receives the begin and end of each item
     kv_layout: str | None  # "NHD" (the default) or "HND"
     scale: float | None  # head_dim ** -0.5 by default
     soft_cap: float | None
@@ -102,7 +103,7 @@ class Plan:
         return self._plan.run(q, k, v, options)
 
     def describe(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> str:
-        """The kernel that `run` would launch, for people to read."""
+        """The kernel that `run` would launch and its items, for people to read. It waits for the stream."""
         return self._plan.describe(q, k, v, options)
 
 

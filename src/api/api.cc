@@ -87,9 +87,10 @@ void Plan::run(const Operands& operands, Stream stream) const {
   }
 }
 
-std::string Plan::describe(const Operands& operands) const {
+std::string Plan::describe(const Operands& operands, Stream stream) const {
   const core::Problem problem = state_->check(operands);
-  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem) : "cpu: " + cpu::description();
+  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, stream)
+                          : cpu::describe(state_->cpu_schedule, problem);
 }
 
 void attention(const Batch& batch, const Operands& operands, const Visibility& visibility, const Resources& resources,

@@ -87,6 +87,7 @@ struct Request {
   int key_count;
   int fresh_begin;
   int hidden_at_end;
+  int index;  // in the batch
 
   RAPT_SHARED bool is_same_as(const Request& other) const {
     return fault.word == other.fault.word && page_begin == other.page_begin && mask_begin == other.mask_begin &&
@@ -171,6 +172,7 @@ RAPT_SHARED Request resolve_request(const BatchView& batch, int index) {
   const int64_t first_key = batch.first_keys ? batch.first_keys[index] : 0;
 
   Request request{};
+  request.index = index;
   request.page_begin = page_offset(batch, cached);
   request.q_begin = static_cast<int>(queries.begin);
   request.q_count = queries.count;

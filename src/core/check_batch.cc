@@ -63,7 +63,7 @@ class BatchChecker {
     view.end_keys = per_request({"end_keys", batch.end_keys});
     if (batch.mask) check_mask(*batch.mask);
     require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
-    checked_.max_q_len = batch.max_q_len;
+    checked_.max_q_len = checked_.hinted_max_q_len = batch.max_q_len;
     if (!device_.is_cpu()) check_host_values();
     return std::move(checked_);
   }

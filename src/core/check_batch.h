@@ -41,7 +41,8 @@ struct HostBytes {
 struct CheckedBatch {
   BatchView view{};
   KeyForm form;
-  int64_t max_q_len = 0;  // 0 if unknown
+  int64_t max_q_len = 0;         // 0 if unknown
+  int64_t hinted_max_q_len = 0;  // the caller's word, which unlike the present lengths holds for later batches too
   Need q_rows;
   Need cached_pages;
   Need fresh_rows;

@@ -60,6 +60,7 @@ class OperandChecker {
     }
     problem.score = score(operands.score);
     problem.out = output(operands);
+    if (operands.trace) problem.trace = trace({"trace", operands.trace});
 
     batch_.q_rows.check(problem.q_rows);
     batch_.cached_pages.check(problem.cached.pages);
@@ -142,6 +143,13 @@ class OperandChecker {
       view.rope_scale = scale;
     }
     return view;
+  }
+
+  TraceView trace(const Named& named) const {
+    const Tensor& tensor =
+        named.on(device_).typed({DType::kInt64}).shaped("[words]", {kAnySize}).with_dense_rows().tensor;
+    require(tensor.shape[0] > 0, "trace: expected at least one word, got none");
+    return {static_cast<uint64_t*>(tensor.data), tensor.shape[0]};
   }
 
   OutputView output(const Operands& operands) const {

@@ -8,7 +8,6 @@ namespace rapt::core {
 // A unit, or one piece of its keys. Packed row r is token r / heads and head r % heads, counted from the first of each.
 struct Item {
   Request request;
-  int request_index;
   int kv_head;
   int first_head;
   int heads;
@@ -29,10 +28,11 @@ struct Item {
 // A worker's way through its part, an item at a time. A GPU warp that is short of registers keeps it in shared memory.
 struct Walk {
   Item item;
-  Cut at;  // what comes after the item
+  Cut at;      // what comes after the item
+  int loaded;  // the place of the item's request in the list that the cuts refer to
   bool has_ended;
 
-  RAPT_SHARED void start(const Part& part) { at = part.begin, item.request_index = -1, has_ended = false; }
+  RAPT_SHARED void start(const Part& part) { at = part.begin, loaded = -1, has_ended = false; }
 
   // Moves to the next item, if there is one, and calls report(fault) for each faulty request on the way.
   // `requests` is read for all but the part's first request.
@@ -43,10 +43,10 @@ struct Walk {
     Request& request = item.request;
     while (!has_ended) {
       if (at.request > end.request || (at.is_in_unit_of(end) && end.pieces == 0)) break;
-      if (item.request_index != at.request) {
-        request = item.request_index < 0 ? part.first_request : requests[at.request];
-        item.request_index = at.request;
-        request.fault = request_fault(extents, lookup, request, at.request);
+      if (loaded != at.request) {
+        request = loaded < 0 ? part.first_request : requests[at.request];
+        loaded = at.request;
+        request.fault = request_fault(extents, lookup, request);
         if (request.fault) report(request.fault);
       }
       if (take_unit(extents, tiling, lookup, end, worker)) return true;

@@ -3,6 +3,7 @@
 
 #include "core/batch_view.h"
 #include "core/number.h"
+#include "core/trace.h"
 
 namespace rapt::core {
 
@@ -39,6 +40,8 @@ struct ScaleView {
   int requests = kMaxRequests;  // a graph may outlive the batch for which the tensor was checked
   int request_stride;
   int head_stride;
+
+  bool operator==(const ScaleView&) const = default;
 
   RAPT_SHARED float at(int request, int kv_head) const {
     if (per_head == nullptr || request >= requests) return value;
@@ -99,6 +102,7 @@ struct Problem {
   SourceView fresh;
   ScoreView score;
   OutputView out;
+  TraceView trace;
 };
 
 // All of a run's tensors that decides what its items are.
@@ -119,7 +123,8 @@ struct Extents {
 };
 
 // What is wrong with a request, given the tensors that it runs on. Page ids are checked as they are read.
-RAPT_SHARED Fault request_fault(const Extents& extents, const Lookup& lookup, const Request& request, int index) {
+RAPT_SHARED Fault request_fault(const Extents& extents, const Lookup& lookup, const Request& request) {
+  const int index = request.index;
   if (request.fault) return request.fault;
   const int q_end = request.q_begin + request.q_count;
   if (request.q_count > 0 && q_end > extents.q_rows) return Fault::of(FaultKind::kQueryRows, index, q_end);

@@ -2,9 +2,11 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <chrono>
 #include <memory>
 
 #include "core/host_plan.h"
+#include "core/item_counts.h"
 #include "core/score.h"
 #include "cpu/cpu.h"
 #include "cpu/kernel.h"
@@ -41,12 +43,11 @@ core::Costs costs_for(const core::Dims& dims) {
 
 void raise_faults(const Schedule& schedule, const core::Problem& problem) {
   const core::Lookup& lookup = schedule.lookup;
-  for (int index = 0; index < std::ssize(schedule.requests); ++index) {
-    const core::Request& request = schedule.requests[index];
-    core::request_fault(core::Extents::of(problem), schedule.lookup, request, index).raise();
+  for (const core::Request& request : schedule.requests) {
+    core::request_fault(core::Extents::of(problem), lookup, request).raise();
     for (int64_t key = 0; key < request.cached_count; key += lookup.page_size.value) {
       const int64_t page = core::locate_key(lookup, request.page_begin, static_cast<int>(key)).page;
-      if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, index, page).raise();
+      if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, request.index, page).raise();
     }
   }
 }
@@ -139,21 +140,36 @@ class Run {
   void execute() {
 #pragma omp parallel num_threads(threads_)
     {
+      core::TraceWriter writer{};
 #pragma omp for schedule(dynamic)
       for (int part = 0; part < parts_; ++part) {
         core::Walk walk{};
         core::for_each_item(
             core::Extents::of(problem_), schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part, walk,
-            [&](const Item& item) { run_item(item, omp_get_thread_num()); }, [](core::Fault) {});
+            [&](const Item& item) {
+traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group), [&] { run_item(item, omp_get_thread_num()); });
+}, [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait
       for (int part = 0; part < parts_; ++part) {
-        if (split_units_[part].pieces > 1) merge_pieces(split_units_[part]);
+        if (split_units_[part].pieces > 1) traced(writer, core::Event::kReduction, [&] { merge_pieces(split_units_[part]); });
       }
     }
   }
 
  private:
+  template <class Work>
+  void traced(core::TraceWriter& writer, core::Event event, Work work) const {
+    const auto now = [&] {
+      const auto thread = static_cast<std::uint32_t>(omp_get_thread_num());
+      const std::chrono::nanoseconds time = std::chrono::steady_clock::now().time_since_epoch();
+      return core::Stamp{thread, static_cast<std::uint32_t>(threads_), thread, static_cast<std::uint32_t>(time.count())};
+    };
+    if (problem_.trace) writer.begin(problem_.trace, now(), event);
+    work();
+    if (problem_.trace) writer.end(problem_.trace, now());
+  }
+
   void run_item(const Item& item, int thread) {
     const Sums total = item.pieces > 1 ? partials_[item.partial_slot(item.piece, 1)] : unit_sums_[thread];
     std::fill_n(total.states, item.rows(), SoftmaxState::empty());
@@ -166,7 +182,7 @@ class Run {
       keys.end = std::min({keys.begin + kPassKeys, item.keys.end, is_cached ? cached_count : item.keys.end});
       kernel_.attend({problem_, schedule_.lookup, item, source, keys, rope_frequencies_.data()}, workspaces_[thread],
                      pass_sums_[thread]);
-      absorb(total, pass_sums_[thread], item.rows(), source.v_scale.at(item.request_index, item.kv_head));
+      absorb(total, pass_sums_[thread], item.rows(), source.v_scale.at(item.request.index, item.kv_head));
     }
 
     if (item.pieces == 1) {
@@ -242,6 +258,14 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, int max_thre
 void attend(const Schedule& schedule, const core::Problem& problem) {
   raise_faults(schedule, problem);
   Run(schedule, problem).execute();
+}
+
+std::string describe(const Schedule& schedule, const core::Problem& problem) {
+  core::ItemCounts counts;
+  for (int part = 0; part < std::ssize(schedule.parts); ++part) {
+    counts.add_part(core::Extents::of(problem), schedule.tiling, schedule.lookup, schedule.requests.data(), schedule.parts[part], part, false);
+  }
+  return core::text("cpu: ", description(), "; ", counts.describe());
 }
 
 }  // namespace rapt::cpu

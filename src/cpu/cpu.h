@@ -22,6 +22,7 @@ struct Schedule {
 
 Schedule plan(const core::Dims& dims, const core::BatchView& batch, int max_threads);
 void attend(const Schedule& schedule, const core::Problem& problem);
+std::string describe(const Schedule& schedule, const core::Problem& problem);
 void append(const core::AppendProblem& problem);
 void merge(const core::MergeProblem& problem);
 

@@ -66,7 +66,7 @@ class PassRunner {
  private:
   void start_rows() {
     const core::Item& item = pass_.item;
-    const float k_scale = pass_.source.k_scale.at(item.request_index, item.kv_head);
+    const float k_scale = pass_.source.k_scale.at(item.request.index, item.kv_head);
     for (int row = 0; row < row_count_; ++row) {
       const int token = item.first_token + row / item.heads;
       const int head = item.first_head + row % item.heads;

@@ -6,6 +6,8 @@ set(instantiations
   decode_E5M2_64       decode_E5M2_128       decode_E5M2_256
   prefill_BFloat16_64  prefill_BFloat16_128  prefill_BFloat16_192  prefill_BFloat16_256
   prefill_Float16_64   prefill_Float16_128   prefill_Float16_192   prefill_Float16_256
+  mixed_BFloat16_64    mixed_BFloat16_128    mixed_BFloat16_256
+  mixed_Float16_64     mixed_Float16_128     mixed_Float16_256
   latent_BFloat16_576  latent_Float16_576
   general_BFloat16_64  general_BFloat16_128  general_BFloat16_256  general_BFloat16_576
   general_Float16_64   general_Float16_128   general_Float16_256   general_Float16_576)
@@ -42,7 +44,7 @@ endforeach()
 configure_file(kernel_table.cc.in kernel_table.cc @ONLY)
 
 add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/kernel_table.cc
-            device.cc gpu.cc launch_choice.cc memo.cc plan.cc tensor_maps.cc)
+            census.cc device.cc gpu.cc launch_choice.cc memo.cc plan.cc tensor_maps.cc)
 target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)
 set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})

@@ -121,7 +121,7 @@ void DeviceState::synchronise_and_check_all() {
 uint32_t* DeviceState::arrival_counters(Lane lane) {
   const std::lock_guard lock(mutex_);
   if (const auto found = counters_.find(lane); found != counters_.end()) return found->second;
-  const size_t per_lane = size_t{kMaxBlocksPerSm} * sms_;
+  const size_t per_lane = (size_t{kCountersPerProgramAndSm} + 1) * sms_;  // a mixed launch's decode program needs one
   if (unused_lanes_ == 0) {
     constexpr int kLanesAtOnce = 256;
     unused_counters_ = static_cast<uint32_t*>(allocate_filled(kLanesAtOnce * per_lane * sizeof(uint32_t)));

@@ -16,7 +16,7 @@ namespace rapt::gpu {
 
 void check_status(cudaError_t status, const char* action);
 
-inline constexpr int kMaxBlocksPerSm = 4;
+inline constexpr int kCountersPerProgramAndSm = 4;
 
 struct LaunchShape {
   int blocks;

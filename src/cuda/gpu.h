@@ -17,7 +17,7 @@ class Plan {
   virtual ~Plan() = default;
   virtual void update(const core::CheckedBatch& batch, Stream stream) = 0;
   virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const = 0;
-  virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const = 0;
+  virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const = 0;
 };
 
 std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Resources& resources);

@@ -7,7 +7,7 @@
 
 namespace rapt::gpu {
 
-enum class Family : core::uint8_t { decode, prefill, latent, general };
+enum class Family : core::uint8_t { decode, prefill, mixed, latent, general };
 
 struct KernelEntry {
   Family family;

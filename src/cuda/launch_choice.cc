@@ -14,8 +14,8 @@
 namespace rapt::gpu {
 namespace {
 
-constexpr std::array<std::string_view, 7> kVariantNames = {"decode",    "decode-wide", "prefill", "latent",
-                                                           "latent-32", "latent-16",   "general"};
+constexpr std::array<std::string_view, 8> kVariantNames = {"decode", "decode-wide", "prefill",   "mixed",
+                                                           "latent", "latent-32",   "latent-16", "general"};
 constexpr int kMaxTeam = 4;
 
 std::atomic<std::optional<Variant>> forced_variant;
@@ -68,11 +68,12 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
                                 .loader_warps = stages % 3 == 0 ? 3 : 2,
                                 .stages = stages,
                                 .shares_sm = !is_wide && shared_bytes <= half_sm,
+                                .few_workers = device.sms() * 3 / 4,
                                 .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
   const auto tiling = core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, kMaxTeam,
                                        decode_costs(layout, core::is_fp8(dims.kv_dtype)));
   const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
-  return Launch{variant, kernel, shape, tiling, geometry, partials_for(tiling, dims)};
+  return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}, geometry};
 }
 
 std::optional<Launch> prefill_launch(const DeviceState& device, int sms, const core::Dims& dims) {
@@ -93,7 +94,22 @@ std::optional<Launch> prefill_launch(const DeviceState& device, int sms, const c
   constexpr int kSectionBytes = 32 << 20;
   tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
   const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
-  return Launch{Variant::kPrefill, kernel, shape, tiling, {}, {.slot_floats = layout.partial_floats()}};
+  return Launch{Variant::kPrefill, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = layout.partial_floats()}}}}};
+}
+
+std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const std::optional<Launch>& decode,
+                                   const core::Dims& dims) {
+  const KernelEntry* kernel = find_kernel(Family::mixed, dims.dtype, [&](int dim) { return dim == dims.head_dim; });
+  if (kernel == nullptr || !prefill || !decode || decode->all_programs[0].tiling.parts < 2) return std::nullopt;
+  Launch launch{
+      Variant::kMixed, kernel, prefill->shape, {prefill->all_programs[0], decode->all_programs[0]}, decode->decode};
+  launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, decode->shape.shared_bytes);
+  auto& [long_queries, short_queries] = launch.all_programs;
+  long_queries.role = Role::kPrefill;
+  long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too
+  short_queries.role = Role::kDecode;
+  short_queries.tiling.costs.slack_percent = 2;  // with fewer SMs, an idle one is missed
+  return launch;
 }
 
 constexpr int kLatentKeyClocks = 46;
@@ -117,7 +133,7 @@ std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, 
   const int workers = std::min(sms, latent::kMaxPieces);
   const auto tiling = core::Tiling::of(dims, latent::kRows, latent::kStepKeys, workers, kMaxTeam, costs, slice_heads);
   const LaunchShape shape{tiling.workers(), latent::kThreads, latent::kSharedBytes};
-  return Launch{variant, kernel, shape, tiling, {}, {.slot_floats = latent::kPartialFloats}};
+  return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = latent::kPartialFloats}}}}};
 }
 
 std::optional<Launch> general_launch(const DeviceState& device, int sms, const core::Dims& dims) {
@@ -140,7 +156,7 @@ std::optional<Launch> general_launch(const DeviceState& device, int sms, const c
                           .least_share = 6000};
   const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * sms, kMaxTeam, costs);
   const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
-  return Launch{Variant::kGeneral, kernel, shape, tiling, {}, partials_for(tiling, dims)};
+  return Launch{Variant::kGeneral, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}};
 }
 
 // The most cached keys that the batch can have, given the sizes of its page list and its pool.
@@ -148,6 +164,10 @@ double most_cached_keys(const core::BatchView& batch, const core::Problem& probl
   const core::Spans& spans = batch.cached;
   const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
   return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
+}
+
+int key_bytes(const core::Dims& dims) {
+  return dims.kv_heads * (dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype);
 }
 
 int64_t typical_tokens(const core::CheckedBatch& batch, const core::Problem& problem) {
@@ -167,8 +187,7 @@ std::array<Variant, 4> preferences(const DeviceState& device, const core::Checke
   // an SM has several units, whose ends then leave four warps no slack.
   constexpr double kWideBytes = 100e6;
   const bool is_crowded = core::is_fp8(dims.kv_dtype) && int64_t{batch.view.requests} * dims.kv_heads > device.sms();
-  const int key_bytes = dims.kv_heads * (dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype);
-  if (row_blocks > 2 || is_crowded || most_cached_keys(batch.view, problem) * key_bytes > kWideBytes) {
+  if (row_blocks > 2 || is_crowded || most_cached_keys(batch.view, problem) * key_bytes(dims) > kWideBytes) {
     return {kDecodeWide, kDecode, kPrefill, kGeneral};
   }
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
@@ -195,27 +214,60 @@ bool is_latent(const core::Problem& problem) {
          (tail_dim == 0 || (tail_dim <= latent::kTailChannels && problem.main_dim <= latent::kMainChannels));
 }
 
-bool can_serve(const Launch& launch, const core::CheckedBatch& batch, const core::Problem& problem) {
-  const Family family = launch.kernel->family;
+// Whether the batch may hold both kinds of request, and is large enough to gain by it. Without a plan that takes more,
+// as the planner kernel must run first.
+bool may_be_mixed(const Call& call) {
+  const auto& [batch, problem, has_plan, is_captured] = call;
+  const core::BatchView& view = batch.view;
+  if (!view.queries.indptr || view.requests < 2 || problem.q_rows <= view.requests) return false;
+  const int64_t bound = is_captured ? batch.hinted_max_q_len : batch.max_q_len;
+  const int longest = static_cast<int>(bound > 0 ? std::min<int64_t>(bound, problem.q_rows) : problem.q_rows);
+  const bool is_uniform = !is_captured && int64_t{longest} * view.requests == problem.q_rows;
+  if (is_uniform || core::event_of_request(longest, problem.dims.group) == core::Event::kDecode) return false;
+  const double keys = most_cached_keys(view, problem);
+  const bool is_prompts_alone = !batch.form.is_paged && !batch.form.has_fresh && keys <= problem.q_rows;
+  return !is_prompts_alone && keys * key_bytes(problem.dims) > (has_plan ? 8e6 : 50e6);
+}
+
+bool decode_can_serve(const core::KeyForm& form, const core::Problem& problem) {
+  return !form.has_fresh ||
+         (problem.dims.kv_dtype == problem.dims.dtype && problem.fresh.k_scale == problem.cached.k_scale &&
+          problem.fresh.v_scale == problem.cached.v_scale);
+}
+
+bool can_serve(Family family, const core::KeyForm& form, const core::Problem& problem) {
   if (family == Family::general) return true;
   if (!inputs_are_aligned(problem) || problem.score.has_rope) return false;
-  const bool is_whole = problem.main_dim == problem.dims.head_dim;
-  if (family == Family::decode) return is_whole && !batch.form.has_fresh;
-  if (problem.out.dtype != problem.dims.dtype || !problem.out.rows.is_aligned_to(16)) return false;
-  return family == Family::latent ? is_latent(problem) : is_whole && can_map_queries(problem);
+  const bool has_plain_output = problem.out.dtype == problem.dims.dtype && problem.out.rows.is_aligned_to(16);
+  if (family == Family::latent) return has_plain_output && is_latent(problem);
+  return problem.main_dim == problem.dims.head_dim && (family == Family::prefill || decode_can_serve(form, problem)) &&
+         (family == Family::decode || (has_plain_output && can_map_queries(problem)));
 }
 
 }  // namespace
 
 void Launch::limit_scratch(size_t bytes) {
-  const size_t per_part = sizeof(float) * 2 * tiling.team * partials.slot_floats;
-  tiling.splitting_parts = static_cast<int>(std::min<size_t>(tiling.parts, bytes / per_part));
+  const size_t wanted = scratch_bytes();
+  if (bytes >= wanted) return;
+  for (Program& program : all_programs)
+    program.tiling.splitting_parts = static_cast<int>(program.tiling.splitting_parts * bytes / wanted);
 }
 
 std::string Launch::describe() const {
+  std::string tiles;
+  for (const Program& program : programs()) {
+    tiles += core::text(tiles.empty() ? "" : " and ", program.tiling.tile_tokens, " tokens by ",
+                        program.tiling.slice_heads, " heads");
+  }
   return core::text(kVariantNames.at(static_cast<size_t>(variant)), ": ", kernel->name, " on ", shape.blocks,
-                    " blocks of ", shape.threads, " threads, tiles of up to ", tiling.tile_tokens, " tokens by ",
-                    tiling.slice_heads, " heads, ", scratch_bytes(), " bytes of scratch");
+                    " blocks of ", shape.threads, " threads, tiles of up to ", tiles, ", ", scratch_bytes(),
+                    " bytes of scratch");
+}
+
+core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims) {
+  constexpr float kBytesPerClockAndSm = 13.6F;  // what an H100's memory delivers
+  return {launch.all_programs[0].tiling, launch.all_programs[1].tiling, dims.group,
+          static_cast<int>(static_cast<float>(key_bytes(dims)) / kBytesPerClockAndSm), device.sms()};
 }
 
 std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, int max_sms) {
@@ -226,8 +278,12 @@ std::vector<Launch> possible_launches(const DeviceState& device, const core::Dim
   const auto add = [&](const std::optional<Launch>& launch) {
     if (launch) launches.push_back(*launch);
   };
-  for (const Variant variant : {kDecode, kDecodeWide}) add(decode_launch(variant, device, sms, dims));
-  add(prefill_launch(device, sms, dims));
+  const std::optional<Launch> wide = decode_launch(kDecodeWide, device, sms, dims);
+  const std::optional<Launch> prefill = prefill_launch(device, sms, dims);
+  add(decode_launch(kDecode, device, sms, dims));
+  add(wide);
+  add(prefill);
+  add(mixed_launch(prefill, wide, dims));
   for (const Variant variant : {kLatent, kLatent32, kLatent16}) add(latent_launch(variant, device, sms, dims));
   add(general_launch(device, sms, dims));
   // The blocks of an early launch would wait on the SMs that are meant to stay free.
@@ -242,19 +298,23 @@ bool inputs_are_aligned(const core::Problem& problem) {
          (problem.main_dim == problem.dims.head_dim || problem.main_dim % 8 == 0);
 }
 
-size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const core::CheckedBatch& batch,
-                     const core::Problem& problem) {
+size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call) {
+  const core::CheckedBatch& batch = call.batch;
+  const core::Problem& problem = call.problem;
   const std::array order = preferences(device, batch, problem);
   const std::optional<Variant> forced = forced_variant;
   // The least comes first.
   const auto rank = [&](const Launch& launch) -> double {
     if (launch.variant == forced) return -core::kInfinity;
-    if (launch.kernel->family == Family::latent) return -1 / latent_clocks(launch.tiling, batch, problem);
+    if (launch.variant == Variant::kMixed) return may_be_mixed(call) ? -1 : core::kInfinity;
+    if (launch.kernel->family == Family::latent)
+      return -1 / latent_clocks(launch.all_programs[0].tiling, batch, problem);
     return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());
   };
   const Launch* best = nullptr;
   for (const Launch& launch : launches) {
-    if ((best == nullptr || rank(launch) < rank(*best)) && can_serve(launch, batch, problem)) best = &launch;
+    if ((best == nullptr || rank(launch) < rank(*best)) && can_serve(launch.kernel->family, batch.form, problem))
+      best = &launch;
   }
   if (best != nullptr) return best - launches.data();
   core::fail<Error::Kind::kRuntime>("this build of Rapt has no kernel for ", problem.dims.dtype, " at head_dim ",

@@ -1,6 +1,8 @@
 // Which kernels can serve a shape, how each would be launched, and which one a run takes.
 #pragma once
 
+#include <array>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,32 +16,52 @@ enum class Variant : core::uint8_t {
   kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
   kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
   kPrefill,
+  kMixed,  // prefill blocks beside wide decode blocks
   kLatent,
   kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
   kLatent16,
   kGeneral,
 };
 
+// What runs on a launch's blocks, or in a mixed launch on some of them. Each has a schedule of its own.
+struct Program {
+  Role role;
+  core::Tiling tiling;
+  Partials partials;  // without its memory
+
+  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats; }
+};
+
 struct Launch {
   Variant variant;
   const KernelEntry* kernel;
   LaunchShape shape;
-  core::Tiling tiling;
+  std::array<Program, 2> all_programs;
   DecodeGeometry decode;
-  Partials partials;  // without its memory
   bool may_start_early;
 
-  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats; }
+  std::span<const Program> programs() const {
+    return std::span(all_programs).first(variant == Variant::kMixed ? 2 : 1);
+  }
+  size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
   void limit_scratch(size_t bytes);
   std::string describe() const;
 };
 
-// At most kMaxSchedules.
+// They have at most kMaxSchedules programs.
 std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, int max_sms);
 
+core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims);
+
+struct Call {
+  const core::CheckedBatch& batch;
+  const core::Problem& problem;
+  bool has_plan;
+  bool is_captured;  // and so may have to serve other lengths
+};
+
 // An index into `launches`.
-size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const core::CheckedBatch& batch,
-                     const core::Problem& problem);
+size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call);
 
 bool inputs_are_aligned(const core::Problem& problem);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/items.h"
+#include "core/mix.h"
 #include "core/queue.h"
 
 namespace rapt::gpu {
@@ -21,8 +22,9 @@ struct Assignment {
   const core::Request* requests;   // null where blocks plan for themselves
   const uint32_t* entries_before;  // [requests + 1], if the batch is handed out by a queue
   core::Part part;                 // and then only the first of its entries that the block runs
-  uint32_t queue_entries;          // 0 for none
+  int workers;                     // in a mixed launch, fewer than the tiling has
   int request_count;
+  uint32_t queue_entries;  // 0 for none
 };
 
 inline constexpr int kMaxBlockWarps = 16;
@@ -63,6 +65,7 @@ struct DecodeGeometry {
   int loader_warps;  // one more warp schedules
   int stages;        // a multiple of both, so that a stage always has the same loader, and in one item the same readers
   bool shares_sm;    // with a block of the next launch
+  int few_workers;   // up to this many cannot keep memory busy, unless each has more in flight
   int trigger_lead_steps;  // what a block has left to load when it lets the next kernel start
 
   RAPT_SHARED int threads() const { return (math_warps + loader_warps + 1) * kWarpSize; }
@@ -85,19 +88,24 @@ struct AttentionParams {
   Memo memo;
 };
 
-inline constexpr int kMaxSchedules = 4;
+inline constexpr int kMaxSchedules = 6;
+
+// Which requests a schedule is for.
+enum class Role : core::uint8_t { kWhole, kPrefill, kDecode };
 
 // A block of the planner kernel makes each schedule.
 struct PlannerParams {
   struct Schedule {
     core::Tiling tiling;
+    Role role;
+    core::Request* requests;
     int64_t* cost_before;      // [requests + 1]
     uint32_t* entries_before;  // likewise
     Assignment* assignments;
   };
 
   core::BatchView batch;
-  core::Request* requests;
+  core::Mix mix;
   Schedule schedules[kMaxSchedules];
 };
 

@@ -1,6 +1,9 @@
 // Attention on the GPU, with a stored plan and without one.
+#include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "cuda/census.h"
 #include "cuda/gpu.h"
 #include "cuda/launch_choice.h"
 #include "cuda/memo.h"
@@ -91,7 +94,8 @@ size_t bytes_of(const Tensor& tensor) {
 // a run never plans again, and whichever launch a graph has captured follows every update.
 class Schedules {
  public:
-  Schedules(Device device, std::vector<Launch> launches, const Tensor& scratch, Allocator allocate)
+  Schedules(Device device, const core::Dims& dims, std::vector<Launch> launches, const Tensor& scratch,
+            Allocator allocate)
       : device_(&DeviceState::of(device)),
         launches_(std::move(launches)),
         allocate_(std::move(allocate)),
@@ -103,6 +107,7 @@ class Schedules {
     size_t wanted = 0;
     for (Launch& launch : launches_) {
       if (scratch) launch.limit_scratch(bytes_of(scratch));
+      if (launch.variant == Variant::kMixed) planner_.mix = mix_of(launch, *device_, dims);
       wanted = std::max(wanted, launch.scratch_bytes());
     }
     if (!scratch) scratch_ = own_scratch_.reserve(wanted);
@@ -118,54 +123,82 @@ class Schedules {
 
   void plan(const core::CheckedBatch& batch, const Queue& queue) {
     const size_t requests = batch.view.requests;
-    size_t parts = 0;
-    for (const Launch& launch : launches_) parts += launch.tiling.parts;
+    size_t parts = 0, programs = 0, lists = 1;
+    for_each_program([&](const Program& program) {
+      parts += program.tiling.parts, ++programs, lists += program.role != Role::kWhole;
+    });
     auto* assignments = reinterpret_cast<Assignment*>(assignment_memory_.reserve(parts * sizeof(Assignment)));
-    const size_t sums = launches_.size() * (requests + 1);
-    char* memory =
-        request_memory_.reserve(requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)));
+    const size_t sums = programs * (requests + 1);
+    auto* whole_list = reinterpret_cast<core::Request*>(request_memory_.reserve(
+        lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t))));
     adopt(batch, queue);
-    planner_.requests = reinterpret_cast<core::Request*>(memory);
-    auto* cost_before = reinterpret_cast<int64_t*>(planner_.requests + requests);
+    core::Request* last_list = whole_list;
+    auto* cost_before = reinterpret_cast<int64_t*>(whole_list + lists * requests);
     auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
-    for (size_t index = 0; index < launches_.size(); ++index) {
-      const size_t offset = index * (requests + 1);
-      planner_.schedules[index] = {launches_[index].tiling, cost_before + offset, entries_before + offset, assignments};
-      assignments += launches_[index].tiling.parts;
-    }
-    if (launches_.empty()) return;
-    queue.launch(planner_kernel(), {static_cast<int>(launches_.size()), kPlannerThreads, 0}, {&planner_});
+    PlannerParams::Schedule* schedule = planner_.schedules;
+    for_each_program([&](const Program& program) {
+      core::Request* list = program.role == Role::kWhole ? whole_list : last_list += requests;
+      *schedule++ = {program.tiling, program.role, list, cost_before, entries_before, assignments};
+      cost_before += requests + 1, entries_before += requests + 1, assignments += program.tiling.parts;
+    });
+    if (programs > 0) queue.launch(planner_kernel(), {static_cast<int>(programs), kPlannerThreads, 0}, {&planner_});
+  }
+
+  // One for each of the launch's programs.
+  std::span<const PlannerParams::Schedule> schedules_of(size_t index) const {
+    size_t first = 0;
+    for (const Launch& earlier : std::span(launches_).first(index)) first += earlier.programs().size();
+    return std::span(planner_.schedules).subspan(first, launches_[index].programs().size());
   }
 
   void run(size_t index, const core::KeyForm& form, const core::Problem& problem, const Queue& queue) const {
     const Launch& launch = launches_[index];
+    const Program& first = launch.all_programs[0];
     const core::OutputView& out = problem.out;
     AttentionParams params{
-        .assignments = planner_.schedules[index].assignments,
+        .assignments = schedules_of(index)[0].assignments,
         .decode = launch.decode,
-        .tiling = launch.tiling,
-        .partials = launch.partials,
+        .tiling = first.tiling,
+        .partials = first.partials,
         .fault_word = device_->fault_word(),
         .nan_row = device_->nan_row(),
-        .inputs_are_aligned = inputs_are_aligned(problem),
+        .inputs_are_aligned = launch.kernel->family != Family::general || inputs_are_aligned(problem),
         .output_is_aligned = core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0,
         .extents = core::Extents::of(problem),
         .problem = problem,
         .batch = planner_.batch};
     params.partials.slots = static_cast<float*>(scratch_);
     params.partials.arrivals = queue.arrival_counters();
-    const auto start = [&](const auto&... maps) {
-      queue.launch_early(launch.kernel->function, launch.shape, {&params, &maps...}, launch.may_start_early);
+    const auto start = [&](const auto&... more) {
+      queue.launch_early(launch.kernel->function, launch.shape, {&params, &more...}, launch.may_start_early);
     };
     const Family family = launch.kernel->family;
-    if (family != Family::prefill && family != Family::latent) return start();
+    if (family == Family::decode || family == Family::general) return start();
+    if (family == Family::mixed)
+      return start(make_prefill_maps(problem, form, first.tiling), for_second_program(index, params));
     if (params.assignments == nullptr) params.memo = memo_for(*device_, params, launch.kernel->function);
-    if (family == Family::prefill) return start(make_prefill_maps(problem, form, launch.tiling));
+    if (family == Family::prefill) return start(make_prefill_maps(problem, form, first.tiling));
     latent::split_off_tails(params.problem);
     start(make_latent_maps(params.problem, form));
   }
 
  private:
+  template <class Visit>
+  void for_each_program(Visit visit) const {
+    for (const Launch& launch : launches_) std::ranges::for_each(launch.programs(), visit);
+  }
+
+  // Its scratch and counters follow the first one's.
+  AttentionParams for_second_program(size_t index, AttentionParams params) const {
+    const auto& [first, second] = launches_[index].all_programs;
+    const Partials taken = std::exchange(params.partials, second.partials);
+    params.partials.slots = taken.slots + first.scratch_bytes() / sizeof(float);
+    params.partials.arrivals = taken.arrivals + std::ptrdiff_t{kCountersPerProgramAndSm} * device_->sms();
+    params.tiling = second.tiling;
+    params.assignments = schedules_of(index)[1].assignments;
+    return params;
+  }
+
   DeviceState* device_;
   std::vector<Launch> launches_;
   Allocator allocate_;
@@ -180,7 +213,7 @@ class Schedules {
 class StoredPlan final : public Plan {
  public:
   StoredPlan(Device device, const core::Dims& dims, const Resources& resources)
-      : schedules_(device, possible_launches(DeviceState::of(device), dims, resources.max_sms), resources.scratch,
+      : schedules_(device, dims, possible_launches(DeviceState::of(device), dims, resources.max_sms), resources.scratch,
                    resources.allocate ? resources.allocate : allocate_with_cuda) {}
 
   void update(const core::CheckedBatch& batch, Stream stream) override {
@@ -188,16 +221,21 @@ class StoredPlan final : public Plan {
   }
 
   void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
-    schedules_.run(choose(batch, problem), batch.form, problem, Queue(schedules_.device(), stream));
+    const Queue queue(schedules_.device(), stream);
+    schedules_.run(choose(batch, problem, queue), batch.form, problem, queue);
   }
 
-  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem) const override {
-    return schedules_.launches()[choose(batch, problem)].describe();
+  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
+    const Queue queue(schedules_.device(), stream);
+    const size_t index = choose(batch, problem, queue);
+    const Launch& launch = schedules_.launches()[index];
+    return core::text(launch.describe(), "; ",
+                      count_items(schedules_.schedules_of(index), launch.kernel->family, problem, queue).describe());
   }
 
  private:
-  size_t choose(const core::CheckedBatch& batch, const core::Problem& problem) const {
-    return choose_launch(schedules_.device(), schedules_.launches(), batch, problem);
+  size_t choose(const core::CheckedBatch& batch, const core::Problem& problem, const Queue& queue) const {
+    return choose_launch(schedules_.device(), schedules_.launches(), {batch, problem, true, queue.is_capturing()});
   }
 
   Schedules schedules_;
@@ -214,9 +252,10 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   DeviceState& state = DeviceState::of(device);
   const Queue queue(state, stream);
   const std::vector<Launch> launches = possible_launches(state, problem.dims, resources.max_sms);
-  Schedules schedules(device, {launches[choose_launch(state, launches, batch, problem)]}, resources.scratch,
+  const Launch& launch = launches[choose_launch(state, launches, {batch, problem, false, queue.is_capturing()})];
+  Schedules schedules(device, problem.dims, {launch}, resources.scratch,
                       resources.allocate ? resources.allocate : stream_ordered_allocator(queue.stream()));
-  if (batch.view.requests <= kMaxSelfPlannedRequests) {
+  if (batch.view.requests <= kMaxSelfPlannedRequests && launch.variant != Variant::kMixed) {
     schedules.adopt(batch, queue);
   } else {
     schedules.plan(batch, queue);

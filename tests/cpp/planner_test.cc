@@ -141,7 +141,7 @@ Trace trace_of(const Scenario& scenario) {
     for_each_item(
         Extents::of(problem), tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker, walk,
         [&](const Item& item) {
-          trace.units[{item.request_index, item.first_token, item.first_head}].push_back({worker, item});
+          trace.units[{item.request.index, item.first_token, item.first_head}].push_back({worker, item});
         },
         [&](Fault fault) { trace.reported.insert(fault.subject()); });
   }
@@ -177,7 +177,7 @@ void check_pieces(const Tiling& tiling, const std::vector<Piece>& pieces, std::s
 void check_keys(const Scenario& scenario, const Item& item, KeyRange keys) {
   KeyRange needed{kMaxKeys, 0};
   for (int token = item.first_token; token < item.first_token + item.tokens; ++token) {
-    const KeyRange visible = scenario.visible_keys(item.request_index, token);
+    const KeyRange visible = scenario.visible_keys(item.request.index, token);
     if (visible.size() > 0) needed = {std::min(needed.begin, visible.begin), std::max(needed.end, visible.end)};
   }
   ASSERT_EQ(keys.size(), std::max(needed.size(), 0));
@@ -201,7 +201,7 @@ int check_plan(const Scenario& scenario, const std::set<int>& faulty) {
     EXPECT_LE(item.rows(), scenario.tiling.tile_rows());
     EXPECT_EQ(item.first_head / dims.group, item.kv_head);
     EXPECT_EQ((item.first_head + item.heads - 1) / dims.group, item.kv_head);
-    EXPECT_EQ(static_cast<bool>(item.request.fault), faulty.contains(item.request_index));
+    EXPECT_EQ(static_cast<bool>(item.request.fault), faulty.contains(item.request.index));
     if (item.request.fault) {
       EXPECT_EQ(keys.size(), 0);
     } else {

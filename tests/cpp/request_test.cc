@@ -136,7 +136,7 @@ TEST_F(ResolveRequest, KeepsTheMaskInsideItsData) {
 
 TEST_F(ResolveRequest, NeedsItsRowsInTheTensors) {
   const auto fault_with = [&](int q_rows, int fresh_rows) {
-    return request_fault(Extents::of({.q_rows = q_rows, .fresh = {.pages = fresh_rows}}), lookup(), resolve(), 1).kind();
+    return request_fault(Extents::of({.q_rows = q_rows, .fresh = {.pages = fresh_rows}}), lookup(), resolve()).kind();
   };
   EXPECT_EQ(fault_with(5, 3), FaultKind::kNone);
   EXPECT_EQ(fault_with(4, 3), FaultKind::kQueryRows);
@@ -145,8 +145,8 @@ TEST_F(ResolveRequest, NeedsItsRowsInTheTensors) {
 
 TEST(RaggedRequest, NeedsItsKeysInTheTensor) {
   const Request request{.page_begin = 7, .cached_count = 3, .key_count = 3};
-  EXPECT_FALSE(request_fault(Extents::of({.cached = {.pages = 10}}), {}, request, 0));
-  const Fault fault = request_fault(Extents::of({.cached = {.pages = 9}}), {}, request, 0);
+  EXPECT_FALSE(request_fault(Extents::of({.cached = {.pages = 10}}), {}, request));
+  const Fault fault = request_fault(Extents::of({.cached = {.pages = 9}}), {}, request);
   EXPECT_EQ(fault.kind(), FaultKind::kKeyRow);
   EXPECT_EQ(fault.value(), 9);
 }

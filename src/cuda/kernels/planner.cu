@@ -11,47 +11,81 @@ struct Sums {
   int64_t tiles;
   int64_t entries;
   int most_keys;
+  int requests;
 
   __device__ Sums operator+(const Sums& other) const {
-    return {cost + other.cost, tiles + other.tiles, entries + other.entries, max(most_keys, other.most_keys)};
+    return {cost + other.cost, tiles + other.tiles, entries + other.entries, max(most_keys, other.most_keys),
+            requests + other.requests};
   }
 };
 
+// Returns the sum over the threads before this one, on top of `total`, which then moves on by the whole block's.
+template <class T>
+__device__ T sum_before(const T& own, T& total) {
+  using Scan = cub::BlockScan<T, kPlannerThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage space;
+  T before, sum;
+  Scan(space).ExclusiveScan(
+      own, before, total, [](const T& a, const T& b) { return a + b; }, sum);
+  total = total + sum;
+  __syncthreads();
+  return before;
+}
+
+// The blocks of both programs work this out, each for itself.
+__device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch) {
+  core::MixLoad own{}, total{};
+  for (int index = threadIdx.x; index < batch.requests; index += kPlannerThreads) {
+    own = own + mix.load_of(batch.lookup, core::resolve_request(batch, index));
+  }
+  sum_before(own, total);
+  return mix.prefill_workers(total);
+}
+
 __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ PlannerParams params) {
-  using Scan = cub::BlockScan<Sums, kPlannerThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage scan_space;
   __shared__ core::Cut cuts[kPlannerThreads];
   const core::BatchView& batch = params.batch;
-  const auto& [tiling, cost_before, entries_before, assignments] = params.schedules[blockIdx.x];
+  const auto& [full_tiling, role, requests, cost_before, entries_before, assignments] = params.schedules[blockIdx.x];
   const int thread = threadIdx.x;
+
+  core::Tiling tiling = full_tiling;
+  if (role != Role::kWhole) {
+    const int prefill_workers = count_prefill_workers(params.mix, batch);
+    tiling.parts = role == Role::kPrefill ? prefill_workers : tiling.parts - prefill_workers / tiling.team;
+    tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
+  }
+  if (tiling.parts == 0) {
+    if (thread == 0) assignments->workers = 0;
+    return __threadfence();
+  }
+  const bool takes_all = tiling.parts == full_tiling.parts;
 
   Sums total{};
   for (int index = thread; index - thread <= batch.requests; index += kPlannerThreads) {
+    const core::Request request = index < batch.requests ? core::resolve_request(batch, index) : core::Request{};
     Sums own{};
-    if (index < batch.requests) {
-      // Every block writes the same requests, and so needs nothing from the others.
-      const core::Request request = params.requests[index] = core::resolve_request(batch, index);
+    if (index < batch.requests && (takes_all || params.mix.is_decode(request) == (role == Role::kDecode))) {
       own = {core::cost_of_request(tiling, batch.lookup, request), tiling.tiles(request),
-             core::queue_entries(tiling, request), core::most_keys(tiling, batch.lookup, request)};
+             core::queue_entries(tiling, request), core::most_keys(tiling, batch.lookup, request), 1};
     }
-    Sums before, sum;
-    Scan(scan_space)
-        .ExclusiveScan(
-            own, before, total, [](const Sums& a, const Sums& b) { return a + b; }, sum);
-    if (index <= batch.requests) cost_before[index] = before.cost, entries_before[index] = before.entries;
-    total = total + sum;
-    __syncthreads();
+    const Sums before = sum_before(own, total);
+    // Blocks that share a list write the same to it, and so need nothing from each other.
+    if (own.requests > 0) requests[before.requests] = request;
+    if (own.requests > 0 || index == batch.requests)
+      cost_before[before.requests] = before.cost, entries_before[before.requests] = before.entries;
   }
+  __syncthreads();
 
-  const core::CostedBatch costed{params.requests, cost_before, batch.requests};
+  const core::CostedBatch costed{requests, cost_before, total.requests};
   if (core::prefers_queue(tiling, total.cost, total.entries, total.most_keys)) {
     for (int part = thread; part < tiling.parts; part += kPlannerThreads) {
       assignments[part] = {batch.lookup,
-                           params.requests,
+                           requests,
                            entries_before,
                            core::find_queued_part(tiling, costed, entries_before, part),
-                           static_cast<uint32_t>(total.entries),
-                           batch.requests};
+                           tiling.workers(),
+                           total.requests,
+                           static_cast<uint32_t>(total.entries)};
     }
   } else {
     const core::Division division = core::divide(tiling, total.cost, tiling.rounds * total.tiles);
@@ -59,8 +93,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
       if (part <= tiling.parts) cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, part);
       __syncthreads();
       if (part < tiling.parts && thread + 1 < kPlannerThreads) {
-        assignments[part] = {batch.lookup, params.requests, nullptr,
-                             core::make_part(costed, cuts[thread], cuts[thread + 1])};
+        assignments[part] = {batch.lookup,     requests,
+                             nullptr,          core::make_part(costed, cuts[thread], cuts[thread + 1]),
+                             tiling.workers(), total.requests};
       }
       __syncthreads();
     }

@@ -73,15 +73,18 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
                     nullptr,
                     entries_before,
                     core::find_queued_part(tiling, costed, entries_before, part),
-                    static_cast<uint32_t>(entries),
-                    batch.requests};
+                    tiling.workers(),
+                    batch.requests,
+                    static_cast<uint32_t>(entries)};
       return;
     }
   }
   const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles));
   if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
   __syncwarp();
-  if (lane == 0) assignment = {batch.lookup, nullptr, nullptr, core::make_part(costed, space.cuts[0], space.cuts[1])};
+  if (lane == 0)
+    assignment = {batch.lookup,     nullptr,       nullptr, core::make_part(costed, space.cuts[0], space.cuts[1]),
+                  tiling.workers(), batch.requests};
 }
 
 // A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes

@@ -3,6 +3,7 @@
 
 #include "cuda/parts/row_rule.cuh"
 #include "cuda/parts/team.cuh"
+#include "cuda/parts/tracer.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu {
@@ -96,7 +97,7 @@ class Completion {
 
   // own_strip(row, channel) gives this item's result. No block waits for another: the last to arrive does the merge.
   template <class OwnStrip>
-  __device__ void run(OwnStrip own_strip) const {
+  __device__ void run(Tracer& tracer, OwnStrip own_strip) const {
     const int pieces = item_.pieces;
     for_each_place([&](const StripPlace& place) {
       const Strip strip = own_strip(place.row, place.channel);
@@ -110,6 +111,7 @@ class Completion {
     uint32_t* arrivals = params_.partials.arrivals + item_.first_worker;
     threads_.sync();
     if (!threads_.sync_or(threads_.index == 0 && ptx::count_arrival(arrivals, pieces) == pieces - 1U)) return;
+    tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
     for_each_place([&](const StripPlace& place) {
       store_result(place, merge_strips<8>(pieces, [&](int piece) { return load_partial(place, piece); }));
     });

@@ -79,9 +79,14 @@ __device__ __forceinline__ core::KeyRange unmasked_keys(const core::Lookup& look
   return {common.begin, min(min(common.end, item.keys.end), lookup.mask != nullptr ? masked_from : INT32_MAX)};
 }
 
+// Keys that another tile of rows will read should stay in L2, and others should leave first.
+__device__ __forceinline__ bool is_only_reader(const core::Tiling& tiling, const core::Item& item) {
+  return item.tokens == item.request.q_count && tiling.slices_per_kv_head == 1;
+}
+
 // With two sources of keys, accumulators count in units of the current one's V scale, so that must not be quite zero.
 __device__ __forceinline__ float accumulator_unit(const core::SourceView& source, const core::Item& item) {
-  const float v_scale = source.v_scale.at(item.request_index, item.kv_head);
+  const float v_scale = source.v_scale.at(item.request.index, item.kv_head);
   return fabsf(v_scale) < 0x1p-60F ? 0x1p-60F : v_scale;
 }
 

@@ -131,6 +131,32 @@ __device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t clai
   return atomicInc(counter, claims - 1);
 }
 
+// Unlike blockIdx.x and gridDim.x, these are not kept in registers from one use to the next.
+__device__ __forceinline__ uint32_t block_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ uint32_t block_count() {
+  uint32_t count;
+  asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(count));
+  return count;
+}
+
+__device__ __forceinline__ uint32_t sm_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
+// The low half of a timer that all SMs share.
+__device__ __forceinline__ uint32_t nanoseconds() {
+  uint32_t time;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time)::"memory");
+  return time;
+}
+
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -41,6 +41,12 @@ __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_v
                : "memory");
 }
 
+// The policy is for whole chunks only.
+template <int kBytes>
+__device__ __forceinline__ void copy(uint32_t to, const void* from, bool is_valid, CachePolicy policy) {
+  kBytes == 16 ? copy_16(to, from, is_valid, policy) : copy<kBytes>(to, from, is_valid);
+}
+
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ __forceinline__ void prefetch_line(const void* address) {

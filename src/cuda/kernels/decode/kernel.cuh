@@ -61,7 +61,8 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   fetch_assignment(params, worker, space.planning, space.assignment);
   const Assignment assignment = space.assignment;
   Control& control = shared.control();
-  if (lane_index() == 0) control.lookup = assignment.lookup;
+  if (lane_index() == 0)
+    control.lookup = assignment.lookup, control.has_few_workers = assignment.workers <= params.decode.few_workers;
   __syncwarp();
 
   typename decltype(control.jobs)::Position slot;
@@ -89,7 +90,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const int warp = __shfl_sync(kAllLanes, thread / kWarpSize, 0);
   const int job_readers = geometry.math_warps + geometry.loader_warps;
   if (thread < geometry.stages) shared.control().stages.init_stage(thread, kWarpSize, geometry.math_warps);
-  if (thread == kWarpSize) shared.control().jobs.init(job_readers);
+  if (thread == kWarpSize) shared.control().jobs.init(job_readers), shared.control().tracer.init();
   if (thread == 0) shared.control().queries.init_stage(0, kWarpSize, geometry.math_warps);
   Threads<kDecodeStart>{thread, geometry.threads()}.sync();
 

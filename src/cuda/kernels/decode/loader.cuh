@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/decode/shared.cuh"
 #include "cuda/parts/faults.cuh"
+#include "cuda/parts/row_rule.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
@@ -93,7 +94,8 @@ class Loader {
   static constexpr int kPrefetchedSteps = 6;
   static constexpr int kGuessedSteps = 2;  // as long as reading the ids again takes
 
-  // Loads this warp's remaining steps of a job. With runs of several keys it stops short of a page outside the pool.
+  // Loads this warp's remaining steps of a job. With runs of several keys it stops short of fresh keys, and of a
+  // page outside the pool.
   //
   // While the previous kernel runs, the page ids that it may yet write are a guess. The guess starts prefetches, and
   // after the wait the first copies, which stay unpublished until the ids have been read again and found the same.
@@ -109,24 +111,34 @@ class Loader {
     const int64_t page_begin = item.request.page_begin;
     const core::KeyRange keys = item.keys;
     const int stride = geometry.loader_warps;
+    const bool has_few_workers = control_.has_few_workers;
+    // Fresh keys are of the cache's type and scale here, so they differ only in where they are.
+    const int first_fresh = item.request.cached_count < keys.end ? item.request.cached_count : INT32_MAX;
     const int trigger_step = item.is_final ? steps - geometry.trigger_lead_steps : steps;
-    // Keys that another tile of rows will read should stay in L2.
-    const auto policy =
-        ptx::CachePolicy::of(item.tokens == item.request.q_count && params_.tiling.slices_per_kv_head == 1);
+    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
 
     // Lanes past the end repeat the last run.
     const int own_key =
         keys.begin + lane_index() / Batch::kPerStep * stride * C::kStepKeys + lane_index() % Batch::kPerStep * kRun;
     const auto key_at = [&](int step) { return min(own_key + step * C::kStepKeys, (keys.end - 1) & -kRun); };
-    const auto fetch = [&](int step) { return core::fetch_page_id(lookup, page_begin, key_at(step)); };
+    const auto fetch = [&](int step) {
+      return key_at(step) < first_fresh ? core::fetch_page_id(lookup, page_begin, key_at(step))
+                                        : core::IndexArray::Fetched{};
+    };
 
     auto ids = fetch(step_);
 #pragma unroll 1
     while (step_ < steps) {
       const core::KeyPlace place = core::locate_key(lookup, page_begin, key_at(step_), ids);
-      const bool is_bad = !core::is_in_pool(place.page, cache.pages);
+      const bool is_fresh = key_at(step_) + kRun > first_fresh;
+      const bool is_bad = is_fresh ? kRun > 1 : !core::is_in_pool(place.page, cache.pages);
       const bool any_is_bad = __any_sync(kAllLanes, is_bad);
       Batch batch{cache, cache.k.row(place, item.kv_head), cache.v.row(place, item.kv_head)};
+      if (kRun == 1 && is_fresh) {
+        const core::SourceView& fresh = params_.problem.fresh;
+        const int row = item.request.fresh_begin + key_at(step_) - first_fresh;
+        batch.k = fresh.k.row(row, item.kv_head), batch.v = fresh.v.row(row, item.kv_head);
+      }
       const int batch_end = min(steps, step_ + Batch::kSteps * stride);
 
       const auto copy = [&](int nth, int step, int stage) {
@@ -161,7 +173,7 @@ class Loader {
       }
       if (kRun > 1 && any_is_bad) return;
       if (kRun == 1 && is_bad) {
-        report(params_.fault_word, core::page_fault(lookup, item.request_index, place.page));
+        report(params_.fault_word, core::page_fault(lookup, item.request.index, place.page));
         batch.k = params_.nan_row, batch.v = params_.nan_row + kNanRowBytes;
       }
 
@@ -171,7 +183,8 @@ class Loader {
         control_.stages.wait_until_empty(at_);
         copy(nth, step_, at_.stage);
         publish();
-        ptx::limit_copies_in_flight<kStagesInFlight - 1>();
+        has_few_workers ? ptx::limit_copies_in_flight<2 * kStagesInFlight - 1>()
+                        : ptx::limit_copies_in_flight<kStagesInFlight - 1>();
       }
       ids = next_ids;
     }

@@ -15,7 +15,7 @@ class WarpAttention {
                            int first_row) {
     // Only these may come from the previous kernel. Otherwise the first job's rules are ready when it ends.
     if (problem.cached.k_scale.per_head != nullptr || problem.score.alibi_slopes) ptx::wait_for_previous_kernel();
-    const float k_scale = problem.cached.k_scale.at(item.request_index, item.kv_head);
+    const float k_scale = problem.cached.k_scale.at(item.request.index, item.kv_head);
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       rules_[r] = RowRule::of(problem, lookup, item, first_row + 2 * (lane_index() % 4) + r, k_scale);
@@ -203,6 +203,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
 
   control.jobs.for_each([&](const Job& job) {
     const core::Item& item = job.item;
+    control.tracer.begin(params, threads.index == 0, item);
     const int log2_row_blocks = 32 - __clz((item.rows() - 1) / kWarpRows);
     const int turns = geometry.math_warps >> log2_row_blocks;
     const int turn = warp >> log2_row_blocks;
@@ -234,7 +235,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     threads.sync();  // the previous job's accumulators have been read
     attention.store(shared, warp);
     threads.sync();
-    completion.run([&](int row, int channel) {
+    completion.run(control.tracer, [&](int row, int channel) {
       const int warp_row = row % kWarpRows;
       const core::SoftmaxState* states = &shared.state(row / kWarpRows, warp_row);
       const float* values = shared.accumulator(row / kWarpRows, warp_row, channel % 32, channel / 32);
@@ -243,9 +244,10 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
         const auto* halves = reinterpret_cast<const float4*>(values + rows_on * C::kDim);
         return Strip{states[rows_on], halves[0], halves[1]};
       });
-      strip.scale(problem.cached.v_scale.at(item.request_index, item.kv_head) * kProbabilityUnbias<C::kMath>);
+      strip.scale(problem.cached.v_scale.at(item.request.index, item.kv_head) * kProbabilityUnbias<C::kMath>);
       return strip;
     });
+    control.tracer.end(params, threads.index == 0);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "core/softmax.h"
 #include "cuda/kernels/decode/layout.h"
 #include "cuda/parts/job_queue.cuh"
+#include "cuda/parts/tracer.cuh"
 
 namespace rapt::gpu::decode {
 
@@ -31,6 +32,8 @@ struct Control {
   Ring<1> queries;
   JobQueue<Job, 2> jobs;
   core::Lookup lookup;
+  Tracer tracer;
+  bool has_few_workers;
 };
 static_assert(sizeof(Control) <= kControlBytes);
 

@@ -39,6 +39,7 @@ class Program {
  public:
   struct Shared {
     Assignment assignment;
+    Tracer tracer;
     core::Item item;
     KeyRows key_rows[2][kKeys];
     core::SoftmaxState states[kRows];
@@ -129,7 +130,7 @@ class Program {
     const core::KeyPlace place = step.is_fresh ? core::KeyPlace{request.fresh_begin + key - request.cached_count, 0}
                                                : core::locate_key(lookup(), request.page_begin, key, page_id);
     if (!core::is_in_pool(place.page, source.pages)) {
-      report(params_.fault_word, core::page_fault(lookup(), item_.request_index, place.page));
+      report(params_.fault_word, core::page_fault(lookup(), item_.request.index, place.page));
       return {params_.nan_row, params_.nan_row, nullptr};
     }
     return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
@@ -156,7 +157,7 @@ class Program {
   }
 
   __device__ void enter_source(const core::SourceView& source) {
-    const float k_scale = source.k_scale.at(item_.request_index, item_.kv_head);
+    const float k_scale = source.k_scale.at(item_.request.index, item_.kv_head);
     const float unit = accumulator_unit(source, item_);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -294,12 +295,13 @@ class Program {
     }
     __syncthreads();
     const Threads<kWholeBlock> block{static_cast<int>(threadIdx.x), kThreads};
-    Completion(params_, item_, block, params_.partials.channels / Strip::kChannels).run([&](int row, int channel) {
-      const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
-      Strip strip{shared_.states[row], values[0], values[1]};
-      strip.scale(v_unit_ * kProbabilityUnbias<kType>);
-      return strip;
-    });
+    Completion(params_, item_, block, params_.partials.channels / Strip::kChannels)
+        .run(shared_.tracer, [&](int row, int channel) {
+          const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
+          Strip strip{shared_.states[row], values[0], values[1]};
+          strip.scale(v_unit_ * kProbabilityUnbias<kType>);
+          return strip;
+        });
   }
 
   const AttentionParams& params_;
@@ -318,6 +320,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<typename Program<kType, kDim>::Shared*>(memory);
   if (threadIdx.x < kWarpSize) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment);
+  if (threadIdx.x == 0) shared.tracer.init();
   ptx::wait_for_previous_kernel();
   __syncthreads();
   core::Walk walk;
@@ -325,8 +328,10 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
     if (threadIdx.x == 0) shared.item = item;
     __syncthreads();
     if (item.is_final) ptx::let_next_kernel_start();
+    shared.tracer.begin(params, threadIdx.x == 0, item);
     Program<kType, kDim>(params, shared).run_item();
     __syncthreads();
+    shared.tracer.end(params, threadIdx.x == 0);
   });
 }
 

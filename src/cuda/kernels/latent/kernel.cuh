@@ -37,6 +37,7 @@ __device__ __forceinline__ void prepare_block(const TensorMaps& maps, Shared& sh
   }
   shared.endings.init_stage(0, kGroupWarps, 2 * kGroupWarps);
   shared.split_count = 0;
+  shared.tracer.init();
   shared.start_clock = clock64();
   ptx::fence_async_proxy();
 }

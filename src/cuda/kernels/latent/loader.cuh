@@ -102,12 +102,12 @@ class Loader {
   // Copies a half, and the tail if it has a place, from the row that each lane points to. Channels that the rows lack
   // become zeros. An FP8 chunk lands in the first half of its place.
   template <int kChunkBytes>
-  __device__ void copy_half(const char* panels, const char* tail, int half, Row own) const {
+  __device__ void copy_half(const char* panels, const char* tail, int half, Row own, ptx::CachePolicy policy) const {
     const int lane = own_lane();
     const int chunk = lane % 8;
     const uint32_t own_offset = lane / 8 * kPanelRowBytes + 16 * (chunk ^ lane / 8);
     const auto copy = [&](auto panel_count, const char* to, const char* own_row, int channels) {
-      const uint32_t own_to = own_part(to) + own_offset;
+      const uint32_t own_to = ptx::hide_uniform_terms(own_part(to) + own_offset, lane);
 #pragma unroll
       for (int row = 0; row < kPageRun; row += 4) {
         const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
@@ -115,7 +115,7 @@ class Loader {
 #pragma unroll
         for (int panel = 0; panel < decltype(panel_count)::value; ++panel) {
           ptx::copy<kChunkBytes>((own_to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * kPanelBytes,
-                                 from + panel * 8 * kChunkBytes, panel * kPanelChannels + 8 * chunk < channels);
+                                 from + panel * 8 * kChunkBytes, panel * kPanelChannels + 8 * chunk < channels, policy);
         }
       }
     };
@@ -191,7 +191,7 @@ class Loader {
     const bool is_fp8 = step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
     Row row{view.k.row(place, job.item.kv_head), view.k_tail.row(place, job.item.kv_head)};
     if (!core::is_in_pool(place.page, view.pages)) {
-      report(params_.fault_word, core::page_fault(lookup(), job.item.request_index, place.page));
+      report(params_.fault_word, core::page_fault(lookup(), job.item.request.index, place.page));
       row = {params_.nan_row, params_.nan_row};
     }
     char* tail = shared_.tiles.tails[tail_.stage];
@@ -199,7 +199,8 @@ class Loader {
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
       const RingPosition at = take_slot();
-      copy_half<16>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, half, row);
+      copy_half<16>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, half, row,
+                    ptx::CachePolicy::of(leaves_first(job)));
       if (is_mapped) {
         ptx::wait_for_copies();
         ptx::fence_async_proxy();
@@ -215,7 +216,7 @@ class Loader {
     RingPosition at = next_half_;
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
-      copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row);
+      copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row, {});
     }
     if (own_lane() >= kPageRun) prefetch(row, params_.problem.main_dim);
     ptx::wait_for_copies();

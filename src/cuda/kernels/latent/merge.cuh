@@ -74,9 +74,11 @@ class Merger {
         shared_.slices[index] = inherits ? int2{0, item.pieces} : int2{item.piece, item.piece + own_slices};
       }
       threads_.sync();
+      shared_.tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
 #pragma unroll 1
       for (int slice = shared_.slices[index].x; slice < shared_.slices[index].y; ++slice)
         merge_slice(item, share, slice);
+      shared_.tracer.end(params_, threads_.index == 0);
       if (is_own && before_leaving / kDeparture == pieces - 1) *own_counter = 0;
     }
   }

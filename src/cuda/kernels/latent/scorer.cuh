@@ -18,6 +18,7 @@ class Scorer {
 
   __device__ __forceinline__ void run() {
     shared_.jobs.for_each([&](const Job& job) {
+      shared_.tracer.begin(params_, Place::own().thread == 0, job.item);
       Softmax softmax(params_, shared_.assignment.lookup, job);
       if (uniform(job.steps) > 0) {
         Queries q;
@@ -31,6 +32,7 @@ class Scorer {
         hand_over(kRight, previous_tail());
       }
       finish(job, softmax);
+      shared_.tracer.end(params_, Place::own().thread == 0);
     });
   }
 

@@ -5,6 +5,7 @@
 #include "cuda/parts/block_start.cuh"
 #include "cuda/parts/job_queue.cuh"
 #include "cuda/parts/tile/job.cuh"
+#include "cuda/parts/tracer.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -51,6 +52,7 @@ struct Shared {
   core::Fault first_fault;
   core::Walk walk;
   JobQueue<Job, 2> jobs;
+  Tracer tracer;
   StartSpace start;
   Assignment assignment;
   core::Item split_items[2];  // only a part's first and last can be

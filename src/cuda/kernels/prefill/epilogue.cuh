@@ -24,7 +24,7 @@ class Epilogue {
     if (item_.pieces == 1) finish_rows();
   }
 
-  __device__ __forceinline__ void run(Output& o) {
+  __device__ __forceinline__ void run(Output& o, Tracer& tracer) {
     if (__builtin_expect(item_.pieces > 1, false)) {
       // Each warpgroup counts for itself, as each has its own rows.
       const int group = place_.thread / kGroupThreads;
@@ -34,6 +34,7 @@ class Epilogue {
       const bool is_last =
           place_.thread % kGroupThreads == 0 && ptx::count_arrival(arrivals, item_.pieces) == item_.pieces - 1U;
       if (!ptx::sync_threads_or(kPrefillGroup + group, kGroupThreads, is_last)) return;
+      tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
       if (has_row(0)) merge_partials(o, states_);
       factors_[0] = factors_[1] = 1;
       finish_rows();

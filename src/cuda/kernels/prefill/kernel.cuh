@@ -32,7 +32,9 @@ class Consumer {
     ptx::wait_for_previous_kernel();
     shared_.jobs.for_each([&](const Job& job) {
       if (group_ * kGroupRows < job.item.rows()) {
+        shared_.tracer.begin(params_, Place::own().thread == 0, job.item);
         attend(job);
+        shared_.tracer.end(params_, Place::own().thread == 0);
       } else {
         stand_by(job);
       }
@@ -161,7 +163,7 @@ class Consumer {
     } else {
       prepare_epilogue();
     }
-    epilogue.run(o);
+    epilogue.run(o, shared_.tracer);
   }
 
   // A warpgroup without rows only keeps the rings turning.
@@ -191,19 +193,18 @@ template <class C>
 __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   shared.jobs.init(3 + C::kConsumerWarps);
   shared.wants_job.init(1);
+  shared.tracer.init();
   for (int stage = 0; stage < C::kQStages; ++stage) shared.q_ring.init_stage(stage, 1, C::kConsumerWarps);
   for (auto& ring : shared.rings) {
     for (int stage = 0; stage < C::kStages; ++stage) ring.init_stage(stage, kWarpSize, C::kConsumerWarps);
   }
 }
 
-template <DType kType, int kDim>
-__global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
-    kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
-  using C = Config<kType, kDim>;
-  static_assert(sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
+// By the whole block, whose index is its worker's. `memory` starts at a multiple of 1024.
+template <class C>
+__device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, char* memory) {
+  static_assert(sizeof(Shared<C>) <= Layout{C::kDim}.total_bytes());
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
-  extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
   if (threadIdx.x >= kGroupThreads) {
@@ -233,6 +234,13 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
     Consumer<C>(params, shared, warp / 4 - 1, maps.streams_cached_rows).run();
   }
   if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
+}
+
+template <DType kType, int kDim>
+__global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
+    kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
+  extern __shared__ __align__(1024) char block_memory[];
+  run<Config<kType, kDim>>(params, maps, block_memory);
 }
 
 }  // namespace rapt::gpu::prefill

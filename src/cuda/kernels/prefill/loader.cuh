@@ -118,7 +118,7 @@ class KeyLoader {
     const int stop = side_ == kKeys ? end_ : min(end_, finite_end - C::kStepKeys + 1);
     const int first_row = static_cast<int>(row_of_key_0(request, source));
     const int head = item.kv_head;
-    const auto policy = ptx::CachePolicy::of(false);
+    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
 #pragma unroll 1
     for (; key_ < stop; next_step()) {
       ring().wait_until_empty(at_);
@@ -139,7 +139,7 @@ class KeyLoader {
     if (key_ % kPageRun != 0 || key_ >= stop) return;
     const int head = item.kv_head;
     const int own_run = min(own_lane(), kRuns - 1) * kPageRun;
-    const auto policy = ptx::CachePolicy::of(false);
+    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
     const bool is_elected = ptx::is_elected_lane();
     auto id = core::fetch_page_id(lookup(), request.page_begin, key_ + own_run);
 #pragma unroll 1
@@ -160,19 +160,23 @@ class KeyLoader {
     }
   }
 
+  __device__ uint32_t own_place(int block_row, int lane) const {
+    return ptx::shared_address(tile()) + (block_row + lane / 8) * kPanelRowBytes + 16 * (lane % 8 ^ lane / 8);
+  }
+
   // Four rows of a block of 32, whose row i lane i has. An FP8 chunk lands in the first half of its place.
-  template <int kChunkBytes, class IsValid>
-  __device__ void copy_four_rows(const char* own_row, int lane, int block_row, int row,
-                                 IsValid is_valid_channel) const {
+  template <int kChunkBytes, class IsValid, class... Policy>
+  __device__ void copy_four_rows(const char* own_row, int lane, uint32_t to, int row, IsValid is_valid_channel,
+                                 Policy... policy) const {
     const int chunk = lane % 8;
-    const uint32_t to = ptx::shared_address(tile()) + (block_row + lane / 8) * kPanelRowBytes + 16 * (chunk ^ lane / 8);
     const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
     const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
       ptx::copy<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
-                             from + panel * 8 * kChunkBytes, is_valid_channel(panel * kPanelChannels + 8 * chunk));
+                             from + panel * 8 * kChunkBytes, is_valid_channel(panel * kPanelChannels + 8 * chunk),
+                             policy...);
     }
   }
 
@@ -190,6 +194,7 @@ class KeyLoader {
       }
     };
     fetch(key_);
+    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
       const int lane = own_lane();
@@ -209,10 +214,12 @@ class KeyLoader {
       for (int first = 0; first < (side_ == kKeys ? min(rows, C::kStepKeys) : C::kStepKeys); first += kWarpSize) {
         const core::KeyPlace place{pages[0], lookup().page_size.remainder(key_of(key_ + first, 0))};
         const char* own_row = rows_of(cache).row(place, item.kv_head);
+        const uint32_t to = ptx::hide_uniform_terms(own_place(first, lane), lane);
 #pragma unroll
         for (int row = 0; row < kWarpSize; row += 4) {
           if (row > 0 && row == C::kStepKeys % kWarpSize && first + row == C::kStepKeys) break;
-          copy_four_rows<16>(own_row, lane, first, row, [&](int) { return row + lane / 8 < rows - first; });
+          copy_four_rows<16>(
+              own_row, lane, to, row, [&](int) { return row + lane / 8 < rows - first; }, policy);
         }
 #pragma unroll
         for (int block = 1; block < kBlocks; ++block) pages[block - 1] = pages[block];
@@ -252,13 +259,13 @@ class KeyLoader {
       id = fetch(first + kWarpSize);
       const char* own_row = rows_of(view).row(place, item.kv_head);
       if (!core::is_in_pool(place.page, view.pages)) {
-        report(params_.fault_word, core::page_fault(lookup(), item.request_index, place.page));
+        report(params_.fault_word, core::page_fault(lookup(), item.request.index, place.page));
         own_row = params_.nan_row + side_ * kNanRowBytes;
       }
       const auto copy = [&, valid = dim()](auto chunk_bytes) {
 #pragma unroll 2
         for (int row = 0; row < min(kWarpSize, rows - first); row += 4) {
-          copy_four_rows<chunk_bytes>(own_row, lane, first, row,
+          copy_four_rows<chunk_bytes>(own_row, lane, own_place(first, lane), row,
                                       [&](int channel) { return first + row + lane / 8 < rows && channel < valid; });
         }
       };

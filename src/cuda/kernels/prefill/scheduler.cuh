@@ -9,7 +9,7 @@ namespace rapt::gpu::prefill {
 // asks once in vain, so there are as many claims as entries and the last leaves the counter at zero.
 __device__ __forceinline__ bool claim_part(const AttentionParams& params, Assignment& assignment) {
   const uint32_t entries = assignment.queue_entries;
-  const uint32_t workers = params.tiling.parts;
+  const uint32_t workers = assignment.workers;
   if (entries <= workers) return false;
   ptx::wait_for_previous_kernel();
   uint32_t entry = 0;
@@ -46,14 +46,14 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
         shared.jobs.push(slot, [&](Job& job) {
           job.lay_out<C::kStepKeys>(item);
 #pragma unroll 1
-          for (int source = kCached; source <= kFresh; ++source)
+          for (int source = kCached; source <= (job.steps > job.cached_steps ? kFresh : kCached); ++source)
             job.add_rules<C::kStepKeys>(params.problem, assignment.lookup, source);
           job.has_rows_for_all = item.rows() > C::kRows - kGroupRows;
           job.q_count = q_count;
           q_count += job.steps > 0;
         });
         // An entry claimed early may be one that an idle worker could have run.
-        if (assignment.queue_entries > params.tiling.parts) shared.wants_job.wait(slot.previous().count % 2);
+        if (assignment.queue_entries > assignment.workers) shared.wants_job.wait(slot.previous().count % 2);
       });
     }
     __syncwarp();

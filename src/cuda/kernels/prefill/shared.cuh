@@ -5,6 +5,7 @@
 #include "cuda/parts/block_start.cuh"
 #include "cuda/parts/job_queue.cuh"
 #include "cuda/parts/tile/job.cuh"
+#include "cuda/parts/tracer.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -48,6 +49,7 @@ struct Shared {
   JobQueue<Job, 4> jobs;
   Assignment assignment;
   core::Walk walk;
+  Tracer tracer;
   StartSpace start;
   alignas(8) uint32_t entries_before[kMaxSelfPlannedRequests + 2];
 };

@@ -42,7 +42,7 @@ struct Job {
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
     Segment& segment = segments[source];
     if (view.k_scale.per_head != nullptr || view.v_scale.per_head != nullptr) ptx::wait_for_previous_kernel();
-    const float k_scale = view.k_scale.at(item.request_index, item.kv_head);
+    const float k_scale = view.k_scale.at(item.request.index, item.kv_head);
     const float scale = problem.score.scale * k_scale * core::kLog2E;
     const bool is_linear = core::RowScore::is_linear(problem.score) && scale > 0;
     const core::KeyRange plain = unmasked_keys(lookup, item);

@@ -1,0 +1,73 @@
+// Records of when each block, or CPU thread, began and ended its items. docs/tracing.md has the format.
+#pragma once
+
+#include <atomic>
+
+#include "core/portable.h"
+
+namespace rapt::core {
+
+// Up to this many query rows per KV head, a request counts as decode: its time is that of reading its keys.
+inline constexpr int kMostDecodeRows = 32;
+
+enum class Event : uint8_t { kPrefill, kDecode, kReduction };
+
+RAPT_SHARED Event event_of_request(int q_count, int group) {
+  return int64_t{q_count} * group > kMostDecodeRows ? Event::kPrefill : Event::kDecode;
+}
+
+struct TraceView {
+  uint64_t* words;  // null for none
+  int64_t size;
+
+  RAPT_SHARED explicit operator bool() const { return words != nullptr; }
+};
+
+// Who writes a record, where and when.
+struct Stamp {
+  uint32_t writer;
+  uint32_t writers;
+  uint32_t sm;
+  uint32_t nanoseconds;
+};
+
+// One writer's state, which starts as zeros. Its events never overlap.
+struct TraceWriter {
+  uint32_t records;  // odd during an event
+  Event event;
+
+  // Ends the present event, if there is one. An event whose end would have no room is left out whole.
+  RAPT_SHARED void begin(const TraceView& trace, const Stamp& stamp, Event next) {
+    end(trace, stamp);
+    constexpr uint64_t kOneGroup = uint64_t{1} << 32;
+    constexpr uint64_t kHasLostEvents = uint64_t{1} << 63;
+    const bool fits = place(stamp, records + 1) < trace.size;
+    if (records == 0 || !fits) set_bits(trace.words[0], stamp.writers | kOneGroup | (fits ? 0 : kHasLostEvents));
+    event = next;
+    if (fits) write(trace, stamp);
+  }
+
+  RAPT_SHARED void end(const TraceView& trace, const Stamp& stamp) {
+    if (records % 2 == 1) write(trace, stamp);
+  }
+
+ private:
+  static RAPT_SHARED int64_t place(const Stamp& stamp, uint32_t record) {
+    return 1 + int64_t{record} * stamp.writers + stamp.writer;
+  }
+
+  static RAPT_SHARED void set_bits(uint64_t& word, uint64_t bits) {
+#ifdef __CUDA_ARCH__
+    atomicOr(reinterpret_cast<unsigned long long*>(&word), bits);
+#else
+    std::atomic_ref(word).fetch_or(bits);
+#endif
+  }
+
+  RAPT_SHARED void write(const TraceView& trace, const Stamp& stamp) {
+    const uint32_t low = records % 2 | static_cast<uint32_t>(event) << 2 | stamp.writer % 4096 << 12 | stamp.sm << 24;
+    trace.words[place(stamp, records++)] = uint64_t{stamp.nanoseconds} << 32 | low;
+  }
+};
+
+}  // namespace rapt::core

@@ -1,0 +1,35 @@
+// Mixed batches: the first blocks run the prefill program and the others the decode program, so that the tensor cores
+// work while memory is read. The planner has chosen how many do which, and has given each program its own requests.
+#pragma once
+
+#include "cuda/kernels/decode/kernel.cuh"
+#include "cuda/kernels/prefill/kernel.cuh"
+
+namespace rapt::gpu::mixed {
+
+template <DType kType, int kDim>
+__global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
+    kernel(const __grid_constant__ AttentionParams prefill_params, const __grid_constant__ prefill::TensorMaps maps,
+           const __grid_constant__ AttentionParams decode_params) {
+  extern __shared__ __align__(1024) char block_memory[];
+  __builtin_assume(prefill_params.assignments != nullptr && decode_params.assignments != nullptr);
+  // Whichever the block turns out to need.
+  const int byte = threadIdx.x * 128;
+  if (byte < decode_params.tiling.parts * sizeof(Assignment))
+    ptx::prefetch_line(reinterpret_cast<const char*>(decode_params.assignments) + byte);
+  if (byte <= sizeof(Assignment))
+    ptx::prefetch_line(reinterpret_cast<const char*>(prefill_params.assignments + blockIdx.x) + byte);
+  const int decode_worker = blockIdx.x - uniform(__ldcg(&prefill_params.assignments->workers));
+  if (decode_worker < 0) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, block_memory);
+  if (threadIdx.x >= decode_params.decode.threads()) return;
+  switch (decode_params.problem.dims.kv_dtype) {
+    case DType::kE4M3:
+      return decode::run<decode::Config<DType::kE4M3, kDim>>(decode_params, decode_worker, block_memory, threadIdx.x);
+    case DType::kE5M2:
+      return decode::run<decode::Config<DType::kE5M2, kDim>>(decode_params, decode_worker, block_memory, threadIdx.x);
+    default:
+      return decode::run<decode::Config<kType, kDim>>(decode_params, decode_worker, block_memory, threadIdx.x);
+  }
+}
+
+}  // namespace rapt::gpu::mixed

@@ -1,0 +1,38 @@
+// A block's record of its items. One thread keeps it, in shared memory.
+#pragma once
+
+#include "cuda/params.h"
+#include "cuda/ptx/barrier.cuh"
+
+namespace rapt::gpu {
+
+class Tracer {
+ public:
+  __device__ void init() { writer_ = {}; }
+
+  __device__ __forceinline__ void begin(const AttentionParams& params, bool is_keeper, core::Event event) {
+    if (!is_on(params) || !is_keeper) return;
+    ptx::wait_for_previous_kernel();  // which may be the one that zeroes the buffer
+    writer_.begin(ptx::unhoisted(params).problem.trace, now(), event);
+  }
+
+  __device__ __forceinline__ void begin(const AttentionParams& params, bool is_keeper, const core::Item& item) {
+    if (is_on(params)) begin(params, is_keeper, core::event_of_request(item.request.q_count, params.extents.group));
+  }
+
+  __device__ __forceinline__ void end(const AttentionParams& params, bool is_keeper) {
+    if (is_on(params) && is_keeper) writer_.end(ptx::unhoisted(params).problem.trace, now());
+  }
+
+ private:
+  static __device__ bool is_on(const AttentionParams& params) {
+    return __builtin_expect(params.problem.trace.words != nullptr, false);
+  }
+  static __device__ core::Stamp now() {
+    return {ptx::block_index(), ptx::block_count(), ptx::sm_index(), ptx::nanoseconds()};
+  }
+
+  core::TraceWriter writer_;
+};
+
+}  // namespace rapt::gpu
