@@ -16,6 +16,7 @@ MIXED_KERNEL, DEFAULT_KERNEL = (pytest.param(name, marks=pytest.mark.gpu) for na
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU and a build with CUDA kernels")
+    config.addinivalue_line("markers", "large: needs gigabytes of memory")
 
 
 def pytest_runtest_setup(item):
