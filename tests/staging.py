@@ -27,6 +27,8 @@ class Stage:
 
         self.fixed = fixed = copy.copy(max(self.problems, key=lambda problem: len(problem.q)))
         fixed.q, fixed.k, fixed.v, fixed.queries, *pages = self._views(self.buffer)
+        if fixed.case.v_place == "in k":
+            fixed.v = fixed.k[..., : fixed.v_dim]
         fixed.keys = rapt.PageList(*pages, page_size=fixed.case.page_size)
         self.load(0)
 

@@ -7,7 +7,8 @@ import torch
 
 import rapt
 from cases import Case, Problem, captured, over, uneven
-from reference import assert_same_bits
+from reference import assert_same_bits, bits_of
+from routes import GPU_KERNELS, along
 from staging import Stage, occupy_stream
 
 pytestmark = pytest.mark.gpu
@@ -82,9 +83,11 @@ def test_a_fault_in_a_graph_is_reported_and_the_graph_lives_on():
 
 @pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
 @pytest.mark.parametrize("writer", ["torch", "append"])
-def test_the_previous_kernel_may_write_every_input(kernel, writer, planned):
+@along(GPU_KERNELS)
+def test_the_previous_kernel_may_write_every_input(route, writer, planned):
     """Kernels are launched before the previous one has ended, and must read nothing until it has."""
-    stage = Stage(STEPS)
+    stage = Stage([route.fit(case) for case in STEPS])
+    route.confirm(stage.fixed)
     plan, results = stage.fixed.plan(), [stage.fixed.new_result() for _ in STEPS]
     scratch = stage.fixed.new_scratch()
     buffer, *images = (memory.view(torch.bfloat16).view(-1, 2, 1, 128) for memory in (stage.buffer, *stage.images))
@@ -107,9 +110,11 @@ def test_the_previous_kernel_may_write_every_input(kernel, writer, planned):
     for problem, result in zip(stage.problems, results, strict=True):
         problem.verify(result)
     first = torch.cat([result.out for result in results])
-    for _ in range(50):
+    differs = torch.zeros_like(first, dtype=torch.bool)
+    for _ in range(1000 // len(STEPS)):
         graph.replay()
-        assert_same_bits(torch.cat([result.out for result in results]), first)
+        differs |= bits_of(torch.cat([result.out for result in results])) != bits_of(first)
+    assert not differs.any()
 
 
 def test_one_run_may_write_the_queries_of_the_next(kernel):

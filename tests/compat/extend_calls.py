@@ -69,7 +69,7 @@ def arguments_of(problem: Problem) -> dict:
         "custom_mask": mask and mask.data,
         "is_causal": case.causal,
         "mask_indptr": mask and mask.offsets,
-        "max_len_extend": max(case.q_lengths),
+        "max_len_extend": max(case.q_lengths, default=0),
         "sm_scale": case.scale,
         "k_scale": options.get("k_scale"),
         "v_scale": options.get("v_scale"),
