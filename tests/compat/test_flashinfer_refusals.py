@@ -24,14 +24,13 @@ from flashinfer_calls import (
 from cases import E4M3
 from rapt.compat import flashinfer
 
-BATCH_INVARIANCE = "fixed_split_size disable_split_kv"
 PREFILL = (
-    f"{BATCH_INVARIANCE} prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr seq_lens_q "
+    "prefix_len_ptr token_pos_in_items_ptr token_pos_in_items_len max_item_len_ptr seq_lens_q "
     "max_token_per_sequence max_sequence_kv kv_cache_sf"
 )
 UNSUPPORTED = [
     (single_prefill, "scale_q scale_k scale_v kv_cache_sf"),
-    (decode, f"{BATCH_INVARIANCE} block_tables window_right skip_softmax_threshold_scale_factor kv_cache_sf"),
+    (decode, "block_tables window_right skip_softmax_threshold_scale_factor kv_cache_sf"),
     (paged, f"{PREFILL} block_tables skip_softmax_threshold_scale_factor use_fp16_softmax uses_spcompress"),
     (ragged, f"{PREFILL} seq_lens v_indptr o_indptr o_scale"),
     (mixed, "kv_cache_sf"),

@@ -18,7 +18,7 @@ from rapt.compat.flashinfer._score import BASE_2, Score, fold_q_scale
 Sizes = tuple[int, int, int, int | None]  # query heads, KV heads, Q and K dim, V dim
 Types = tuple[DataType, DataType | None, DataType | None]  # of Q, the cache and the output
 Visibility = tuple[bool, int]  # causal, window_left
-_Shape = tuple[Sizes, torch.dtype, torch.dtype, int]  # with the types of Q and the cache, and the page size
+_Shape = tuple[Sizes, torch.dtype, torch.dtype, int, bool]  # then Q's and the cache's type, page size, invariance
 
 _NOT_PLANNED = "this wrapper has no plan: call plan first"
 
@@ -53,6 +53,7 @@ class Wrapper:
         types: Types,
         visibility: Visibility,
         score: Score,
+        batch_invariant: bool = False,
     ) -> None:
         self._current = None  # until all has gone well
         q_type, kv_type, out_type = types
@@ -61,7 +62,7 @@ class Wrapper:
         kv_type = q_type if kv_type is None else as_dtype("kv_data_type", kv_type)
         page_size = keys.page_size if isinstance(keys, PageList) else 1
         self._out_type = q_type if out_type is None else as_dtype("o_data_type", out_type)
-        self._shape: _Shape = (sizes, q_type, kv_type, page_size)
+        self._shape: _Shape = (sizes, q_type, kv_type, page_size, batch_invariant)
         self._batch = (queries, keys, mask)
         self._rows = rows
         self._planned_score = score
@@ -72,7 +73,7 @@ class Wrapper:
         self._set_visibility(visibility)
 
     def _set_score(self, score: Score) -> None:
-        sizes, q_type, _, _ = self._shape
+        sizes, q_type, _, _, _ = self._shape
         options = score.run_options(sizes[0], self._device)
         if self._kv_layout != "NHD":
             options["kv_layout"] = self._kv_layout
@@ -95,7 +96,7 @@ class Wrapper:
         if self._buffers is not None and self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # Every replay would plan this batch again, over any later one.
             raise RuntimeError("with use_cuda_graph=True, make this call once before capturing it")
-        (num_q_heads, num_kv_heads, head_dim, v_head_dim), q_type, kv_type, page_size = self._shape
+        (num_q_heads, num_kv_heads, head_dim, v_head_dim), q_type, kv_type, page_size, batch_invariant = self._shape
         queries, keys, mask = self._batch
         plan = Plan(
             queries,
@@ -110,6 +111,7 @@ class Wrapper:
             window_left=visibility[1],
             device=self._device,
             scratch=self._workspace,
+            batch_invariant=batch_invariant,
             mask=mask,
         )
         if self._buffers is not None:

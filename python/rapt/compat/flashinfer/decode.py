@@ -113,13 +113,8 @@ class BatchDecodeWithPagedKVCacheWrapper(WorkspaceWrapper):
         *,
         window_right: int = 0,
     ) -> None:
-        if block_tables is not None or fixed_split_size is not None or disable_split_kv or window_right:
-            refuse(
-                block_tables=block_tables,
-                fixed_split_size=fixed_split_size,
-                disable_split_kv=disable_split_kv or None,
-                window_right=window_right or None,
-            )
+        if block_tables is not None or window_right:
+            refuse(block_tables=block_tables, window_right=window_right or None)
         if self._buffers is not None:
             if self._q_len not in (None, q_len_per_req):
                 raise ValueError(f"q_len_per_req must stay {self._q_len} with use_cuda_graph=True, not {q_len_per_req}")
@@ -134,6 +129,7 @@ class BatchDecodeWithPagedKVCacheWrapper(WorkspaceWrapper):
             (q_data_type or data_type or "float16", kv_data_type or data_type, o_data_type),
             (True, window_left),
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
+            batch_invariant=fixed_split_size is not None or bool(disable_split_kv),
         )
         self._q_len = q_len_per_req
 

@@ -196,8 +196,6 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             block_tables=block_tables,
             max_token_per_sequence=max_token_per_sequence,
             max_sequence_kv=max_sequence_kv,
-            fixed_split_size=fixed_split_size,
-            disable_split_kv=disable_split_kv or None,
         )
         keys = self._page_list(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, seq_lens, page_size)
         self._plan(
@@ -209,6 +207,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             (q_data_type, kv_data_type, o_data_type),
             (causal, window_left),
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
+            batch_invariant=fixed_split_size is not None or bool(disable_split_kv),
         )
 
     def run(
@@ -339,8 +338,6 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
             token_pos_in_items_ptr=token_pos_in_items_ptr,
             token_pos_in_items_len=token_pos_in_items_len or None,
             max_item_len_ptr=max_item_len_ptr,
-            fixed_split_size=fixed_split_size,
-            disable_split_kv=disable_split_kv or None,
             seq_lens=seq_lens,
             seq_lens_q=seq_lens_q,
             max_token_per_sequence=max_token_per_sequence,
@@ -358,6 +355,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
             (q_data_type, kv_data_type, o_data_type),
             (causal, window_left),
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
+            batch_invariant=fixed_split_size is not None or bool(disable_split_kv),
         )
 
     def run(
