@@ -4,6 +4,8 @@ Pages are shuffled, memory that must not be read or written holds NaN, and unuse
 on the seed, sizes and types alone, so cases that differ only in how they are stored have the same result.
 """
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -16,10 +18,12 @@ import torch
 from torch import Tensor
 
 import rapt
+from rapt._reference import row_errors
 from reference import assert_lse_close, assert_rows_close, attend, bits_of
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WILD_ID = 2**31 - 1
+KERNEL_NAMES = ("decode", "decode-wide", "prefill", "mixed", "latent", "latent-32", "latent-16", "general")
 ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
 PAGED_FORMS = ("page list", "last page", "full pages", "table")
 KEY_FORMS = (*PAGED_FORMS, "ragged", "gaps", "uniform")
@@ -39,6 +43,7 @@ class Case:
     kv_dtype: torch.dtype | None = None
     out_dtype: torch.dtype | None = None
     q_magnitudes: Sequence[float] = (1.0,)  # repeated over the heads
+    positive_values: bool = False  # so that no row cancels, as some among many would with only a few channels
     seed: int = 0
     sampled_queries: int | None = None  # per request, where the reference for all would be too large
 
@@ -68,6 +73,7 @@ class Case:
     soft_cap: float | None = None
     sinks: torch.dtype | None = None
     alibi_slopes: torch.dtype | None = None
+    steepest_slope: float = 1 / 16
     alibi_by_row: bool = False
     temperature_length: int | None = None
     rope: rapt.Rope | None = None
@@ -78,8 +84,13 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
-        values = {field: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return f"Case({', '.join(f'{f.name}={value!r}' for f, value in values.items() if value != f.default)})"
+        return without_defaults(self)
+
+
+def without_defaults(record) -> str:
+    values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
+    given = (f"{field.name}={value!r}" for field, value in values.items() if value != field.default)
+    return f"{type(record).__name__}({', '.join(given)})"
 
 
 class Result(NamedTuple):
@@ -127,6 +138,15 @@ def captured(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     with torch.cuda.graph(graph):
         work()
     return graph
+
+
+@contextlib.contextmanager
+def forcing(kernel: str | None):
+    rapt._core.force_kernel(kernel)
+    try:
+        yield
+    finally:
+        rapt._core.force_kernel(None)
 
 
 def offsets_of(lengths: Sequence[int]) -> list[int]:
@@ -268,7 +288,11 @@ class Problem:
 
     def _draw_source(self, prefix: str, lengths: Sequence[int], dtype: torch.dtype) -> _Source:
         k = self._normal(sum(lengths), self.case.kv_heads, self.case.dim).to(dtype)
-        v = k[..., : self.v_dim] if self.case.v_place == "in k" else self._normal(*k.shape[:2], self.v_dim).to(dtype)
+        if self.case.v_place == "in k":
+            v = k[..., : self.v_dim]
+        else:
+            v = self._normal(*k.shape[:2], self.v_dim)
+            v = (v.abs() if self.case.positive_values else v).to(dtype)
         factors = [self._draw_factors(f"{prefix}{side}_scale") for side in "kv"]
         return _Source(k, v, *factors, offsets_of(lengths))
 
@@ -319,7 +343,7 @@ class Problem:
         case = self.case
         names = ("scale", "soft_cap", "alibi_by_row", "temperature_length", "rope")
         score = {name: getattr(case, name) for name in names}
-        sinks, slopes = self._normal(2 * self.heads) + 2, self._uniform(2 * self.heads) / 16
+        sinks, slopes = self._normal(2 * self.heads) + 2, self._uniform(2 * self.heads) * case.steepest_slope
         if case.sinks:
             score["sinks"] = sinks.to(case.sinks)[::2]
         if case.alibi_slopes:
@@ -351,6 +375,34 @@ class Problem:
             fresh_only=case.mask_fresh_only,
         )
         return masks
+
+    def copied_to(self, device: str) -> "Problem":
+        """The arguments of a problem on the CPU, with their strides and shared memory, for calls on another device.
+
+        It takes no kernel, and the original verifies the results.
+        """
+        storages = {}
+
+        def copied(value):
+            if isinstance(value, dict):
+                return {name: copied(item) for name, item in value.items()}
+            if dataclasses.is_dataclass(value):
+                return type(value)(*(copied(getattr(value, field.name)) for field in dataclasses.fields(value)))
+            if not isinstance(value, Tensor) or value.dtype == host_index_dtype:
+                return value
+            storage = value.untyped_storage()
+            if storage.data_ptr() not in storages:
+                memory = torch.empty(0, dtype=torch.uint8).set_(storage)
+                storages[storage.data_ptr()] = memory.to(device, non_blocking=True, copy=True).untyped_storage()
+            tensor = torch.empty(0, dtype=value.dtype, device=device)
+            return tensor.set_(storages[storage.data_ptr()], value.storage_offset(), value.shape, value.stride())
+
+        host_index_dtype = self.case.index_dtype if self.case.index_place == "host" else None
+        twin = copy.copy(self)
+        twin.device = device
+        for name in ("q", "k", "v", "queries", "keys", "batch_options", "run_options"):
+            setattr(twin, name, copied(getattr(self, name)))
+        return twin
 
     def new_result(self) -> Result:
         rows, case = self._q_rows, self.case
@@ -427,8 +479,8 @@ class Problem:
         parts = [self._reference(request) for request, q_count in enumerate(self.case.q_lengths) if q_count]
         return Result(*map(torch.cat, zip((no_rows, no_rows[..., 0]), *parts, strict=True)))
 
-    def verify(self, result: Result, faulty: Sequence[int] = ()) -> None:
-        """The rows of `faulty` requests are NaN, those of the others are right, and all the rest are untouched."""
+    def verify(self, result: Result, faulty: Sequence[int] = (), dropped: Sequence[int] = ()) -> None:
+        """The rows of `faulty` requests are NaN. Those of `dropped` ones or of none are untouched, the rest right."""
         parts = [part for part in result if part is not None]
         is_unused = torch.ones(len(parts[0]), dtype=torch.bool, device=self.device)
         is_unused[self._q_places] = False
@@ -441,13 +493,22 @@ class Problem:
             assert all(part[rows].isnan().all() for part in parts), f"request {request} is not NaN in {self.case}"
             assert not is_poisoned(parts[0][rows]), f"request {request} is unwritten in {self.case}"
             is_sound[rows] = False
+        for request in dropped:
+            rows = self._queries_of(request)
+            assert all(is_poisoned(part[rows]) for part in parts), f"request {request} is written in {self.case}"
+            is_sound[rows] = False
         if self.case.sampled_queries:
             assert parts[0][is_sound].isfinite().all(), f"some rows are unwritten or not finite in {self.case}"
 
         want_out, want_lse = self.expected
         out, is_sound = parts[0][self._checked_rows], is_sound[self._checked_rows, None]
         coarser = max(self.case.dtype, out.dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        assert_rows_close(out.double().where(is_sound[..., None], want_out), want_out, coarser, self._locate)
+        is_judged = is_sound
+        if out.dtype == torch.float16 and self.case.sinks:
+            # A sink can push a row below the normal numbers. It may then have twice the error of plain attention in
+            # the same type, which is at least that of rounding the exact result.
+            is_judged = is_sound & (row_errors(out, want_out) > 2 * row_errors(want_out.half(), want_out))
+        assert_rows_close(out.double().where(is_judged[..., None], want_out), want_out, coarser, self._locate)
         if len(parts) > 1:
             lse = parts[1][self._checked_rows].double().where(is_sound, want_lse)
             assert_lse_close(lse, want_lse, self.case.dtype, self._locate)

@@ -1,12 +1,16 @@
-"""Devices and seeding. Everything that needs a GPU has the marker `gpu`, so `-m gpu` selects it."""
+"""Devices, kernels and seeding. Everything that needs a GPU has the marker `gpu`, so `-m gpu` selects it."""
 
 import pytest
 import torch
 
 import rapt
 
-pytest.register_assert_rewrite("cases", "reference")
+pytest.register_assert_rewrite("cases", "reference", "sweep")
+pytest_plugins = ["sweep.plugin"]
 
+from cases import KERNEL_NAMES, forcing  # noqa: E402
+
+HOPPER_FAMILIES = ("prefill", "mixed", "latent")
 DECODE_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode", "decode-wide")]
 TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
 KERNELS = DECODE_KERNELS + TILED_KERNELS
@@ -17,6 +21,7 @@ MIXED_KERNEL, DEFAULT_KERNEL = (pytest.param(name, marks=pytest.mark.gpu) for na
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU and a build with CUDA kernels")
     config.addinivalue_line("markers", "large: needs gigabytes of memory")
+    config.addinivalue_line("markers", "sanitized: also runs under compute-sanitizer, in tests/sanitize.sh")
 
 
 def pytest_runtest_setup(item):
@@ -32,64 +37,78 @@ def device(request):
     return request.param
 
 
-def _forcing(name, value):
-    rapt._core.force_kernel(None if name in ("cpu", "default") else name)
-    yield value
-    rapt._core.force_kernel(None)
+@pytest.fixture(scope="session")
+def runnable_kernels():
+    """Those that this build has and this GPU can run."""
+    if not torch.cuda.is_available():
+        return ()
+    families = {name.split("-")[0] for name in rapt._core.cuda_kernels()}
+    if torch.cuda.get_device_capability() != (9, 0):
+        families -= set(HOPPER_FAMILIES)
+    return tuple(name for name in KERNEL_NAMES if name.split("-")[0] in families)
 
 
-def _forcing_on_hopper(request):
-    if request.param != "cpu":
-        request.getfixturevalue("hopper")
-    yield from _forcing(request.param, request.param)
+def _require(request, name):
+    if name not in request.getfixturevalue("runnable_kernels"):
+        pytest.skip(f"this build has no {name.split('-')[0]} kernel for this GPU")
+
+
+def _forcing(request, value):
+    """Rapt would quietly choose another kernel in place of an absent one."""
+    name = None if request.param in ("cpu", "default") else request.param
+    if name:
+        _require(request, name)
+    with forcing(name):
+        yield value
 
 
 @pytest.fixture(params=KERNELS)
 def kernel(request):
     """The name of each GPU kernel in turn, which then serves every call that it can."""
-    yield from _forcing(request.param, request.param)
+    yield from _forcing(request, request.param)
 
 
 @pytest.fixture(params=["cpu", *KERNELS])
 def backend(request):
     """Like `device`, but the GPU comes once for each `kernel`."""
-    yield from _forcing(request.param, "cpu" if request.param == "cpu" else "cuda")
+    yield from _forcing(request, "cpu" if request.param == "cpu" else "cuda")
 
 
 @pytest.fixture(params=["cpu", *TILED_KERNELS])
 def tiled_backend(request):
     """Like `backend`, but without the decode kernels."""
-    yield from _forcing(request.param, "cpu" if request.param == "cpu" else "cuda")
+    yield from _forcing(request, "cpu" if request.param == "cpu" else "cuda")
 
 
 @pytest.fixture(params=LATENT_KERNELS)
-def latent_kernel(request, hopper):
+def latent_kernel(request):
     """Like `kernel`, for the latent kernel with slices of at most 64, 32 and 16 heads."""
-    yield from _forcing(request.param, request.param)
+    yield from _forcing(request, request.param)
 
 
 @pytest.fixture(params=["cpu", *LATENT_KERNELS])
 def latent_backend(request):
     """Like `latent_kernel`, but "cpu" comes first."""
-    yield from _forcing_on_hopper(request)
+    yield from _forcing(request, request.param)
 
 
 @pytest.fixture(params=["cpu", MIXED_KERNEL, DEFAULT_KERNEL])
 def mixed_backend(request):
     """Like `latent_backend`, for the mixed kernel and for whichever Rapt chooses."""
-    yield from _forcing_on_hopper(request)
+    yield from _forcing(request, request.param)
 
 
 @pytest.fixture(params=["cpu", *KERNELS, MIXED_KERNEL, *LATENT_KERNELS])
 def every_backend(request):
     """Like `latent_backend`, for every kernel that can be forced."""
-    yield from _forcing_on_hopper(request)
+    yield from _forcing(request, request.param)
 
 
 @pytest.fixture
-def hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the prefill, mixed and latent kernels need sm_90")
+def hopper(request):
+    """For tests that expect Rapt to choose among all its kernels."""
+    for family in HOPPER_FAMILIES:
+        _require(request, family)
 
 
 @pytest.fixture(autouse=True)

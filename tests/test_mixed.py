@@ -124,7 +124,7 @@ STEPS = [
 
 @pytest.mark.gpu
 @on_gpu_only
-def test_a_graph_of_update_and_run_serves_any_mix(mixed_backend):
+def test_a_graph_of_update_and_run_serves_any_mix(hopper, mixed_backend):
     stage = Stage(STEPS)
     assert stage.fixed.kernel() == "mixed"
     plan, result = stage.fixed.plan(), stage.fixed.new_result()
@@ -138,7 +138,7 @@ def test_a_graph_of_update_and_run_serves_any_mix(mixed_backend):
 
 @pytest.mark.gpu
 @on_gpu_only
-def test_a_graph_of_run_follows_eager_updates_to_any_mix(mixed_backend):
+def test_a_graph_of_run_follows_eager_updates_to_any_mix(hopper, mixed_backend):
     stage = Stage([*STEPS, CROWD.but(kv_heads=MIX.kv_heads)])
     assert stage.problems[0].kernel() == "mixed"
     plan, result = stage.problems[0].plan(), stage.fixed.new_result()
