@@ -9,6 +9,7 @@ include(CMakeDependentOption)
 cmake_dependent_option(RAPT_CUDA "Build the GPU kernels" ON CMAKE_CUDA_COMPILER OFF)
 option(RAPT_PYTHON "Build the Python extension" OFF)
 option(RAPT_BUILD_TESTS "Build the C++ tests" OFF)
+option(RAPT_SANITIZE "Build with AddressSanitizer and UBSan, for the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -20,6 +21,16 @@ set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names them itself
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(RAPT_SANITIZE)
+  if(RAPT_CUDA OR RAPT_PYTHON)
+    message(FATAL_ERROR "RAPT_SANITIZE needs RAPT_CUDA=OFF and RAPT_PYTHON=OFF")
+  endif()
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+  # By default UBSan reports and carries on, and the test would pass.
+  add_compile_options(${sanitizers} -fno-sanitize-recover=all -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
+endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 

@@ -1,8 +1,10 @@
-# make run    a short, checked serving batch
-# make test   all C++ and Python tests
-# make lint   formatters, linters and the type checker
+# make run        a short, checked serving batch
+# make test       all C++ and Python tests
+# make lint       formatters, linters and the type checker
+# make sanitize   every GPU kernel under compute-sanitizer; TOOLS picks among its four tools
+# make test-asan  the C++ tests under AddressSanitizer and UBSan, from a CPU-only build under build/asan/
 #
-# Each installs Rapt in editable mode, from one incremental build under build/. CMAKE_ARGS reaches CMake.
+# The others install Rapt in editable mode, from one incremental build under build/. CMAKE_ARGS reaches CMake.
 
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
@@ -30,7 +32,7 @@ $(python) -m pip install --verbose --no-build-isolation --editable '$(1)' \
 endef
 
 .NOTPARALLEL:
-.PHONY: run test lint
+.PHONY: run test lint sanitize test-asan
 
 run: $(venv)
 	$(call install,.,OFF)
@@ -48,6 +50,15 @@ lint: $(venv)
 	$(python) -m ruff format --check
 	$(python) -m mypy
 	run-clang-tidy -p build -j 2 -quiet '\.cc$$'
+
+sanitize: $(venv)
+	$(call install,.[test],OFF)
+	PYTHON=$(python) tests/sanitize.sh $(TOOLS)
+
+test-asan:
+	cmake -S . -B build/asan -G Ninja -DCMAKE_BUILD_TYPE=Debug -DRAPT_CUDA=OFF -DRAPT_BUILD_TESTS=ON -DRAPT_SANITIZE=ON
+	cmake --build build/asan
+	ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(shell nproc)
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,170 @@
+"""A few small calls that reach every kernel, for sanitize.sh. They are ordinary tests too.
+
+Inputs and references are made on the CPU, so that the tools see hardly any kernel but Rapt's. Results and scratch are
+uninitialised, and results have no padding, since copying that back would count as reading it.
+"""
+
+import gc
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import rapt
+from cases import E4M3, KERNEL_NAMES, WILD_ID, Case, Problem, Result, captured, over, poisoned, uneven
+from reference import assert_rows_close, assert_same_bits
+from sweep.trial import Served
+
+pytestmark = pytest.mark.gpu
+
+LONG = Case(q_lengths=(1, 20, 0, 2), key_lengths=(900, 1500, 7, 40), kv_heads=1, causal=True, padding_rows=0)
+SHORT = LONG.but(key_lengths=(70, 130, 7, 0))
+MLA = {"q_lengths": (1, 1, 0, 2), "group": 40, "dim": 576, "v_dim": 512, "v_place": "in k"}
+QUEUED = SHORT.but(q_lengths=(130, 1, 0, 70), key_lengths=(130, 200, 7, 90), dim=64)
+CROWD = SHORT.but(q_lengths=(1, 0, 0, 0, 0, 0) * 43, key_lengths=uneven(258, 40), dim=64)
+AWKWARD = SHORT.but(dim=34, v_dim=27, views="unaligned", rope=rapt.Rope(), dtype=torch.float16)
+FEW_SMS = 6  # so that short keys are split, and each block has several items
+TOO_SMALL_TO_SPLIT = 16
+
+
+class Call(NamedTuple):
+    case: Case
+    is_split: bool
+    planned: bool
+    max_sms: int | None = FEW_SMS
+    batch_invariant: bool = False
+    traced: bool = False
+
+
+# Pages of 16 come by TMA where a kernel has it, and pages of 1 by cp.async.
+FOR_EVERY_VARIANT = {
+    "split, pages of 16": Call(LONG, is_split=True, planned=True),
+    "unsplit, pages of 1, fresh keys": Call(
+        SHORT.but(page_size=1, fresh_lengths=(1, 20, 0, 2)), is_split=False, planned=False, max_sms=None
+    ),
+}
+FOR_EVERY_FAMILY = {
+    "FP8, options, traced": Call(
+        LONG.but(kv_dtype=E4M3, kv_scales="request", mask="bits", sinks=torch.float32, key_form="table"),
+        is_split=True,
+        planned=False,
+        traced=True,
+    ),
+    "batch-invariant chunks": Call(
+        LONG.but(key_lengths=(600, 2100, 7, 40), key_form="ragged"), is_split=True, planned=True, batch_invariant=True
+    ),
+}
+FAMILIES = ("decode", "prefill", "mixed", "latent", "general")
+
+
+CALLS = [
+    *((kernel, name, call) for name, call in FOR_EVERY_VARIANT.items() for kernel in KERNEL_NAMES),
+    *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
+    ("prefill", "tiles from the queue", Call(QUEUED, is_split=False, planned=True, max_sms=2)),
+    ("decode", "planner kernel", Call(CROWD, is_split=False, planned=False)),
+    ("general", "unaligned, RoPE", Call(AWKWARD, is_split=False, planned=False)),
+]
+every_call = pytest.mark.parametrize(
+    "kernel, call",
+    [pytest.param(kernel, call, id=f"{kernel}, {name}") for kernel, name, call in CALLS],
+    indirect=["kernel"],
+)
+
+
+def draw(case: Case, kernel: str) -> tuple[Problem, Problem]:
+    """The problem that verifies, and its copy for the calls."""
+    problem = Problem(case.but(**MLA) if kernel.startswith("latent") else case, "cpu")
+    return problem, problem.copied_to("cuda")
+
+
+def uninitialised_result(problem: Problem) -> Result:
+    rows, like = problem.q.shape[:2], problem.q
+    return Result(like.new_empty(*rows, problem.v_dim), like.new_empty(rows, dtype=torch.float32))
+
+
+def fetched(result: Result) -> Result:
+    return Result(*(part.cpu() for part in result))
+
+
+def resources_of(call: Call) -> dict:
+    scratch = None if call.is_split else torch.empty(TOO_SMALL_TO_SPLIT, dtype=torch.uint8, device="cuda")
+    return {"scratch": scratch, "max_sms": call.max_sms, "batch_invariant": call.batch_invariant}
+
+
+@every_call
+def test_a_call_reaches_what_it_is_meant_to(kernel, call):
+    """Not for the tools: `describe` copies a plan back, padding included."""
+    _, twin = draw(call.case, kernel)
+    served = Served.of(twin.describe(twin.plan(**resources_of(call))))
+    assert served == (kernel, call.is_split)
+
+
+@pytest.mark.sanitized
+@every_call
+def test_attention(kernel, call):
+    problem, twin = draw(call.case, kernel)
+    result, resources = uninitialised_result(twin), resources_of(call)
+    trace = torch.zeros(1024, dtype=torch.int64).cuda() if call.traced else None
+    if call.planned:
+        twin.run(twin.plan(**resources), result, trace=trace)
+    else:
+        twin.attention(result, trace=trace, **resources)
+    problem.verify(fetched(result))
+    assert trace is None or trace.cpu()[1:].any()
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("kernel", FAMILIES, indirect=True)
+def test_bad_page_ids(kernel):
+    problem, twin = draw(SHORT, kernel)
+    problem.keys.indices[0], problem.keys.indices[problem.keys.indptr[1] + 2] = len(problem.k), WILD_ID
+    twin.keys.indices.copy_(problem.keys.indices)
+    result = twin.attention(uninitialised_result(twin), scratch=None, max_sms=FEW_SMS)
+    with pytest.raises(ValueError, match=r"keys: request [01] has page id"):
+        rapt.check()
+    problem.verify(fetched(result), faulty=[0, 1])
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("kernel", ["decode", "prefill", "general"], indirect=True)
+def test_sinks_that_fill_their_allocation(kernel):
+    """A tile has more rows than there are heads, and the spare ones must not read a sink."""
+    case = SHORT.but(q_lengths=(1,) * 4, kv_heads=2, group=5, kv_dtype=E4M3, sinks=torch.float32)
+    problem, twin = draw(case, kernel)
+    sinks = problem.run_options["sinks"].contiguous().cuda()
+    assert sinks.untyped_storage().nbytes() == 40
+    problem.verify(fetched(twin.attention(uninitialised_result(twin), sinks=sinks, scratch=None, max_sms=FEW_SMS)))
+
+
+@pytest.mark.sanitized
+def test_a_graph_of_unsplit_decodes_over_scratch_of_all_ones():
+    problem, twin = draw(SHORT.but(q_lengths=(1, 1), key_lengths=(16, 9), kv_heads=2, group=8), "default")
+    plan, result = twin.plan(scratch=poisoned((8 << 20,), torch.uint8, "cpu").cuda()), uninitialised_result(twin)
+    twin.run(plan, uninitialised_result(twin))  # loads the kernel
+
+    def step():
+        twin.update(plan)
+        twin.run(plan, result)
+
+    gc.collect()  # without torch's cache, freeing a tensor would end the capture
+    graph = captured(step)
+    graph.replay()
+    graph.replay()
+    problem.verify(fetched(result))
+
+
+@pytest.mark.sanitized
+@over({"copied": (torch.bfloat16, 128), "quantised, odd size": (E4M3, 17)}, "dtype, dim")
+def test_append(dtype, dim):
+    rows, slots = torch.randn(2, 5, 3, dim).bfloat16(), torch.tensor([3, -1, 0, 2, 1])
+    cache = torch.empty(2, 2, 2, 3, dim, dtype=dtype, device="cuda")
+    rapt.append(*rows.cuda(), *cache, slots.cuda())
+    assert_same_bits(cache.cpu().flatten(1, 2), rows[:, [2, 4, 3, 0]].to(dtype))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dim", [128, 17])
+def test_merge(dim):
+    out, lse = torch.randn(5, 3, 2, dim).bfloat16(), torch.randn(5, 3, 2)
+    merged, _ = rapt.merge([(out.cuda(), lse.cuda())])
+    assert_rows_close(merged.cpu(), (lse.double().softmax(dim=1)[..., None] * out).sum(dim=1), torch.bfloat16)
