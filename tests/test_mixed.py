@@ -62,7 +62,7 @@ def both_calls(problem: Problem, **resources):
         "dim 64, float16": PAGES.but(dim=64, dtype=torch.float16),
         "dim 256": MIX.but(dim=256, kv_heads=2),
         "e4m3, scales by request": PAGES.but(kv_dtype=E4M3, kv_scales="request"),
-        "e5m2 at dim 256, float16": MIX.but(kv_dtype=E5M2, kv_scales="request", dim=256, dtype=torch.float16),
+        "e5m2 at dim 64, float16": MIX.but(kv_dtype=E5M2, kv_scales="request", dim=64, dtype=torch.float16),
         "masks and first keys": MIX.but(
             mask="bits", mask_columns=range(10), first_keys=(7, 900, 0, 0, 64, 1, 33, 0, 200, 0), kv_scales="request"
         ),

@@ -16,13 +16,16 @@ struct Stream {
 // Returns GPU memory aligned to 256 bytes. Rapt may drop it while work queued on the call's stream still uses it.
 using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
 
-// What attention may use of its device.
+// What attention may use of its device, and how freely.
 struct Resources {
   // Contiguous, aligned to 16 bytes, free to hold garbage and to be shared by calls that do not overlap. A small one
   // makes Rapt split keys less. If it is not given, it comes from `allocate`. CPU calls use the heap.
   Tensor scratch;
   Allocator allocate;  // CUDA's own allocator if empty
   int max_sms = 0;     // the most SMs, or on the CPU threads, to keep busy; 0 for all
+  // A request's result then has the same bits whatever else is in the batch, and whatever these resources are. A
+  // scratch that is too small for that is not used. RAPT_BATCH_INVARIANT=1 in the environment sets it for every call.
+  bool batch_invariant = false;
 };
 
 }  // namespace rapt

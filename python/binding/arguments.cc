@@ -69,7 +69,7 @@ using OptionTable = std::unordered_map<std::string_view, void (*)(Arguments&, Op
 const OptionTable<BatchArguments>& batch_options() {
   using To = BatchArguments&;
   static const OptionTable<BatchArguments> table = {
-      {"fresh", [](To to, Option o) { to.batch.fresh = to.to_rows(o.value, o.name); }},
+      {"fresh", [](To to, Option o) { to.batch.fresh = to.to_rows(o.value, core::kFreshNames); }},
       {"first_keys", [](To to, Option o) { to.batch.first_keys = to.hold(o.value, o.name); }},
       {"end_keys", [](To to, Option o) { to.batch.end_keys = to.hold(o.value, o.name); }},
       {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
@@ -128,12 +128,14 @@ Tensor BatchArguments::hold(nb::handle tensor, const char* name) {
   return view;
 }
 
-Rows BatchArguments::to_rows(nb::handle rows, const char* name) {
+Rows BatchArguments::to_rows(nb::handle rows, const core::RowNames& names) {
+  const char* name = names.whole;
   const Vocabulary& w = words();
   if (is_a(rows, w.uniform)) {
     return Uniform{to_integer(rows.attr(w.requests), name), to_integer(rows.attr(w.length), name)};
   }
-  if (is_a(rows, w.ragged)) return Ragged{hold(rows.attr(w.indptr), name), hold(rows.attr(w.lengths), name)};
+  if (is_a(rows, w.ragged))
+    return Ragged{hold(rows.attr(w.indptr), names.indptr), hold(rows.attr(w.lengths), names.lengths)};
   if (!is_tensor(rows)) fail_type(name, "an indptr tensor, a rapt.Ragged or a rapt.Uniform", rows);
   return Ragged{hold(rows, name)};
 }
@@ -150,7 +152,7 @@ Keys BatchArguments::to_keys(nb::handle keys) {
   if (!is_a(keys, w.ragged) && !is_a(keys, w.uniform)) {
     fail_type("keys", "a rapt.PageList, BlockTable, Ragged or Uniform", keys);
   }
-  return std::visit([](const auto& rows) { return Keys(rows); }, to_rows(keys, "keys"));
+  return std::visit([](const auto& rows) { return Keys(rows); }, to_rows(keys, core::kKeyNames));
 }
 
 Mask BatchArguments::to_mask(nb::handle mask) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/check_batch.h"
 #include "torch_bridge.h"
 
 namespace rapt::binding {
@@ -14,7 +15,7 @@ struct BatchArguments {
   Device device;                    // a GPU if any of them is on one
 
   Tensor hold(nb::handle tensor, const char* name);
-  Rows to_rows(nb::handle rows, const char* name);
+  Rows to_rows(nb::handle rows, const core::RowNames& names);
   Keys to_keys(nb::handle keys);
   Mask to_mask(nb::handle mask);
 };

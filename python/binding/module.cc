@@ -20,7 +20,7 @@ namespace {
 
 BatchArguments to_batch(nb::handle queries, nb::handle keys, const nb::dict& options) {
   BatchArguments arguments;
-  arguments.batch.queries = arguments.to_rows(queries, "queries");
+  arguments.batch.queries = arguments.to_rows(queries, core::kQueryNames);
   arguments.batch.keys = arguments.to_keys(keys);
   read_options(options, &arguments, nullptr);
   return arguments;
@@ -38,8 +38,9 @@ Shape to_shape(const nb::tuple& fields, Device default_device) {
   return shape;
 }
 
-Resources to_resources(nb::handle scratch, nb::handle max_sms, Allocator allocator) {
+Resources to_resources(nb::handle scratch, nb::handle max_sms, nb::handle batch_invariant, Allocator allocator) {
   Resources resources{to_tensor(scratch, "scratch"), std::move(allocator)};
+  resources.batch_invariant = static_cast<bool>(nb::bool_(batch_invariant));
   if (max_sms.is_none()) return resources;
   resources.max_sms = to_value<int>(max_sms, "max_sms", "an integer");
   core::require_range("max_sms", resources.max_sms, 1, INT32_MAX);
@@ -50,12 +51,12 @@ Resources to_resources(nb::handle scratch, nb::handle max_sms, Allocator allocat
 class OwningPlan {
  public:
   OwningPlan(nb::handle queries, nb::handle keys, const nb::dict& options, const nb::tuple& shape,
-             const nb::tuple& visibility, nb::handle scratch, nb::handle max_sms)
+             const nb::tuple& visibility, nb::handle scratch, nb::handle max_sms, nb::handle batch_invariant)
       : scratch_(nb::borrow(scratch)),
         batch_(to_batch(queries, keys, options)),
         shape_(to_shape(shape, batch_.device)),
-        plan_(batch_.batch, shape_, to_visibility(visibility), to_resources(scratch, max_sms, allocate),
-              current_stream(shape_.device)) {}
+        plan_(batch_.batch, shape_, to_visibility(visibility),
+              to_resources(scratch, max_sms, batch_invariant, allocate), current_stream(shape_.device)) {}
 
   void update(nb::handle queries, nb::handle keys, const nb::dict& options) {
     BatchArguments next = to_batch(queries, keys, options);
@@ -95,20 +96,22 @@ class OwningPlan {
 };
 
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle queries, nb::handle keys,
-                  const nb::dict& options, const nb::tuple& visibility, nb::handle scratch, nb::handle max_sms) {
+                  const nb::dict& options, const nb::tuple& visibility, nb::handle scratch, nb::handle max_sms,
+                  nb::handle batch_invariant) {
   RunArguments run(q, k, v);
   BatchArguments arguments;
   read_options(options, &arguments, &run);
   Batch& batch = arguments.batch;
   const KeySource& cached = run.operands.cached;
-  batch.queries = queries.is_none() ? Uniform{1, run.operands.q.shape[0]} : arguments.to_rows(queries, "queries");
+  batch.queries =
+      queries.is_none() ? Uniform{1, run.operands.q.shape[0]} : arguments.to_rows(queries, core::kQueryNames);
   batch.keys = keys.is_none()
                    ? Uniform{1, core::as_pages({"k", cached.k}, {"v", cached.v}, cached.layout, false).k.shape[0]}
                    : arguments.to_keys(keys);
   const Shape shape = core::shape_of(run.operands, core::form_of(batch));
   run.allocate_results(core::check_shape(shape).v_dim);
   const Visibility bounds = to_visibility(visibility);
-  Resources resources = to_resources(scratch, max_sms, nullptr);
+  Resources resources = to_resources(scratch, max_sms, batch_invariant, nullptr);
   call_on(shape.device, [&](Stream stream) {
     resources.allocate = allocator_for_call(stream);
     attention(batch, run.operands, bounds, resources, stream);
@@ -166,14 +169,14 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("__version__") = RAPT_VERSION;
   nb::class_<OwningPlan>(module, "Plan")
-      .def(nb::init<nb::handle, nb::handle, const nb::dict&, const nb::tuple&, const nb::tuple&, nb::handle,
+      .def(nb::init<nb::handle, nb::handle, const nb::dict&, const nb::tuple&, const nb::tuple&, nb::handle, nb::handle,
                     nb::handle>(),
-           any, any, any, any, any, any, any)
+           any, any, any, any, any, any, any, any)
       .def("update", &OwningPlan::update, any, any, any)
       .def("run", &OwningPlan::run, any, any, any, any)
       .def("describe", &OwningPlan::describe, any, any, any, any);
   module.def("attend_to_latents", attend_to_latents, any, any, any, any, any, any, any);
-  module.def("attention", attend, any, any, any, any, any, any, any, any, any);
+  module.def("attention", attend, any, any, any, any, any, any, any, any, any, any);
   module.def("append", append_rows, any, any, any, any, any, any, any, any);
   module.def("merge", merge_pairs, any, any, any, any, any);
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),

@@ -62,7 +62,7 @@ class Plan:
     The plan copies lengths and offsets, and keeps page ids and the mask by reference. It lives on `device`, by default
     the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by
     calls that do not overlap; without it the plan allocates its own. `max_sms` leaves the other SMs, or on the CPU
-    the other threads, free for other work.
+    the other threads, free for other work. With `batch_invariant`, a request's bits depend on that request alone.
     """
 
     def __init__(
@@ -82,10 +82,13 @@ class Plan:
         device: torch.device | str | None = None,
         scratch: Tensor | None = None,
         max_sms: int | None = None,
+        batch_invariant: bool = False,
         **options: Unpack[BatchOptions],
     ) -> None:
         shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, device)
-        self._plan = _core.Plan(queries, keys, options, shape, (causal, window_left, window_right), scratch, max_sms)
+        self._plan = _core.Plan(
+            queries, keys, options, shape, (causal, window_left, window_right), scratch, max_sms, batch_invariant
+        )
 
     def update(self, queries: Rows, keys: Keys, **options: Unpack[BatchOptions]) -> None:
         """Moves on to another batch with the same forms of keys and the same page size.
@@ -119,7 +122,10 @@ def attention(
     window_right: int = -1,
     scratch: Tensor | None = None,
     max_sms: int | None = None,
+    batch_invariant: bool = False,
     **options: Unpack[AttentionOptions],
 ) -> Any:
     """Plans and runs at once, on `q`'s device; see `Plan`. Without `queries` and `keys`, all rows are one request."""
-    return _core.attention(q, k, v, queries, keys, options, (causal, window_left, window_right), scratch, max_sms)
+    return _core.attention(
+        q, k, v, queries, keys, options, (causal, window_left, window_right), scratch, max_sms, batch_invariant
+    )

@@ -20,6 +20,7 @@ class Plan:
         visibility: _Visibility,
         scratch: Tensor | None,
         max_sms: int | None,
+        batch_invariant: bool,
     ) -> None: ...
     def update(self, queries: Rows, keys: Keys, options: _Options) -> None: ...
     def run(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> Any: ...
@@ -35,6 +36,7 @@ def attention(
     visibility: _Visibility,
     scratch: Tensor | None,
     max_sms: int | None,
+    batch_invariant: bool,
 ) -> Any: ...
 def attend_to_latents(
     q: Tensor,

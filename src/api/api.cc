@@ -1,4 +1,6 @@
 // The public functions: each validates, then hands over to the back end of the device.
+#include <cstdlib>
+
 #include "core/check_append.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
@@ -14,9 +16,16 @@ std::string describe_form(const core::KeyForm& form) {
                     form.has_fresh ? " and fresh keys" : " and no fresh keys");
 }
 
-void check_resources(const Resources& resources, Device device) {
+core::Policy check_policy(const Resources& resources) {
   core::require_range("max_sms", resources.max_sms, 0, INT32_MAX);
-  const Tensor& scratch = resources.scratch;
+  const char* variable = std::getenv("RAPT_BATCH_INVARIANT");
+  const std::string_view setting = variable != nullptr ? variable : "";
+  core::require(setting.empty() || setting == "0" || setting == "1", "RAPT_BATCH_INVARIANT: expected 0 or 1, got '",
+                setting, "'");
+  return {resources.max_sms, resources.batch_invariant || setting == "1"};
+}
+
+void check_scratch(const Tensor& scratch, Device device) {
   if (!scratch) return;
   core::Named{"scratch", scratch}.on(device);
   int64_t elements = 1;
@@ -35,7 +44,7 @@ struct Plan::State {
   core::Dims dims;
   Device device;
   Visibility visibility;
-  int max_sms;
+  core::Policy policy;
   core::CheckedBatch batch;
   cpu::Schedule cpu_schedule;
   std::unique_ptr<gpu::Plan> gpu_plan;
@@ -45,7 +54,7 @@ struct Plan::State {
     if (gpu_plan) {
       gpu_plan->update(checked, stream);
     } else {
-      cpu_schedule = cpu::plan(dims, checked.view, max_sms);
+      cpu_schedule = cpu::plan(dims, checked.view, policy);
     }
     batch = std::move(checked);
   }
@@ -58,10 +67,10 @@ Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility,
     : state_(new State{.dims = core::check_shape(shape),
                        .device = shape.device,
                        .visibility = visibility,
-                       .max_sms = resources.max_sms}) {
+                       .policy = check_policy(resources)}) {
   core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
-  check_resources(resources, shape.device);
-  if (!shape.device.is_cpu()) state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, resources);
+  check_scratch(resources.scratch, shape.device);
+  if (!shape.device.is_cpu()) state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, state_->policy, resources);
   state_->adopt(std::move(checked), stream);
 }
 
@@ -99,11 +108,11 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
   const core::Dims dims = core::check_shape(shape);
   const core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
   const core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
-  check_resources(resources, shape.device);
+  check_scratch(resources.scratch, shape.device);
   if (shape.device.is_cpu()) {
-    cpu::attend(cpu::plan(dims, checked.view, resources.max_sms), problem);
+    cpu::attend(cpu::plan(dims, checked.view, check_policy(resources)), problem);
   } else {
-    gpu::attend(shape.device, checked, problem, resources, stream);
+    gpu::attend(shape.device, checked, problem, check_policy(resources), resources, stream);
   }
 }
 

@@ -34,12 +34,6 @@ size_t bytes_spanned(const Tensor& tensor) {
 
 int bound(int64_t window) { return window < 0 ? kUnbounded : static_cast<int>(std::min<int64_t>(window, kUnbounded)); }
 
-struct RowNames {
-  const char* whole;
-  const char* indptr;
-  const char* lengths;
-};
-
 class BatchChecker {
  public:
   explicit BatchChecker(Device device) : device_(device) {}
@@ -56,9 +50,9 @@ class BatchChecker {
     const auto rows = [&](const auto& variant, const RowNames& names, int64_t limit) {
       return std::visit([&](const auto& form) { return spans(form, names, limit); }, variant);
     };
-    view.queries = rows(batch.queries, {"queries", "queries.indptr", "queries.lengths"}, kMaxRows);
-    view.cached = rows(batch.keys, {"keys", "keys.indptr", "keys.lengths"}, INT64_MAX / 2);
-    if (batch.fresh) view.fresh = rows(*batch.fresh, {"fresh", "fresh.indptr", "fresh.lengths"}, kMaxRows);
+    view.queries = rows(batch.queries, kQueryNames, kMaxRows);
+    view.cached = rows(batch.keys, kKeyNames, INT64_MAX / 2);
+    if (batch.fresh) view.fresh = rows(*batch.fresh, kFreshNames, kMaxRows);
     view.first_keys = per_request({"first_keys", batch.first_keys});
     view.end_keys = per_request({"end_keys", batch.end_keys});
     if (batch.mask) check_mask(*batch.mask);

@@ -9,6 +9,17 @@
 
 namespace rapt::core {
 
+// What errors call an argument and its parts.
+struct RowNames {
+  const char* whole;
+  const char* indptr;
+  const char* lengths;
+};
+
+inline constexpr RowNames kQueryNames = {"queries", "queries.indptr", "queries.lengths"};
+inline constexpr RowNames kKeyNames = {"keys", "keys.indptr", "keys.lengths"};
+inline constexpr RowNames kFreshNames = {"fresh", "fresh.indptr", "fresh.lengths"};
+
 // What decides how the tensors of a run are read.
 struct KeyForm {
   bool is_paged = false;

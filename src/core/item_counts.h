@@ -16,7 +16,8 @@ class ItemCounts {
     Walk walk{};
     const auto count = [&](const Item& item) {
       ++of(event_of_request(item.request.q_count, extents.group));
-      if (item.pieces > 1 && (pieces_share_merge || item.piece == 0)) ++of(Event::kReduction);
+      if (item.pieces > 1 && ((pieces_share_merge && tiling.most_chunks == 0) || item.piece == 0))
+        ++of(Event::kReduction);
     };
     for_each_item(extents, tiling, lookup, requests, part, worker, walk, count, [](Fault) {});
   }

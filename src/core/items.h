@@ -17,22 +17,25 @@ struct Item {
   // With several pieces, each leaves a partial result. They merge in order, and then the rows are finished.
   int pieces;
   int piece;
-  int first_worker;  // the one with piece 0, which names the unit among those that are split
+  int arrivals;      // how many finished pieces to count after this one. Chunks count together, with a worker's last
+  int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
+  int slot_stride;
   bool is_final;  // the worker has no item after this one
 
   RAPT_SHARED int rows() const { return tokens * heads; }
-  RAPT_SHARED int partial_slot(int nth, int team) const { return first_slot + nth * team; }
+  RAPT_SHARED int partial_slot(int nth) const { return first_slot + nth * slot_stride; }
 };
 
 // A worker's way through its part, an item at a time. A GPU warp that is short of registers keeps it in shared memory.
 struct Walk {
   Item item;
-  Cut at;      // what comes after the item
-  int loaded;  // the place of the item's request in the list that the cuts refer to
+  Cut at;           // what comes after the item
+  int loaded;       // the place of the item's request in the list that the cuts refer to
+  int chunks_done;  // of the present unit, by this worker
   bool has_ended;
 
-  RAPT_SHARED void start(const Part& part) { at = part.begin, loaded = -1, has_ended = false; }
+  RAPT_SHARED void start(const Part& part) { at = part.begin, loaded = -1, chunks_done = 0, has_ended = false; }
 
   // Moves to the next item, if there is one, and calls report(fault) for each faulty request on the way.
   // `requests` is read for all but the part's first request.
@@ -55,7 +58,7 @@ struct Walk {
   }
 
  private:
-  // Returns whether this worker has rows in the unit.
+  // Returns whether this worker has an item in the unit.
   RAPT_SHARED bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
                              int worker) {
     const Request& request = item.request;
@@ -73,23 +76,47 @@ struct Walk {
     const Cut next = request.q_count == 0 ? Cut{at.request + 1, 0, 0, 0, 0, 0}
                                           : start_of_next_unit(tiling, at, item.tokens > 0 ? tiling.tiles(request) : 0);
     const bool is_last = at.is_in_unit_of(end);
-    const bool has_rows = item.tokens > 0 && item.heads > 0;
-    if (has_rows) {
+    bool has_item = item.tokens > 0 && item.heads > 0;
+    if (has_item) {
       const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(lookup, request, at.tile);
-      const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.step_keys, unit.end); };
       const Cut sharing = is_last ? end : at;
       const int first_part = sharing.pieces > 0 ? sharing.first_part : part_index;
-      item.keys = {key_at(at.step), is_last ? key_at(end.step) : unit.end};
-      item.pieces = greater(sharing.pieces, 1);
-      item.piece = part_index - first_part;
       item.first_worker = first_part * tiling.team + member;
-      // The next split unit starts at least pieces - 1 parts later, so with two slots per part they cannot meet.
-      item.first_slot = item.first_worker + first_part * tiling.team;
       item.is_final = is_last || (next.is_in_unit_of(end) && end.pieces == 0);
+      if (tiling.most_chunks == 0) {
+        const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.step_keys, unit.end); };
+        item.keys = {key_at(at.step), is_last ? key_at(end.step) : unit.end};
+        item.pieces = greater(sharing.pieces, 1);
+        item.piece = part_index - first_part;
+        item.arrivals = 1;
+        // The next split unit starts at least pieces - 1 parts later, so with two slots per part they cannot meet.
+        item.first_slot = item.first_worker + first_part * tiling.team;
+        item.slot_stride = tiling.team;
+      } else {
+        has_item = take_chunk(tiling, unit, is_last ? end.step : INT32_MAX, sharing.pieces > 0);
+        if (chunks_done > 0) return true;
+      }
     }
     has_ended = is_last || (item.tokens <= 0 && at.request == end.request && at.round == end.round);
     at = next;
-    return has_rows;
+    return has_item;
+  }
+
+  // Returns whether the worker has a chunk here. If it has more, the walk stays in the unit.
+  RAPT_SHARED bool take_chunk(const Tiling& tiling, KeyRange unit, int end_chunk, bool is_shared) {
+    const int chunk_keys = tiling.keys_between_cuts(item.request, unit.size());
+    item.pieces = static_cast<int>(greater(ceil_div<uint32_t>(unit.size(), chunk_keys), 1U));
+    end_chunk = lesser(end_chunk, item.pieces);
+    if (at.step >= end_chunk) return false;
+    item.piece = at.step++;
+    item.keys = {unit.begin + item.piece * chunk_keys, lesser(unit.begin + at.step * chunk_keys, unit.end)};
+    item.first_slot = (2 * item.first_worker + (is_shared ? 1 : 0)) * tiling.most_chunks;
+    item.slot_stride = 1;
+    const bool has_more = at.step < end_chunk;
+    item.is_final = item.is_final && !has_more;
+    item.arrivals = has_more ? 0 : chunks_done + 1;
+    chunks_done = has_more ? chunks_done + 1 : 0;
+    return true;
   }
 };
 

@@ -14,10 +14,12 @@ struct MixLoad {
   int64_t decode;              // per team
   int64_t decode_as_prefill;   // the same requests, were the prefill program to take them too
   int64_t memory;              // in clocks of one SM at that share
+  bool has_decode_rows;
 
   RAPT_SHARED MixLoad operator+(const MixLoad& other) const {
-    return {prefill + other.prefill, prefill_under_load + other.prefill_under_load, decode + other.decode,
-            decode_as_prefill + other.decode_as_prefill, memory + other.memory};
+    return {prefill + other.prefill, prefill_under_load + other.prefill_under_load,
+            decode + other.decode,   decode_as_prefill + other.decode_as_prefill,
+            memory + other.memory,   has_decode_rows || other.has_decode_rows};
   }
 };
 
@@ -37,7 +39,7 @@ struct Mix {
     const int64_t keys = request.q_count > 0 ? keys_of_any(lookup, request, 0, request.q_count).size() : 0;
     const int64_t memory = keys * memory_per_key;
     if (!is_decode(request)) return {as_prefill, greater(as_prefill, memory), 0, 0, memory};
-    return {0, 0, cost_of_request(decode, lookup, request), as_prefill, memory};
+    return {0, 0, cost_of_request(decode, lookup, request), as_prefill, memory, request.q_count > 0};
   }
 
   // The others decode, in whole teams. If there are no others, these take every request.
@@ -56,12 +58,12 @@ struct Mix {
     const float others = fmaxf(workers - even, fminf(workers - enough, 2 * decode_clocks / fmaxf(memory_time, 1)));
     const float teams = rintf(others / static_cast<float>(decode.team));
     const int own = all - clamped(static_cast<int>(teams), 1, decode.parts - 1) * decode.team;
+    // With chunks, the program that a request gets must not depend on its neighbours.
+    if (decode.most_chunks > 0) return load.has_decode_rows ? own : all;
     const float side_by_side =
         fmaxf(prefill_clocks / static_cast<float>(own), decode_clocks / static_cast<float>(all - own));
-    return (prefill_clocks + static_cast<float>(load.decode_as_prefill)) / workers <= side_by_side &&
-                   own == all - decode.team
-               ? all
-               : own;
+    const float prefill_alone = (prefill_clocks + static_cast<float>(load.decode_as_prefill)) / workers;
+    return own == all - decode.team && prefill_alone <= side_by_side ? all : own;
   }
 };
 

@@ -13,7 +13,7 @@ struct Cut {
   int request;
   int round;
   int tile;
-  int step;  // from the unit's first key
+  int step;  // from the unit's first key, in steps or in chunks
   int first_part;
   int pieces;  // 0 at the start of a unit
 
@@ -121,7 +121,8 @@ RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const Coste
   }
 
   // Two cuts may round to one step. The empty piece between them still counts, so this needs no other cut.
-  const int steps = ceil_div(tiling.tile_keys(lookup, request, cut.tile).size(), tiling.step_keys);
+  const int keys = tiling.tile_keys(lookup, request, cut.tile).size();
+  const int steps = ceil_div(keys, tiling.keys_between_cuts(request, keys));
   const float fraction = static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
   cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   const auto part_at = [&](int64_t cost) {

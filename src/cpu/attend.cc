@@ -25,7 +25,8 @@ constexpr int kPartsPerThread = 4;
 // Keys are summed per block, blocks per pass and passes per item, so that rounding errors stay small in long rows.
 constexpr int kPassKeys = 64 * kBlockKeys;
 
-int threads_within(int limit) { return limit > 0 ? std::min(limit, omp_get_max_threads()) : omp_get_max_threads(); }
+constexpr int kMostChunks = 16;
+constexpr int kLeastChunkKeys = 16 * kBlockKeys;
 
 // For a core that does 16 multiply-adds and reads 4 bytes of memory per clock.
 core::Costs costs_for(const core::Dims& dims) {
@@ -129,12 +130,12 @@ class Run {
         kernel_(*active_kernel()),
         rope_frequencies_(rope_frequencies(problem)),
         parts_(parts_in_use(schedule)),
-        threads_(parts_ > 1 ? threads_within(schedule.max_threads) : 1),
+        threads_(parts_ > 1 ? schedule.policy.workers_of(omp_get_max_threads()) : 1),
         most_rows_(most_rows_of_an_item(schedule)),
         workspaces_(threads_, most_rows_, problem.dims),
         pass_sums_(threads_, most_rows_, problem.dims.v_dim),
         unit_sums_(threads_, most_rows_, problem.dims.v_dim),
-        partials_(2 * parts_, most_rows_, problem.dims.v_dim),
+        partials_(2 * parts_ * std::max(schedule.tiling.most_chunks, 1), most_rows_, problem.dims.v_dim),
         split_units_(parts_) {}
 
   void execute() {
@@ -148,6 +149,7 @@ class Run {
             core::Extents::of(problem_), schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part, walk,
             [&](const Item& item) {
 traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group), [&] { run_item(item, omp_get_thread_num()); });
+if (item.pieces > 1 && item.arrivals == item.pieces) traced(writer, core::Event::kReduction, [&] { merge_pieces(item); });
 }, [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait
@@ -171,7 +173,7 @@ traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group)
   }
 
   void run_item(const Item& item, int thread) {
-    const Sums total = item.pieces > 1 ? partials_[item.partial_slot(item.piece, 1)] : unit_sums_[thread];
+    const Sums total = item.pieces > 1 ? partials_[item.partial_slot(item.piece)] : unit_sums_[thread];
     std::fill_n(total.states, item.rows(), SoftmaxState::empty());
     std::fill_n(total.values, item.rows() * padded(problem_.dims.v_dim), 0);
 
@@ -187,15 +189,15 @@ traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group)
 
     if (item.pieces == 1) {
       finish(item, total);
-    } else if (item.piece == 0) {
+    } else if (item.arrivals > 0 && item.arrivals < item.pieces && item.piece == item.pieces - 1) {
       split_units_[item.first_worker] = item;
     }
   }
 
   void merge_pieces(const Item& unit) const {
-    const Sums total = partials_[unit.partial_slot(0, 1)];
+    const Sums total = partials_[unit.partial_slot(0)];
     for (int piece = 1; piece < unit.pieces; ++piece) {
-      absorb(total, partials_[unit.partial_slot(piece, 1)], unit.rows(), 1);
+      absorb(total, partials_[unit.partial_slot(piece)], unit.rows(), 1);
     }
     finish(unit, total);
   }
@@ -241,16 +243,17 @@ traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group)
   SumsPool pass_sums_;
   SumsPool unit_sums_;
   SumsPool partials_;
-  std::vector<Item> split_units_;  // piece 0 of each, under its part
+  std::vector<Item> split_units_;  // that parts share: the last piece of each, under its first part
 };
 
 }  // namespace
 
-Schedule plan(const core::Dims& dims, const core::BatchView& batch, int max_threads) {
-  const int parts = kPartsPerThread * threads_within(max_threads);
+Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy) {
+  const int parts = kPartsPerThread * policy.workers_of(omp_get_max_threads());
   Schedule schedule{core::Tiling::of(dims, kTileRows, kBlockKeys, parts, 1, costs_for(dims)),
                     batch.lookup,
-                    core::resolve_requests(batch), {}, max_threads};
+                    core::resolve_requests(batch), {}, policy};
+  if (policy.is_batch_invariant) schedule.tiling = schedule.tiling.in_chunks(kMostChunks, kLeastChunkKeys);
   schedule.parts = core::plan_parts(schedule.tiling, schedule.lookup, schedule.requests);
   return schedule;
 }

@@ -9,6 +9,7 @@
 #include "core/append_problem.h"
 #include "core/merge_problem.h"
 #include "core/planner.h"
+#include "core/policy.h"
 
 namespace rapt::cpu {
 
@@ -17,10 +18,10 @@ struct Schedule {
   core::Lookup lookup;
   std::vector<core::Request> requests;
   std::vector<core::Part> parts;
-  int max_threads;  // 0 for no limit
+  core::Policy policy;
 };
 
-Schedule plan(const core::Dims& dims, const core::BatchView& batch, int max_threads);
+Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy);
 void attend(const Schedule& schedule, const core::Problem& problem);
 std::string describe(const Schedule& schedule, const core::Problem& problem);
 void append(const core::AppendProblem& problem);

@@ -10,8 +10,10 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(Device, const core::Dims&, const Resources&) { refuse(); }
-void attend(Device, const core::CheckedBatch&, const core::Problem&, const Resources&, Stream) { refuse(); }
+std::unique_ptr<Plan> make_plan(Device, const core::Dims&, core::Policy, const Resources&) { refuse(); }
+void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Policy, const Resources&, Stream) {
+  refuse();
+}
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}

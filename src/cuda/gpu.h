@@ -9,6 +9,7 @@
 #include "core/append_problem.h"
 #include "core/check_batch.h"
 #include "core/merge_problem.h"
+#include "core/policy.h"
 
 namespace rapt::gpu {
 
@@ -20,9 +21,9 @@ class Plan {
   virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const = 0;
 };
 
-std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Resources& resources);
-void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Resources& resources,
-            Stream stream);
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy, const Resources& resources);
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
+            const Resources& resources, Stream stream);
 void append(Device device, const core::AppendProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();

@@ -9,6 +9,7 @@
 #include "cuda/gpu.h"
 #include "cuda/kernels/decode/layout.h"
 #include "cuda/kernels/general/layout.h"
+#include "cuda/kernels/mixed/layout.h"
 #include "cuda/tensor_maps.h"
 
 namespace rapt::gpu {
@@ -70,8 +71,9 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
                                 .shares_sm = !is_wide && shared_bytes <= half_sm,
                                 .few_workers = device.sms() * 3 / 4,
                                 .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
-  const auto tiling = core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, kMaxTeam,
-                                       decode_costs(layout, core::is_fp8(dims.kv_dtype)));
+  const auto tiling =
+      core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, std::clamp(sms / 2, 1, kMaxTeam),
+                       decode_costs(layout, core::is_fp8(dims.kv_dtype)));
   const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
   return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}, geometry};
 }
@@ -101,6 +103,7 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
                                    const core::Dims& dims) {
   const KernelEntry* kernel = find_kernel(Family::mixed, dims.dtype, [&](int dim) { return dim == dims.head_dim; });
   if (kernel == nullptr || !prefill || !decode || decode->all_programs[0].tiling.parts < 2) return std::nullopt;
+  if (core::is_fp8(dims.kv_dtype) && dims.head_dim > mixed::kLargestFp8Dim) return std::nullopt;
   Launch launch{
       Variant::kMixed, kernel, prefill->shape, {prefill->all_programs[0], decode->all_programs[0]}, decode->decode};
   launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, decode->shape.shared_bytes);
@@ -108,6 +111,7 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
   long_queries.role = Role::kPrefill;
   long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too
   short_queries.role = Role::kDecode;
+  short_queries.tiling.costs.per_unit = 2500;    // traced: other SMs' reads lengthen the pause between two items
   short_queries.tiling.costs.slack_percent = 2;  // with fewer SMs, an idle one is missed
   return launch;
 }
@@ -157,6 +161,19 @@ std::optional<Launch> general_launch(const DeviceState& device, int sms, const c
   const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * sms, kMaxTeam, costs);
   const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
   return Launch{Variant::kGeneral, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}};
+}
+
+// How many chunks a unit may have must not follow from the number of SMs, or the bits would.
+std::optional<Launch> in_chunks(std::optional<Launch> launch) {
+  if (!launch) return launch;
+  constexpr int kFloatsPerSet = 17 << 12;  // two sets per SM come to 74 MB on an H100
+  Program& program = launch->all_programs[0];
+  const Family family = launch->kernel->family;
+  const int blocks_per_sm = family == Family::general ? general::Layout{launch->kernel->dim}.blocks_per_sm() : 1;
+  const int fitting = std::clamp(kFloatsPerSet / blocks_per_sm / program.partials.slot_floats, 2, 16);
+  const int least_keys = family == Family::prefill ? 1024 : 512;
+  program.tiling = program.tiling.in_chunks(family == Family::latent ? latent::kMostChunks : fitting, least_keys);
+  return launch;
 }
 
 // The most cached keys that the batch can have, given the sizes of its page list and its pool.
@@ -229,6 +246,24 @@ bool may_be_mixed(const Call& call) {
   return !is_prompts_alone && keys * key_bytes(problem.dims) > (has_plan ? 8e6 : 50e6);
 }
 
+// The least comes first.
+double rank_by_speed(const Launch& launch, const std::array<Variant, 4>& order, const Call& call) {
+  if (launch.variant == Variant::kMixed) return may_be_mixed(call) ? -1 : core::kInfinity;
+  if (launch.kernel->family == Family::latent)
+    return -1 / latent_clocks(launch.all_programs[0].tiling, call.batch, call.problem);
+  return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());
+}
+
+// A request must meet the same program in any batch. So where the mixed kernel can serve, it does, or for uniform
+// queries that one of its programs which they would get. Elsewhere the choice ignores the batch.
+double rank_for_invariance(const Launch& launch, bool is_mixed_able, const Call& call) {
+  using enum Variant;
+  const std::optional<core::Event> kind = kind_of_all(call.batch.view, call.problem.dims.group);
+  if (is_mixed_able && kind && launch.variant == (kind == core::Event::kDecode ? kDecode : kPrefill)) return -1;
+  constexpr std::array kOrder = {kMixed, kPrefill, kLatent, kGeneral};
+  return static_cast<double>(std::ranges::find(kOrder, launch.variant) - kOrder.begin());
+}
+
 bool decode_can_serve(const core::KeyForm& form, const core::Problem& problem) {
   return !form.has_fresh ||
          (problem.dims.kv_dtype == problem.dims.dtype && problem.fresh.k_scale == problem.cached.k_scale &&
@@ -270,20 +305,23 @@ core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Di
           static_cast<int>(static_cast<float>(key_bytes(dims)) / kBytesPerClockAndSm), device.sms()};
 }
 
-std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, int max_sms) {
+std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy) {
   using enum Variant;
-  const int sms = max_sms > 0 ? std::min(max_sms, device.sms()) : device.sms();
+  const int sms = policy.workers_of(device.sms());
   std::vector<Launch> launches;
   launches.reserve(kMaxSchedules);
-  const auto add = [&](const std::optional<Launch>& launch) {
+  const auto add = [&](std::optional<Launch> launch) {
+    if (policy.is_batch_invariant) launch = in_chunks(launch);
     if (launch) launches.push_back(*launch);
+    return launch;
   };
-  const std::optional<Launch> wide = decode_launch(kDecodeWide, device, sms, dims);
-  const std::optional<Launch> prefill = prefill_launch(device, sms, dims);
-  add(decode_launch(kDecode, device, sms, dims));
-  add(wide);
-  add(prefill);
-  add(mixed_launch(prefill, wide, dims));
+  const std::optional<Launch> narrow = add(decode_launch(kDecode, device, sms, dims));
+  const std::optional<Launch> wide = add(decode_launch(kDecodeWide, device, sms, dims));
+  const std::optional<Launch> prefill = add(prefill_launch(device, sms, dims));
+  core::require(!policy.is_batch_invariant || sms > 1 || !narrow || !prefill,
+                "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
+  if (const auto mixed = mixed_launch(prefill, policy.is_batch_invariant ? narrow : wide, dims))
+    launches.push_back(*mixed);
   for (const Variant variant : {kLatent, kLatent32, kLatent16}) add(latent_launch(variant, device, sms, dims));
   add(general_launch(device, sms, dims));
   // The blocks of an early launch would wait on the SMs that are meant to stay free.
@@ -298,23 +336,28 @@ bool inputs_are_aligned(const core::Problem& problem) {
          (problem.main_dim == problem.dims.head_dim || problem.main_dim % 8 == 0);
 }
 
+bool mixed_can_serve(const std::vector<Launch>& launches, const core::KeyForm& form, const core::Problem& problem) {
+  return std::ranges::count(launches, Variant::kMixed, &Launch::variant) > 0 && can_serve(Family::mixed, form, problem);
+}
+
+std::optional<core::Event> kind_of_all(const core::BatchView& batch, int group) {
+  if (batch.queries.indptr) return std::nullopt;
+  return core::event_of_request(static_cast<int>(batch.queries.pages), group);
+}
+
 size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call) {
-  const core::CheckedBatch& batch = call.batch;
   const core::Problem& problem = call.problem;
-  const std::array order = preferences(device, batch, problem);
+  const auto serves = [&](const Launch& launch) { return can_serve(launch.kernel->family, call.batch.form, problem); };
+  const std::array order = preferences(device, call.batch, problem);
   const std::optional<Variant> forced = forced_variant;
-  // The least comes first.
   const auto rank = [&](const Launch& launch) -> double {
     if (launch.variant == forced) return -core::kInfinity;
-    if (launch.variant == Variant::kMixed) return may_be_mixed(call) ? -1 : core::kInfinity;
-    if (launch.kernel->family == Family::latent)
-      return -1 / latent_clocks(launch.all_programs[0].tiling, batch, problem);
-    return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());
+    if (!launch.is_batch_invariant()) return rank_by_speed(launch, order, call);
+    return rank_for_invariance(launch, mixed_can_serve(launches, call.batch.form, problem), call);
   };
   const Launch* best = nullptr;
   for (const Launch& launch : launches) {
-    if ((best == nullptr || rank(launch) < rank(*best)) && can_serve(launch.kernel->family, batch.form, problem))
-      best = &launch;
+    if ((best == nullptr || rank(launch) < rank(*best)) && serves(launch)) best = &launch;
   }
   if (best != nullptr) return best - launches.data();
   core::fail<Error::Kind::kRuntime>("this build of Rapt has no kernel for ", problem.dims.dtype, " at head_dim ",

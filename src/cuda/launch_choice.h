@@ -2,11 +2,13 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "core/check_batch.h"
+#include "core/policy.h"
 #include "cuda/device.h"
 #include "cuda/kernel_table.h"
 
@@ -44,12 +46,13 @@ struct Launch {
     return std::span(all_programs).first(variant == Variant::kMixed ? 2 : 1);
   }
   size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
+  bool is_batch_invariant() const { return all_programs[0].tiling.most_chunks > 0; }
   void limit_scratch(size_t bytes);
   std::string describe() const;
 };
 
 // They have at most kMaxSchedules programs.
-std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, int max_sms);
+std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy);
 
 core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims);
 
@@ -62,6 +65,11 @@ struct Call {
 
 // An index into `launches`.
 size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call);
+
+bool mixed_can_serve(const std::vector<Launch>& launches, const core::KeyForm& form, const core::Problem& problem);
+
+// Known only of uniform queries.
+std::optional<core::Event> kind_of_all(const core::BatchView& batch, int group);
 
 bool inputs_are_aligned(const core::Problem& problem);
 

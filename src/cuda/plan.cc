@@ -106,11 +106,11 @@ class Schedules {
         request_memory_(device, allocate_) {
     size_t wanted = 0;
     for (Launch& launch : launches_) {
-      if (scratch) launch.limit_scratch(bytes_of(scratch));
+      if (scratch && !launch.is_batch_invariant()) launch.limit_scratch(bytes_of(scratch));
       if (launch.variant == Variant::kMixed) planner_.mix = mix_of(launch, *device_, dims);
       wanted = std::max(wanted, launch.scratch_bytes());
     }
-    if (!scratch) scratch_ = own_scratch_.reserve(wanted);
+    if (!scratch || bytes_of(scratch) < wanted) scratch_ = own_scratch_.reserve(wanted);
   }
   Schedules(const Schedules&) = delete;
   Schedules& operator=(const Schedules&) = delete;
@@ -212,17 +212,29 @@ class Schedules {
 
 class StoredPlan final : public Plan {
  public:
-  StoredPlan(Device device, const core::Dims& dims, const Resources& resources)
-      : schedules_(device, dims, possible_launches(DeviceState::of(device), dims, resources.max_sms), resources.scratch,
-                   resources.allocate ? resources.allocate : allocate_with_cuda) {}
+  StoredPlan(Device device, const core::Dims& dims, core::Policy policy, const Resources& resources)
+      : schedules_(device, dims, possible_launches(DeviceState::of(device), dims, policy), resources.scratch,
+                   resources.allocate ? resources.allocate : allocate_with_cuda),
+        group_(dims.group) {}
 
   void update(const core::CheckedBatch& batch, Stream stream) override {
+    const std::optional<core::Event> captured = captured_kind_;
+    core::require(!captured || captured == kind_of_all(batch.view, group_),
+                  "queries: expected rapt.Uniform on the same side of ", core::kMostDecodeRows,
+                  " rows per KV head as when a graph captured this batch-invariant plan");
     schedules_.plan(batch, Queue(schedules_.device(), stream));
   }
 
   void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
-    schedules_.run(choose(batch, problem, queue), batch.form, problem, queue);
+    const size_t index = choose(batch, problem, queue);
+    const Launch& launch = schedules_.launches()[index];
+    const bool has_one_kind = launch.variant == Variant::kDecode || launch.variant == Variant::kPrefill;
+    if (queue.is_capturing() && launch.is_batch_invariant() && has_one_kind &&
+        mixed_can_serve(schedules_.launches(), batch.form, problem)) {
+      captured_kind_ = kind_of_all(batch.view, group_);
+    }
+    schedules_.run(index, batch.form, problem, queue);
   }
 
   std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
@@ -239,19 +251,23 @@ class StoredPlan final : public Plan {
   }
 
   Schedules schedules_;
+  int group_;
+  // A graph holds a launch that gives only such requests their usual bits.
+  mutable std::atomic<std::optional<core::Event>> captured_kind_;
 };
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, const Resources& resources) {
-  return std::make_unique<StoredPlan>(device, dims, resources);
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy,
+                                const Resources& resources) {
+  return std::make_unique<StoredPlan>(device, dims, policy, resources);
 }
 
-void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const Resources& resources,
-            Stream stream) {
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
+            const Resources& resources, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const Queue queue(state, stream);
-  const std::vector<Launch> launches = possible_launches(state, problem.dims, resources.max_sms);
+  const std::vector<Launch> launches = possible_launches(state, problem.dims, policy);
   const Launch& launch = launches[choose_launch(state, launches, {batch, problem, false, queue.is_capturing()})];
   Schedules schedules(device, problem.dims, {launch}, resources.scratch,
                       resources.allocate ? resources.allocate : stream_ordered_allocator(queue.stream()));

@@ -166,7 +166,7 @@ void check_pieces(const Tiling& tiling, const std::vector<Piece>& pieces, std::s
     }
     next_key = item.keys.end;
     if (item.pieces == 1) continue;
-    const int slot = item.partial_slot(nth, tiling.team);
+    const int slot = item.partial_slot(nth);
     ASSERT_GE(slot, 0);
     ASSERT_LT(slot, tiling.partial_slots());
     ASSERT_TRUE(used_slots.insert(slot).second);
@@ -250,6 +250,57 @@ std::set<int> requests_beyond_q(const Scenario& scenario) {
 
 TEST(Planner, CoversEveryVisibleKeyOnce) {
   check_random_plans([](Scenario&, Random&) { return std::set<int>{}; });
+}
+
+// The key ranges of a unit's chunks, which also must be counted in once each and have slots that nothing else uses.
+std::vector<std::pair<int, int>> check_chunks(const Tiling& tiling, const std::vector<Piece>& pieces,
+                                              std::set<int>& shared_slots) {
+  std::vector<std::pair<int, int>> ranges;
+  const bool is_shared = pieces.front().worker != pieces.back().worker;
+  int arrivals = 0;
+  for (int nth = 0; nth < std::ssize(pieces); ++nth) {
+    const auto& [worker, item] = pieces[nth];
+    const bool is_workers_last = nth + 1 == std::ssize(pieces) || pieces[nth + 1].worker != worker;
+    arrivals += item.arrivals;
+    EXPECT_EQ(item.piece, nth);
+    EXPECT_EQ(item.pieces, std::ssize(pieces));
+    EXPECT_EQ(item.arrivals > 0, is_workers_last);
+    EXPECT_TRUE(!is_workers_last || arrivals == nth + 1);
+    EXPECT_TRUE(nth == 0 || item.keys.begin == ranges.back().second);
+    EXPECT_EQ(item.first_slot, pieces.front().item.first_slot);
+    EXPECT_LE(item.pieces, tiling.most_chunks);
+    const int slot = item.partial_slot(nth);
+    EXPECT_LT(slot, tiling.partial_slots());
+    const bool is_in_own_set = slot / tiling.most_chunks == 2 * worker;
+    EXPECT_TRUE(is_in_own_set ? !is_shared : slot / tiling.most_chunks % 2 == 1 && shared_slots.insert(slot).second);
+    ranges.emplace_back(item.keys.begin, item.keys.end);
+  }
+  return ranges;
+}
+
+TEST(Planner, ChunksCoverEveryKeyOnceAndDependOnTheRequestAlone) {
+  int shared_units = 0;
+  for (int seed = 0; seed < kSeeds / 3 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    Scenario scenario = random_scenario(random);
+    scenario.tiling.splitting_parts = scenario.tiling.parts;
+    scenario.tiling = scenario.tiling.in_chunks(random.between(2, 16), random.one_of({1, 40, 256}));
+    Scenario on_one_team = scenario;
+    on_one_team.tiling.parts = on_one_team.tiling.splitting_parts = 1;
+    const Trace trace = trace_of(scenario);
+    const Trace alone = trace_of(on_one_team);
+    ASSERT_EQ(trace.units.size(), alone.units.size());
+    std::set<int> shared_slots;
+    std::set<int> unused;
+    for (const auto& [name, pieces] : trace.units) {
+      const auto ranges = check_chunks(scenario.tiling, pieces, shared_slots);
+      EXPECT_EQ(ranges, check_chunks(on_one_team.tiling, alone.units.at(name), unused));
+      check_keys(scenario, pieces.front().item, {ranges.front().first, ranges.back().second});
+      shared_units += pieces.front().worker != pieces.back().worker ? 1 : 0;
+    }
+  }
+  EXPECT_GT(shared_units, kSeeds / 10);
 }
 
 TEST(Queue, CoversEveryVisibleKeyOnceAndReportsFaults) {

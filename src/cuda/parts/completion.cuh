@@ -1,6 +1,7 @@
 // The end of an item: its rows are stored, or left as a partial result for the last piece of the unit to merge.
 #pragma once
 
+#include "cuda/parts/arrival.cuh"
 #include "cuda/parts/row_rule.cuh"
 #include "cuda/parts/team.cuh"
 #include "cuda/parts/tracer.cuh"
@@ -68,7 +69,8 @@ struct StripPlace {
   int row;
   int channel;
   char* out;
-  float4* partial;       // of piece 0. A row has all its low halves first, so that a warp's accesses are contiguous
+  uint32_t
+      partial;  // in float4s, of piece 0. A row has all its low halves first, so that a warp's accesses are contiguous
   int partial_to_state;  // in float2s
 
   static __device__ StripPlace of(const AttentionParams& params, const core::Item& item, uint32_t index,
@@ -77,9 +79,9 @@ struct StripPlace {
     const int row = index / strips_per_row;
     const int strip = index % strips_per_row;
     const int values = row * partials.channels + 4 * strip;
-    float* slot = partials.slots + item.first_slot * partials.slot_floats;
     return {row, strip * Strip::kChannels, RowIndex::of(item, row).in(params.problem.out.rows, item),
-            reinterpret_cast<float4*>(slot + values), (partials.rows * partials.channels - values) / 2 + row};
+            static_cast<uint32_t>(item.first_slot * partials.slot_floats + values) / 4,
+            (partials.rows * partials.channels - values) / 2 + row};
   }
 };
 
@@ -109,8 +111,7 @@ class Completion {
     });
     if (pieces == 1) return;
     uint32_t* arrivals = params_.partials.arrivals + item_.first_worker;
-    threads_.sync();
-    if (!threads_.sync_or(threads_.index == 0 && ptx::count_arrival(arrivals, pieces) == pieces - 1U)) return;
+    if (!completes_unit(item_, arrivals, kBarrier, threads_.count, threads_.index == 0)) return;
     tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
     for_each_place([&](const StripPlace& place) {
       store_result(place, merge_strips<8>(pieces, [&](int piece) { return load_partial(place, piece); }));
@@ -123,6 +124,9 @@ class Completion {
     const int strips = item_.rows() * strips_per_row_;
     if (threads_.index >= strips) return;
     StripPlace place = first_place_;
+    // Cheaper to work out again than to hold while the keys are read.
+    const uint32_t own = ptx::unhoisted_value(threads_.index);
+    place.row = own / strips_per_row_, place.channel = own % strips_per_row_ * Strip::kChannels;
 #pragma unroll 1
     for (int index = threads_.index;;) {
       visit(place);
@@ -132,7 +136,9 @@ class Completion {
   }
 
   __device__ float4* partial_of(const StripPlace& place, int piece) const {
-    return place.partial + static_cast<uint32_t>(piece * (params_.tiling.team * params_.partials.slot_floats / 4));
+    const Partials& partials = params_.partials;
+    return reinterpret_cast<float4*>(partials.slots) +
+           (place.partial + static_cast<uint32_t>(piece * item_.slot_stride * partials.slot_floats) / 4);
   }
 
   __device__ void store_partial(const StripPlace& place, const Strip& strip) const {

@@ -32,7 +32,6 @@ struct Threads {
   int count;
 
   __device__ void sync() const { ptx::sync_threads(kBarrier, count); }
-  __device__ bool sync_or(bool vote) const { return ptx::sync_threads_or(kBarrier, count, vote); }
 };
 
 // Reduces over the lanes whose indices differ only in the bits from kFirst to kLast.

@@ -17,6 +17,11 @@ __device__ __forceinline__ T& unhoisted(T& object) {
   return (&object)[zero];
 }
 
+__device__ __forceinline__ int unhoisted_value(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 #ifdef RAPT_BOUNDED_WAITS
 static __device__ volatile int any_wait_timed_out;
 __device__ __forceinline__ bool timed_out() { return any_wait_timed_out != 0; }
@@ -104,16 +109,7 @@ __device__ __forceinline__ bool sync_threads_or(int id, int threads, bool vote) 
   return any != 0;
 }
 
-// Returns how many came before. The last of `arrivals` leaves the counter at zero, and sees what the others wrote.
-__device__ __forceinline__ uint32_t count_arrival(uint32_t* counter, uint32_t arrivals) {
-  uint32_t earlier;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(earlier)
-               : "l"(counter), "r"(arrivals - 1)
-               : "memory");
-  return earlier;
-}
-
+// Returns the value before. Whoever comes later sees what this thread's block wrote, and it sees what they did.
 __device__ __forceinline__ uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
   uint32_t before;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
@@ -126,7 +122,7 @@ __device__ __forceinline__ uint32_t load_in_order(const uint32_t* counter) {
   return value;
 }
 
-// Like count_arrival, but orders nothing.
+// Returns how many came before. The last of `claims` leaves the counter at zero.
 __device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t claims) {
   return atomicInc(counter, claims - 1);
 }

@@ -196,13 +196,14 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
   const core::Problem& problem = params.problem;
   const DecodeGeometry& geometry = params.decode;
   Control& control = shared.control();
-  const Threads<kDecodeMath> threads{warp * kWarpSize + lane_index(), geometry.math_warps * kWarpSize};
   const uint32_t ring = ptx::shared_address(shared.ring());
 
   RingPosition queries{};
 
   control.jobs.for_each([&](const Job& job) {
     const core::Item& item = job.item;
+    const Threads<kDecodeMath> threads{ptx::unhoisted_value(warp * kWarpSize + lane_index()),
+                                       geometry.math_warps * kWarpSize};
     control.tracer.begin(params, threads.index == 0, item);
     const int log2_row_blocks = 32 - __clz((item.rows() - 1) / kWarpRows);
     const int turns = geometry.math_warps >> log2_row_blocks;
@@ -213,7 +214,8 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     int key = item.keys.begin + turn * C::kStepKeys;
     RingPosition at = job.first_stage;
     at.advance(turn, geometry.stages);
-    const Completion completion(params, item, threads, C::kDim / Strip::kChannels);
+    const auto make_completion = [&] { return Completion(params, item, threads, C::kDim / Strip::kChannels); };
+    const Completion early = make_completion();
     // Warps beyond the last block of rows repeat it.
     const int first_row = min(warp - (turn << log2_row_blocks), (item.rows() - 1) / kWarpRows) * kWarpRows;
     WarpAttention<C> attention(problem, control.lookup, item, first_row);
@@ -233,9 +235,11 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     }
 
     threads.sync();  // the previous job's accumulators have been read
-    attention.store(shared, warp);
+    // A shuffle keeps the addresses from being computed early, and held through the loop.
+    attention.store(shared, uniform(threads.index) / kWarpSize);
     threads.sync();
-    completion.run(control.tracer, [&](int row, int channel) {
+    // At head dim 256 the loop has no registers to hold the early one.
+    (C::kDim <= 128 ? early : make_completion()).run(control.tracer, [&](int row, int channel) {
       const int warp_row = row % kWarpRows;
       const core::SoftmaxState* states = &shared.state(row / kWarpRows, warp_row);
       const float* values = shared.accumulator(row / kWarpRows, warp_row, channel % 32, channel / 32);

@@ -32,6 +32,7 @@ inline constexpr int kSharedBytes = kTileBytes + 3072;
 inline constexpr int kRowVectors = kMainChannels / 8;
 inline constexpr int kPartialFloats = kRows * (4 * kRowVectors + 2);
 inline constexpr int kMaxPieces = 192;
+inline constexpr int kMostChunks = 4;
 
 // The kernel takes Q and K with a tail. Where they are whole, that is their channels from kMainChannels on.
 inline void split_off_tails(core::Problem& problem) {

@@ -5,8 +5,7 @@
 // the last to arrive merges every slice. A slice has the same bits whoever merges it.
 #pragma once
 
-#include "cuda/kernels/latent/shared.cuh"
-#include "cuda/ptx/matrix.cuh"
+#include "cuda/kernels/latent/partial.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -93,16 +92,6 @@ class Merger {
     return params_.partials.arrivals + item.first_worker;
   }
 
-  static __device__ void add_weighted(float (&sums)[8], uint4 vector, float weight) {
-    const uint32_t pairs[] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      const float2 values = ptx::unpack<kType>(pairs[k]);
-      sums[2 * k] = fmaf(weight, values.x, sums[2 * k]);
-      sums[2 * k + 1] = fmaf(weight, values.y, sums[2 * k + 1]);
-    }
-  }
-
   // A thread's place in any slice of a unit.
   struct Share {
     SliceShape shape;
@@ -129,7 +118,7 @@ class Merger {
     const int warp_first = slice * shape.vectors + thread / kWarpSize * warp_vectors;
     const int own_offset = thread & (warp_vectors - 1);
     const int stride = kMathThreads >> shape.log2_sharers;
-    const uint32_t piece_stride = params_.tiling.team * (kPartialFloats / 4) << shape.log2_sharers;
+    const uint32_t piece_stride = item.slot_stride * (kPartialFloats / 4) << shape.log2_sharers;
     MergeSpace& space = shared_.merge;
 
     int copies = 0;
@@ -163,7 +152,7 @@ class Merger {
 #pragma unroll 4
       for (int copy = first_copy; copy < end_copy; ++copy) {
         const core::SoftmaxState piece = space.states[copy][thread];
-        add_weighted(sums, space.vectors[copy][thread], state.absorb(piece) * piece.sum);
+        add_weighted<kType>(sums, space.vectors[copy][thread], state.absorb(piece) * piece.sum);
       }
       over_sharers([&](auto other) {
         state.sum += other(state.sum);
@@ -171,25 +160,7 @@ class Merger {
         for (float& sum : sums) sum += other(sum);
       });
       first_copy = end_copy;
-      if (vector < end && first_piece == 0) store(item, vector, state, sums, unit);
-    }
-  }
-
-  __device__ __forceinline__ void store(const core::Item& item, uint32_t vector, core::SoftmaxState state,
-                                        const float (&sums)[8], float unit) const {
-    const core::Problem& problem = params_.problem;
-    const RowIndex index = RowIndex::of(params_.tiling, item, vector / kRowVectors);
-    const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, state);
-    const float factor = result.factor * unit;
-    const int first_pair = vector % kRowVectors / 4 * 16 + vector % 4;
-    auto* to = reinterpret_cast<uint32_t*>(index.in(problem.out.rows, item)) + first_pair;
-#pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      const uint32_t pair = ptx::pack<kType>(sums[2 * k] * factor, sums[2 * k + 1] * factor);
-      if (2 * (first_pair + 4 * k) < problem.dims.v_dim) to[4 * k] = pair;
-    }
-    if (problem.out.lse != nullptr && vector % kRowVectors == 0) {
-      problem.out.lse_at(item.request.q_begin + index.token, index.head) = result.lse;
+      if (vector < end && first_piece == 0) store_merged<kType>(params_, item, vector, state, sums, unit);
     }
   }
 

@@ -26,7 +26,7 @@ __device__ __forceinline__ void find_first_job(const AttentionParams& params, Sh
 }
 
 __device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared& shared) {
-  if (job.item.pieces > 1) shared.split_items[shared.split_count++] = job.item;
+  if (job.item.pieces > 1 && params.tiling.most_chunks == 0) shared.split_items[shared.split_count++] = job.item;
   decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
   shared.jobs.push(next, [&](Job& found) {
     find_job(found, params, shared, RequestSource{params.batch, shared.assignment.requests},

@@ -1,7 +1,8 @@
 // The latent kernel's score warpgroup: from Q and K to probabilities in shared memory, and the factors for the output.
 #pragma once
 
-#include "cuda/kernels/latent/shared.cuh"
+#include "cuda/kernels/latent/partial.cuh"
+#include "cuda/parts/arrival.cuh"
 #include "cuda/parts/tile/accumulators.cuh"
 #include "cuda/parts/tile/softmax.cuh"
 
@@ -32,6 +33,7 @@ class Scorer {
         hand_over(kRight, previous_tail());
       }
       finish(job, softmax);
+      if (params_.tiling.most_chunks > 0) finish_chunk(job);
       shared_.tracer.end(params_, Place::own().thread == 0);
     });
   }
@@ -229,6 +231,19 @@ class Scorer {
       shared_.final_factors[row] = job.steps > 0 ? factor * softmax.output_unit() : factor;
     __syncwarp();
     if (ptx::is_elected_lane()) shared_.endings.publish(ending);
+  }
+
+  __device__ __forceinline__ void finish_chunk(const Job& job) {
+    const AttentionParams& params = ptx::unhoisted(params_);
+    const core::Item& item = job.item;
+    const int thread = Place::own().thread;
+    if (item.pieces == 1 || item.arrivals == 0) return;
+    shared_.endings.wait_until_empty(RingCounter<1>{shared_.jobs.number_of(job) + 1});
+    if (!completes_unit(item, params.partials.arrivals + item.first_worker, kLatentScores, kGroupThreads, thread == 0))
+      return;
+    shared_.tracer.begin(params, thread == 0, core::Event::kReduction);
+    merge_chunks<kType>(params, item, thread);
+    ptx::sync_threads(kLatentScores, kGroupThreads);  // the next unit may have the same slots
   }
 
   const AttentionParams& params_;

@@ -74,23 +74,4 @@ __device__ __forceinline__ RingPosition take(RingPosition& next) {
   return at;
 }
 
-// Partial results count in this, so that float16 holds them whatever V's scales are.
-__device__ __forceinline__ float partial_unit(const core::Problem& problem, const core::Item& item) {
-  const bool has_fresh = item.request.key_count > item.request.cached_count;
-  return fmaxf(fabsf(accumulator_unit(problem.cached, item)),
-               has_fresh ? fabsf(accumulator_unit(problem.fresh, item)) : 0);
-}
-
-struct Partial {
-  uint4* vectors;
-
-  static __device__ Partial of(const AttentionParams& params, const core::Item& item, int piece) {
-    const int slot = item.partial_slot(piece, params.tiling.team);
-    return {reinterpret_cast<uint4*>(params.partials.slots + slot * kPartialFloats)};
-  }
-  __device__ core::SoftmaxState* states() const {
-    return reinterpret_cast<core::SoftmaxState*>(vectors + kRows * kRowVectors);
-  }
-};
-
 }  // namespace rapt::gpu::latent

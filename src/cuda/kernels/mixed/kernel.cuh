@@ -3,9 +3,15 @@
 #pragma once
 
 #include "cuda/kernels/decode/kernel.cuh"
+#include "cuda/kernels/mixed/layout.h"
 #include "cuda/kernels/prefill/kernel.cuh"
 
 namespace rapt::gpu::mixed {
+
+template <DType kCache, int kDim>
+__device__ __forceinline__ void run_decode(const AttentionParams& params, int worker, char* memory) {
+  decode::run<decode::Config<kCache, kDim>>(params, worker, memory, threadIdx.x);
+}
 
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
@@ -22,14 +28,12 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
   const int decode_worker = blockIdx.x - uniform(__ldcg(&prefill_params.assignments->workers));
   if (decode_worker < 0) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, block_memory);
   if (threadIdx.x >= decode_params.decode.threads()) return;
-  switch (decode_params.problem.dims.kv_dtype) {
-    case DType::kE4M3:
-      return decode::run<decode::Config<DType::kE4M3, kDim>>(decode_params, decode_worker, block_memory, threadIdx.x);
-    case DType::kE5M2:
-      return decode::run<decode::Config<DType::kE5M2, kDim>>(decode_params, decode_worker, block_memory, threadIdx.x);
-    default:
-      return decode::run<decode::Config<kType, kDim>>(decode_params, decode_worker, block_memory, threadIdx.x);
+  if constexpr (kDim <= kLargestFp8Dim) {
+    const DType cache = decode_params.problem.dims.kv_dtype;
+    if (cache == DType::kE4M3) return run_decode<DType::kE4M3, kDim>(decode_params, decode_worker, block_memory);
+    if (cache == DType::kE5M2) return run_decode<DType::kE5M2, kDim>(decode_params, decode_worker, block_memory);
   }
+  run_decode<kType, kDim>(decode_params, decode_worker, block_memory);
 }
 
 }  // namespace rapt::gpu::mixed

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
+#include "cuda/parts/arrival.cuh"
 #include "cuda/parts/tile/accumulators.cuh"
 
 namespace rapt::gpu::prefill {
@@ -30,10 +31,8 @@ class Epilogue {
       const int group = place_.thread / kGroupThreads;
       uint32_t* arrivals = params_.partials.arrivals + item_.first_worker * kCountersPerWorker + group;
       if (has_row(0)) store_partial(o, states_, factors_[0]);
-      ptx::sync_threads(kPrefillGroup + group, kGroupThreads);
-      const bool is_last =
-          place_.thread % kGroupThreads == 0 && ptx::count_arrival(arrivals, item_.pieces) == item_.pieces - 1U;
-      if (!ptx::sync_threads_or(kPrefillGroup + group, kGroupThreads, is_last)) return;
+      if (!completes_unit(item_, arrivals, kPrefillGroup + group, kGroupThreads, place_.thread % kGroupThreads == 0))
+        return;
       tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
       if (has_row(0)) merge_partials(o, states_);
       factors_[0] = factors_[1] = 1;
@@ -53,8 +52,7 @@ class Epilogue {
 
   __device__ __forceinline__ float4* partial(int piece) const {
     const Partials& partials = params_.partials;
-    return reinterpret_cast<float4*>(partials.slots + item_.partial_slot(piece, 1) * partials.slot_floats) +
-           place_.thread;
+    return reinterpret_cast<float4*>(partials.slots + item_.partial_slot(piece) * partials.slot_floats) + place_.thread;
   }
 
   __device__ __forceinline__ void store_partial(const Output& o, const core::SoftmaxState (&states)[2],

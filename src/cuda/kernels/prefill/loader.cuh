@@ -43,23 +43,24 @@ class KeyLoader {
     if (maps_.has_keys[kCached]) ptx::prefetch_tensor_map(&maps_.keys[kCached][side_]);
     if (maps_.has_keys[kFresh]) ptx::prefetch_tensor_map(&maps_.keys[kFresh][side_]);
     ptx::wait_for_previous_kernel();
-    shared_.jobs.for_each([&](const Job& job) {
+    shared_.jobs.for_each([&](const Job& queued) {
       // The consumers are then some three steps from the end: time to find the next job and load its Q.
-      steps_until_asking_ = side_ == kKeys ? max(job.steps - 1, 0) : -1;
+      steps_until_asking_ = side_ == kKeys ? max(queued.steps - 1, 0) : -1;
       if (steps_until_asking_ == 0) ask_for_job();
 #pragma unroll 1
       for (int index = kCached; index <= kFresh; ++index) {
         const auto source = static_cast<Source>(index);
+        const Job& job = ptx::unhoisted(queued);
         key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kStepKeys);
         end_ = job.segments[source].end;
         if (key_ == end_) continue;
         if (source == kCached && maps_.streams_cached_rows) {
-          if (lookup().page_ids && dim() == channels()) stream_rows(job.item);
+          if (lookup().page_ids && dim() == channels()) stream_rows(job);
         } else if (maps_.has_keys[source]) {
           if (source == kCached && lookup().page_ids) {
-            load_page_runs(job.item);
+            load_page_runs(job);
           } else {
-            load_tiles(job.item, source);
+            load_tiles(job, source);
           }
         }
 #pragma unroll 1
@@ -112,13 +113,14 @@ class KeyLoader {
   }
 
   // Ragged keys, a tile per copy. Scores of keys past the end are replaced, but their values must be finite.
-  __device__ void load_tiles(const core::Item& item, Source source) {
+  __device__ void load_tiles(const Job& job, Source source) {
+    const core::Item& item = job.item;
     const core::Request& request = item.request;
     const int finite_end = min(request.end_key(), source == kCached ? request.cached_count : request.key_count);
     const int stop = side_ == kKeys ? end_ : min(end_, finite_end - C::kStepKeys + 1);
     const int first_row = static_cast<int>(row_of_key_0(request, source));
     const int head = item.kv_head;
-    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
+    const auto policy = ptx::CachePolicy::of(job.is_only_reader);
 #pragma unroll 1
     for (; key_ < stop; next_step()) {
       ring().wait_until_empty(at_);
@@ -132,14 +134,15 @@ class KeyLoader {
   }
 
   // Pages that hold whole runs of keys, a run per copy.
-  __device__ void load_page_runs(const core::Item& item) {
+  __device__ void load_page_runs(const Job& job) {
+    const core::Item& item = job.item;
     constexpr int kRuns = C::kStepKeys / kPageRun;
     const core::Request& request = item.request;
     const int stop = min(end_, min(request.end_key(), request.cached_count) - C::kStepKeys + 1);
     if (key_ % kPageRun != 0 || key_ >= stop) return;
     const int head = item.kv_head;
     const int own_run = min(own_lane(), kRuns - 1) * kPageRun;
-    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
+    const auto policy = ptx::CachePolicy::of(job.is_only_reader);
     const bool is_elected = ptx::is_elected_lane();
     auto id = core::fetch_page_id(lookup(), request.page_begin, key_ + own_run);
 #pragma unroll 1
@@ -181,7 +184,8 @@ class KeyLoader {
   }
 
   // Whole rows from pages of any size, by cp.async.
-  __device__ void stream_rows(const core::Item& item) {
+  __device__ void stream_rows(const Job& job) {
+    const core::Item& item = job.item;
     const core::SourceView& cache = params_.problem.cached;
     const auto key_of = [&](int key, int block) { return min(key + block * kWarpSize + own_lane(), end_ - 1); };
     core::IndexArray::Fetched ids[kBlocks];
@@ -194,7 +198,7 @@ class KeyLoader {
       }
     };
     fetch(key_);
-    const auto policy = ptx::CachePolicy::of(is_only_reader(params_.tiling, item));
+    const auto policy = ptx::CachePolicy::of(job.is_only_reader);
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
       const int lane = own_lane();

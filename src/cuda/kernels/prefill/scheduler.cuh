@@ -49,6 +49,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
           for (int source = kCached; source <= (job.steps > job.cached_steps ? kFresh : kCached); ++source)
             job.add_rules<C::kStepKeys>(params.problem, assignment.lookup, source);
           job.has_rows_for_all = item.rows() > C::kRows - kGroupRows;
+          job.is_only_reader = is_only_reader(params.tiling, item);
           job.q_count = q_count;
           q_count += job.steps > 0;
         });

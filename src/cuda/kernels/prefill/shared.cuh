@@ -28,6 +28,7 @@ struct Config {
 struct Job : tile::Job {
   uint32_t q_count;       // of the jobs before it that had steps: its place in the ring of Q
   bool has_rows_for_all;  // warpgroups
+  bool is_only_reader;
 
   template <class C>
   __device__ RingCounter<C::kQStages> q_stage() const {
