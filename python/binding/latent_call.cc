@@ -8,10 +8,13 @@ namespace {
 
 using core::kAnySize;
 
-// [requests, tokens, ...] as [rows, ...], if the strides allow it.
-std::optional<Tensor> with_merged_rows(const Tensor& q) {
+bool rows_can_merge(const Tensor& q) {
+  return q.shape[0] <= 1 || q.shape[1] <= 1 || q.strides[0] == q.shape[1] * q.strides[1];
+}
+
+// [requests, tokens, ...] as [rows, ...].
+Tensor with_merged_rows(const Tensor& q) {
   const auto [requests, tokens, heads, dim, unused] = q.shape;
-  if (requests > 1 && tokens > 1 && q.strides[0] != tokens * q.strides[1]) return std::nullopt;
   Tensor rows = q;
   rows.rank = 3;
   rows.shape = {requests * tokens, heads, dim};
@@ -30,14 +33,14 @@ nb::tuple attend_to_latents(nb::handle q, nb::handle k_cache, nb::handle block_t
                                               {kAnySize, kAnySize, kAnySize, kAnySize});
   const auto v_dim = to_value<std::int64_t>(head_dim_v, "head_dim_v", "an integer");
   core::require_range("head_dim_v", v_dim, 1, keys.shape[3]);
-  const std::optional<Tensor> rows = with_merged_rows(queries);
-  if (!rows)
-    return attend_to_latents(q.attr("contiguous")(), k_cache, block_table, cache_seqlens, head_dim_v, scale, causal);
+  const nb::object copy = rows_can_merge(queries) ? nb::object() : q.attr("contiguous")();
 
   const auto [requests, tokens, heads, dim, unused] = queries.shape;
   const Batch batch{Uniform{requests, tokens}, BlockTable{to_tensor(block_table, "block_table"),
                                                           to_tensor(cache_seqlens, "cache_seqlens"), keys.shape[1]}};
-  Operands operands{.q = *rows, .cached = {.k = keys, .v = keys}, .empty_lse = core::kInfinity};
+  Operands operands{.q = with_merged_rows(copy.is_valid() ? to_tensor(copy, "q") : queries),
+                    .cached = {.k = keys, .v = keys},
+                    .empty_lse = core::kInfinity};
   operands.cached.v.shape[3] = v_dim;
   if (!scale.is_none()) operands.score.scale = to_value<float>(scale, "softmax_scale", "a number");
 

@@ -87,7 +87,8 @@ struct Request {
   int key_count;
   int fresh_begin;
   int hidden_at_end;
-  int index;  // in the batch
+  int index;    // in the batch
+  int padding;  // named, so that a copy writes all of the words that kernels read
 
   RAPT_SHARED bool is_same_as(const Request& other) const {
     return fault.word == other.fault.word && page_begin == other.page_begin && mask_begin == other.mask_begin &&

@@ -21,7 +21,9 @@ RAPT_SHARED int most_keys(const Tiling& tiling, const Lookup& lookup, const Requ
 
 // Parts remain for batches that whole units cannot balance: a few tiles over many keys.
 RAPT_SHARED bool prefers_queue(const Tiling& tiling, int64_t total_cost, int64_t entries, int most_keys) {
-  if (tiling.section_keys == 0 || entries == 0 || entries > INT32_MAX) return false;
+  // Only a wild offset has more. A part skips its tiles at once, where a queue would hand out each.
+  constexpr int kMostEntries = 1 << 20;
+  if (tiling.section_keys == 0 || entries == 0 || entries > kMostEntries) return false;
   const Costs& costs = tiling.costs;
   const auto workers = static_cast<float>(tiling.parts);
   const float even = static_cast<float>(total_cost) / workers;
@@ -38,8 +40,8 @@ RAPT_SHARED bool prefers_queue(const Tiling& tiling, int64_t total_cost, int64_t
 // A request's nth entry, as a part. Its slices go in sections whose keys fit L2, the first taking the remainder.
 // Within a section the last tiles come first, since under a causal mask they are the heaviest.
 RAPT_SHARED Part queued_part(const Tiling& tiling, const Request& request, int index, uint32_t nth) {
-  if (request.q_count == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
   const auto tiles = static_cast<uint32_t>(tiling.tiles(request));
+  if (tiles == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
   const auto rounds = static_cast<uint32_t>(tiling.rounds);
   uint32_t width = rounds;
   uint32_t first_round = 0;

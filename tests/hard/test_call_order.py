@@ -101,7 +101,8 @@ def test_the_kernel_before_a_door_may_write_its_inputs(route):
     memory, images = packed(fixed), [packed(problem) for problem in problems]
     slots, call, results = torch.arange(len(memory), device=route.device), route.open(), []
     call(fixed)
-    fixed.new_result = [fixed.new_result() for _ in images].pop  # filling one would be a kernel in between
+    buffers = [fixed.new_result() for _ in images]  # kept, as the graph writes an LSE that a door may not return
+    fixed.new_result = buffers.copy().pop  # filling one would be a kernel in between
 
     def both_steps():
         for image in images:

@@ -159,7 +159,7 @@ def spoil_tensor(dice: Dice, problem: Problem) -> Damage | None:
     ways = {
         "no tensor": (lambda: [1.0], TypeError),
         "float64": (tensor.double, TypeError),
-        "integers": (lambda: torch.zeros(tensor.shape, dtype=torch.int32), TypeError),
+        "integers": (lambda: torch.zeros(tensor.shape, dtype=torch.int8), TypeError),
         "more axes": (lambda: tensor[None, None], ValueError),
     }
     if has_rows and tensor.shape[-1] > 1 and tensor.numel():

@@ -32,6 +32,14 @@ __device__ T sum_before(const T& own, T& total) {
   return before;
 }
 
+// In whole words, padding too, as read_assignment reads it.
+__device__ void store(Assignment* to, const Assignment& assignment) {
+  uint64_t words[sizeof assignment / sizeof(uint64_t)];
+  memcpy(words, &assignment, sizeof words);
+  auto* next = reinterpret_cast<uint64_t*>(to);
+  for (const uint64_t word : words) __stcg(next++, word);
+}
+
 // The blocks of both programs work this out, each for itself.
 __device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch) {
   core::MixLoad own{}, total{};
@@ -55,7 +63,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
   }
   if (tiling.parts == 0) {
-    if (thread == 0) assignments->workers = 0;
+    if (thread == 0) store(assignments, {});
     return __threadfence();
   }
   const bool takes_all = tiling.parts == full_tiling.parts;
@@ -79,13 +87,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   const core::CostedBatch costed{requests, cost_before, total.requests};
   if (core::prefers_queue(tiling, total.cost, total.entries, total.most_keys)) {
     for (int part = thread; part < tiling.parts; part += kPlannerThreads) {
-      assignments[part] = {batch.lookup,
-                           requests,
-                           entries_before,
-                           core::find_queued_part(tiling, costed, entries_before, part),
-                           tiling.workers(),
-                           total.requests,
-                           static_cast<uint32_t>(total.entries)};
+      store(assignments + part,
+            {batch.lookup, requests, entries_before, core::find_queued_part(tiling, costed, entries_before, part),
+             tiling.workers(), total.requests, static_cast<uint32_t>(total.entries)});
     }
   } else {
     const core::Division division = core::divide(tiling, total.cost, tiling.rounds * total.tiles);
@@ -93,9 +97,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
       if (part <= tiling.parts) cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, part);
       __syncthreads();
       if (part < tiling.parts && thread + 1 < kPlannerThreads) {
-        assignments[part] = {batch.lookup,     requests,
-                             nullptr,          core::make_part(costed, cuts[thread], cuts[thread + 1]),
-                             tiling.workers(), total.requests};
+        store(assignments + part,
+              {batch.lookup, requests, nullptr, core::make_part(costed, cuts[thread], cuts[thread + 1]),
+               tiling.workers(), total.requests});
       }
       __syncthreads();
     }

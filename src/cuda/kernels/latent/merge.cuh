@@ -52,13 +52,15 @@ class Merger {
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
       const core::Item& item = shared_.split_items[index];
-      const bool is_own = threads_.index == index * kWarpSize;
+      const auto is_own = [&] { return Place::own().thread == index * kWarpSize; };
       const uint32_t pieces = item.pieces;
       uint32_t before_leaving = 0;
       const Share share = share_of(item);
-      if (is_own) {
-        // Nobody leaves before the last arrival, except by giving up.
-        const bool inherits = arrivals(seen) == pieces && seen >= kDeparture;
+      // Nobody leaves before the last arrival, except by giving up.
+      const bool inherits =
+          ptx::sync_threads_or(kLatentMerge, kMathThreads, is_own() && arrivals(seen) == pieces && seen >= kDeparture);
+      const int first = inherits ? 0 : item.piece, end = inherits ? item.pieces : item.piece + 1;
+      if (is_own()) {
         // Blocks that started together end further apart the longer they ran.
         const long long now = clock64(), deadline = now + kPatienceClocks + (now - shared_.start_clock) / 4;
         while (arrivals(seen) < pieces && clock64() < deadline) {
@@ -69,16 +71,13 @@ class Merger {
         } else {
           seen = before_leaving = ptx::add_in_order(own_counter, kDeparture);
         }
-        const int own_slices = arrivals(seen) == pieces ? 1 : 0;
-        shared_.slices[index] = inherits ? int2{0, item.pieces} : int2{item.piece, item.piece + own_slices};
       }
-      threads_.sync();
+      const bool is_complete = ptx::sync_threads_or(kLatentMerge, kMathThreads, is_own() && arrivals(seen) == pieces);
       shared_.tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
 #pragma unroll 1
-      for (int slice = shared_.slices[index].x; slice < shared_.slices[index].y; ++slice)
-        merge_slice(item, share, slice);
+      for (int slice = is_complete ? first : end; slice < end; ++slice) merge_slice(item, share, slice);
       shared_.tracer.end(params_, threads_.index == 0);
-      if (is_own && before_leaving / kDeparture == pieces - 1) *own_counter = 0;
+      if (is_own() && before_leaving / kDeparture == pieces - 1) *own_counter = 0;
     }
   }
 

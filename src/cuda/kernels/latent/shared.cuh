@@ -58,7 +58,6 @@ struct Shared {
   core::Item split_items[2];  // only a part's first and last can be
   int split_count;
   long long start_clock;
-  int2 slices[2];  // the range of each that this block merges
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
