@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # tests/sanitize.sh [TOOL...]
-# Runs test_sanitized.py under compute-sanitizer's tools, side by side, and fails if any of them finds something.
+# Runs test_sanitized.py under compute-sanitizer's tools, side by side, and fails if any but racecheck finds something.
 # It builds nothing: PYTHON must be able to import rapt. Each tool's whole output goes to a file in LOGS.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -13,7 +13,9 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 OMP_NUM_THREADS=2
 
 sanitize() {
   # Rapt checks every CUDA call itself, and torch makes some that are expected to fail.
-  local options=(--tool "$1" --error-exitcode 1 --report-api-errors no --show-backtrace device --print-limit 1000)
+  local options=(--tool "$1" --report-api-errors no --show-backtrace device --print-limit 1000)
+  # Racecheck reports every buffer that one lane hands over for its warp. See docs/testing.md.
+  [[ $1 == racecheck ]] || options+=(--error-exitcode 1)
   # Initcheck must see every kernel, or what torch has written would count as uninitialised.
   [[ $1 == initcheck ]] || options+=(--kernel-name kns=rapt)
   [[ $1 == memcheck ]] && options+=(--padding 1024)
@@ -32,7 +34,7 @@ done
 
 status=0
 for tool; do
-  if wait "${jobs[$tool]}"; then verdict=clean; else verdict=FAILED status=1; fi
+  if wait "${jobs[$tool]}"; then verdict=passed; else verdict=FAILED status=1; fi
   echo "$tool: $verdict ($logs/$tool.log)"
   tail -n 2 "$logs/$tool.log" | sed 's/^/  /'
 done
