@@ -8,7 +8,11 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-DOORS = {"flashinfer": "rapt.compat.flashinfer", "flash_mla": "rapt.compat.flash_mla"}
+DOORS = {
+    "flashinfer": "rapt.compat.flashinfer",
+    "flash_mla": "rapt.compat.flash_mla",
+    "flash_attn_interface": "rapt.compat.flash_attn",
+}
 
 
 class DoorImporter(MetaPathFinder, Loader):

@@ -1,4 +1,4 @@
-"""Run a Python script or module with Rapt in the place of FlashInfer and FlashMLA."""
+"""Run a Python script or module with Rapt in the place of FlashInfer, FlashMLA and FlashAttention-3."""
 
 import os
 import runpy

@@ -10,6 +10,7 @@ from typing import Any
 
 from rapt._cli.bench.peers import flash, flashinfer, sdpa
 from rapt._cli.bench.workload import Call, Workload
+from rapt._cli.doors import DOORS
 
 Setting = Callable[[Any, Workload], Call | None]  # plans with the imported module; None if it cannot serve the case
 
@@ -27,6 +28,12 @@ class Peer:
         return setting(module, work)
 
 
+def _is_installed(library: str) -> bool:
+    """Under `rapt run` the name leads to a door: by its origin before the first import, by its name after."""
+    spec = find_spec(library)
+    return spec is not None and DOORS[library] not in (spec.origin, spec.name)
+
+
 def _all_peers(device_type: str) -> Iterator[Peer]:
     if device_type == "cpu":
         choices = product([False, True], repeat=2)
@@ -36,7 +43,7 @@ def _all_peers(device_type: str) -> Iterator[Peer]:
     yield Peer("flashinfer", "flashinfer", [flashinfer.decode, *prefills, flashinfer.mla])
     yield Peer("xqa", "flashinfer", [flashinfer.xqa])
     yield Peer("batch_attention", "flashinfer", [flashinfer.batch_attention])
-    fa3 = "flash_attn_interface" if find_spec("flash_attn_interface") else "fa3_fwd_interface"
+    fa3 = "flash_attn_interface" if _is_installed("flash_attn_interface") else "fa3_fwd_interface"
     yield Peer("fa3", fa3, [flash.fa3_ragged, *(partial(flash.fa3_paged, splits=splits) for splits in (0, 1))])
     yield Peer("flashmla", "flash_mla", [flash.flash_mla])
     yield Peer("cudnn", "torch", [sdpa.cudnn])

@@ -1,0 +1,97 @@
+"""What the three attention calls share: FlashAttention's options and layouts, as Rapt's."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt._attention import AttentionOptions
+from rapt._batch import Keys, Rows
+from rapt.compat.flash_attn._cache import can_merge_rows
+from rapt.compat.flash_attn._keywords import Descales, ForkOptions, either, is_fp8
+
+Window = tuple[int, int] | list[int] | None
+Result = Tensor | tuple[Tensor, Tensor]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Rows,
+    keys: Keys,
+    fork: ForkOptions,
+    *,
+    qv: Tensor | None,
+    descales: Descales,
+    scale: float | None,
+    causal: bool,
+    window: Window,
+    softcap: float,
+    sm_margin: int,
+    return_lse: bool,
+    max_seqlen_q: int | None = None,
+    first_keys: Tensor | None = None,
+) -> Result:
+    """`q` is [requests, tokens, heads, dim] for uniform queries, and [rows, heads, dim] for ragged ones."""
+    options: AttentionOptions = {
+        "scale": q.shape[-1] ** -0.5 if scale is None and fork.get("q_v") is not None else scale,
+        "soft_cap": softcap if softcap > 0 else None,
+        "sinks": either("sinks", fork.get("sinks"), "s_aux", fork.get("s_aux")),
+        "first_keys": first_keys,
+        "max_q_len": max_seqlen_q if isinstance(max_seqlen_q, int) else None,  # a tensor would need reading
+        "empty_lse": None if k.numel() else math.inf,
+    }
+    if is_fp8(k):
+        q_descale, k_descale, options["v_scale"] = descales
+        if q_descale is not None:
+            k_descale = q_descale if k_descale is None else q_descale * k_descale
+        options["k_scale"] = k_descale
+
+    shape = (*q.shape[:-1], v.shape[-1])
+    qv = either("qv", qv, "q_v", fork.get("q_v"))
+    if qv is not None:
+        _require_shape("qv", qv, shape)
+        options["q_tail"], options["k_tail"] = q.flatten(0, -3), k
+        q, k = qv, v
+    out = fork.get("out")
+    if out is None:
+        out = q.new_empty(shape)
+    _require_shape("out", out, shape)
+    rows = options["out"] = out.flatten(0, -3)
+    lse = q.new_empty((shape[-2], rows.shape[0]), dtype=torch.float32) if return_lse else None
+    options["lse"] = None if lse is None else lse.t()
+
+    left, right = window or (-1, -1)
+    rapt.attention(
+        q.flatten(0, -3),
+        k,
+        v,
+        queries,
+        keys,
+        causal=bool(causal),
+        window_left=left,
+        window_right=right,
+        max_sms=_max_sms(q, sm_margin),
+        **options,
+    )
+    if out.ndim == 4 and not can_merge_rows(out):
+        out.copy_(rows.view(shape))
+    if lse is None:
+        return out
+    return out, lse.unflatten(1, shape[:2]).transpose(0, 1) if out.ndim == 4 else lse
+
+
+def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def _max_sms(q: Tensor, sm_margin: int) -> int | None:
+    if sm_margin <= 0 or not q.is_cuda:
+        return None
+    count: int = torch.cuda.get_device_properties(q.device).multi_processor_count
+    if sm_margin >= count:
+        raise ValueError(f"sm_margin must be less than the GPU's {count} SMs, not {sm_margin}")
+    return count - sm_margin

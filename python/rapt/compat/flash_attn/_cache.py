@@ -1,0 +1,83 @@
+"""FlashAttention's caches as block tables, and writing to them. No value on the GPU is read here."""
+
+import torch
+from torch import Tensor
+
+import rapt
+from rapt.compat.flash_attn._keywords import is_fp8, require_axes
+
+
+def can_merge_rows(tensor: Tensor) -> bool:
+    """Whether the first two axes become one without a copy."""
+    return min(tensor.shape[:2]) <= 1 or tensor.stride(0) == tensor.shape[1] * tensor.stride(1)
+
+
+def block_table_of(
+    cache: Tensor, requests: int, lengths: Tensor | int | None, table: Tensor | None, rows: Tensor | None = None
+) -> rapt.BlockTable:
+    """Without `table`, each row of the cache is one long page. `rows` picks a row of either for each request."""
+    if rows is not None:
+        require_axes("cache_batch_idx", rows, "requests")
+    if table is None:
+        table = (torch.arange(requests, dtype=torch.int32, device=cache.device) if rows is None else rows)[:, None]
+    else:
+        require_axes("page_table", table, "requests", "pages")
+        if rows is not None:
+            # Indexing out of range would end the CUDA context, whereas Rapt reports a page id of -1.
+            rows = rows.to(table.device)
+            inside = rows.clamp(0, len(table) - 1)
+            table = table[inside].where((inside == rows)[:, None], -1)
+    if not isinstance(lengths, Tensor):
+        length = table.shape[1] * cache.shape[1] if lengths is None else lengths
+        lengths = torch.full((requests,), length, dtype=torch.int32, device=cache.device)
+    return rapt.BlockTable(table, lengths, cache.shape[1])
+
+
+def append(
+    new: tuple[Tensor, Tensor],
+    offsets: Tensor | None,
+    caches: tuple[Tensor, Tensor],
+    descales: tuple[Tensor | None, Tensor | None],
+    keys: rapt.BlockTable,
+    requests: int,
+) -> rapt.BlockTable:
+    """Stores `new` after each request's keys, and returns the keys that include it."""
+    (k, v), device = new, caches[0].device
+    if keys.lengths.shape != (requests,) or len(keys.table) != requests:
+        raise ValueError(f"cache_seqlens, and page_table or cache_batch_idx, must have {requests} rows, as q does")
+    if offsets is None:
+        require_axes("k", k, "requests", "tokens", "heads", "dim")
+        if len(k) != requests or v.shape[:2] != k.shape[:2]:
+            raise ValueError(f"k and v must both have {requests} requests, not {list(k.shape)} and {list(v.shape)}")
+        offsets = torch.arange(requests + 1, device=device) * k.shape[1]
+        k, v = k.flatten(0, 1), v.flatten(0, 1)
+    elif offsets.shape != (requests + 1,):
+        raise ValueError(f"cu_seqlens_k_new must have the shape [{requests + 1}], not {list(offsets.shape)}")
+    require_axes("k", k, "rows", "heads", "dim")
+    if requests == 0:
+        return keys
+
+    offsets, lengths, table = (index.to(device) for index in (offsets, keys.lengths, keys.table))
+    rows = torch.arange(len(k), dtype=offsets.dtype, device=device)
+    found = torch.searchsorted(offsets.contiguous(), rows, right=True) - 1
+    owners = found.clamp(0, requests - 1)
+    places = rapt.Positions(
+        owners.where(owners == found, -1),  # rows outside the offsets are padding
+        rows + (lengths - offsets[:-1])[owners],
+        torch.arange(requests + 1, device=device) * table.shape[1],
+        table.flatten(),
+    )
+    k = _as_stored(k, caches[0], descales[0], owners, requests)
+    v = _as_stored(v, caches[1], descales[1], owners, requests)
+    rapt.append(k, v, *caches, places)
+    return rapt.BlockTable(table, lengths + offsets.diff(), keys.page_size)
+
+
+def _as_stored(rows: Tensor, cache: Tensor, descale: Tensor | None, owners: Tensor, requests: int) -> Tensor:
+    """`rapt.append` takes one scale for all, so those per request and head are applied here."""
+    if not is_fp8(cache) or is_fp8(rows) or descale is None:
+        return rows
+    limit = torch.finfo(cache.dtype).max
+    stored = rows.float() / descale.expand(requests, rows.shape[1])[owners, :, None]
+    # Rounded once, to FP8. Widening that again is exact, and lets K and V share a type if only one has a descale.
+    return stored.clamp(-limit, limit).to(cache.dtype).to(rows.dtype)
