@@ -146,15 +146,20 @@ class Run {
       for (int part = 0; part < parts_; ++part) {
         core::Walk walk{};
         core::for_each_item(
-            core::Extents::of(problem_), schedule_.tiling, schedule_.lookup, schedule_.requests.data(), schedule_.parts[part], part, walk,
+            core::Extents::of(problem_), schedule_.tiling, schedule_.lookup, schedule_.requests.data(),
+            schedule_.parts[part], part, walk,
             [&](const Item& item) {
-traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group), [&] { run_item(item, omp_get_thread_num()); });
-if (item.pieces > 1 && item.arrivals == item.pieces) traced(writer, core::Event::kReduction, [&] { merge_pieces(item); });
-}, [](core::Fault) {});
+              traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group),
+                     [&] { run_item(item, omp_get_thread_num()); });
+              if (item.pieces > 1 && item.arrivals == item.pieces)
+                traced(writer, core::Event::kReduction, [&] { merge_pieces(item); });
+            },
+            [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait
       for (int part = 0; part < parts_; ++part) {
-        if (split_units_[part].pieces > 1) traced(writer, core::Event::kReduction, [&] { merge_pieces(split_units_[part]); });
+        if (split_units_[part].pieces > 1)
+          traced(writer, core::Event::kReduction, [&] { merge_pieces(split_units_[part]); });
       }
     }
   }
@@ -165,7 +170,8 @@ if (item.pieces > 1 && item.arrivals == item.pieces) traced(writer, core::Event:
     const auto now = [&] {
       const auto thread = static_cast<std::uint32_t>(omp_get_thread_num());
       const std::chrono::nanoseconds time = std::chrono::steady_clock::now().time_since_epoch();
-      return core::Stamp{thread, static_cast<std::uint32_t>(threads_), thread, static_cast<std::uint32_t>(time.count())};
+      return core::Stamp{thread, static_cast<std::uint32_t>(threads_), thread,
+                         static_cast<std::uint32_t>(time.count())};
     };
     if (problem_.trace) writer.begin(problem_.trace, now(), event);
     work();
@@ -252,7 +258,9 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
   const int parts = kPartsPerThread * policy.workers_of(omp_get_max_threads());
   Schedule schedule{core::Tiling::of(dims, kTileRows, kBlockKeys, parts, 1, costs_for(dims)),
                     batch.lookup,
-                    core::resolve_requests(batch), {}, policy};
+                    core::resolve_requests(batch),
+                    {},
+                    policy};
   if (policy.is_batch_invariant) schedule.tiling = schedule.tiling.in_chunks(kMostChunks, kLeastChunkKeys);
   schedule.parts = core::plan_parts(schedule.tiling, schedule.lookup, schedule.requests);
   return schedule;
@@ -266,7 +274,8 @@ void attend(const Schedule& schedule, const core::Problem& problem) {
 std::string describe(const Schedule& schedule, const core::Problem& problem) {
   core::ItemCounts counts;
   for (int part = 0; part < std::ssize(schedule.parts); ++part) {
-    counts.add_part(core::Extents::of(problem), schedule.tiling, schedule.lookup, schedule.requests.data(), schedule.parts[part], part, false);
+    counts.add_part(core::Extents::of(problem), schedule.tiling, schedule.lookup, schedule.requests.data(),
+                    schedule.parts[part], part, false);
   }
   return core::text("cpu: ", description(), "; ", counts.describe());
 }
