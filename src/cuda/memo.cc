@@ -56,7 +56,7 @@ class MemoMaker {
     add_numbers(array.data != nullptr);
     if (!array) return;
     array.size = count;
-    addresses_ += std::bit_cast<uint64_t>(array.data);
+    addresses_ += reinterpret_cast<std::uintptr_t>(array.data);
     memo_.watched[memo_.watched_count++] = array;
   }
 
@@ -71,7 +71,7 @@ class MemoMaker {
 
 Memo memo_for(const DeviceState& device, const AttentionParams& params, const void* kernel) {
   MemoMaker maker(params.batch.requests);
-  maker.add_numbers(std::bit_cast<uint64_t>(kernel));
+  maker.add_numbers(reinterpret_cast<std::uintptr_t>(kernel));
   maker.add_words(params.tiling);
   maker.add_words(params.extents);
   maker.add(params.batch);
