@@ -8,183 +8,19 @@
 
 #include "cuda/gpu.h"
 #include "cuda/kernels/decode/layout.h"
-#include "cuda/kernels/general/layout.h"
-#include "cuda/kernels/mixed/layout.h"
+#include "cuda/kernels/latent/layout.h"
 #include "cuda/tensor_maps.h"
 
 namespace rapt::gpu {
 namespace {
 
-constexpr std::array<std::string_view, 8> kVariantNames = {"decode", "decode-wide", "prefill",   "mixed",
-                                                           "latent", "latent-32",   "latent-16", "general"};
-constexpr int kMaxTeam = 4;
-
 std::atomic<std::optional<Variant>> forced_variant;
-
-// The first instantiation whose dim fits.
-template <class Fits>
-const KernelEntry* find_kernel(Family family, DType dtype, Fits fits) {
-  const auto kernels = attention_kernels();
-  const auto found = std::ranges::find_if(kernels, [&](const KernelEntry& entry) {
-    return entry.family == family && entry.dtype == dtype && fits(entry.dim);
-  });
-  return found == kernels.end() ? nullptr : &*found;
-}
-
-Partials partials_for(const core::Tiling& tiling, const core::Dims& dims) {
-  const int rows = tiling.tile_rows();
-  const int channels = core::round_up(dims.v_dim, 8);
-  return {.rows = rows, .channels = channels, .slot_floats = core::round_up(rows * (channels + 2), 32)};
-}
-
-// In SM clocks, from sweeps on an H100.
-core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
-  constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
-  return {.per_unit = 1000,
-          .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
-          .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
-          .rows_per_block = decode::kWarpRows,
-          .per_split = 2000,
-          .per_piece = 230,
-          .least_share = 1000,
-          .slack_percent = 10};
-}
-
-std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
-  const KernelEntry* kernel =
-      find_kernel(Family::decode, dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
-  if (kernel == nullptr) return std::nullopt;
-  const bool is_wide = variant == Variant::kDecodeWide;
-  const decode::Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
-  const int math_warps = is_wide ? decode::kMaxMathWarps : decode::kMaxMathWarps / 2;
-  const auto stages_in = [&](int bytes) { return (bytes - layout.ring_offset(math_warps)) / layout.stage_bytes(); };
-  const int half_sm = device.shared_bytes_for_blocks_per_sm(2);
-  const int wanted = is_wide ? decode::kMaxStages : std::clamp(stages_in(half_sm), 8, 12);
-  const int stages = std::min(wanted, stages_in(device.max_shared_bytes())) / math_warps * math_warps;
-  if (stages < math_warps) return std::nullopt;
-
-  constexpr int kTriggerLeadBytes = 96 * 1024;  // the next launch takes about as long to get its first loads ready
-  const int shared_bytes = layout.total_bytes(math_warps, stages);
-  const DecodeGeometry geometry{.math_warps = math_warps,
-                                .loader_warps = stages % 3 == 0 ? 3 : 2,
-                                .stages = stages,
-                                .shares_sm = !is_wide && shared_bytes <= half_sm,
-                                .few_workers = device.sms() * 3 / 4,
-                                .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
-  const auto tiling =
-      core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, std::clamp(sms / 2, 1, kMaxTeam),
-                       decode_costs(layout, core::is_fp8(dims.kv_dtype)));
-  const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
-  return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}, geometry};
-}
-
-std::optional<Launch> prefill_launch(const DeviceState& device, int sms, const core::Dims& dims) {
-  const KernelEntry* kernel = find_kernel(Family::prefill, dims.dtype, [&](int dim) {
-    return dim >= dims.head_dim && prefill::Layout{dim}.v_dim() >= dims.v_dim;
-  });
-  if (kernel == nullptr || !device.is_hopper() || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0) return std::nullopt;
-  const prefill::Layout layout{kernel->dim};
-  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some.
-  const core::Costs costs{.per_unit = 4000,
-                          .per_key_load = layout.rows() * (layout.dim + layout.v_dim() + 64) / 2048,
-                          .rows_per_block = prefill::kGroupRows,
-                          .per_split = 5000,
-                          .per_piece = layout.rows() * layout.v_dim() / 10,
-                          .least_share = 4000};
-  auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), sms, 1, costs);
-  if (dims.group % tiling.slice_heads != 0) return std::nullopt;  // Q's box has one width
-  constexpr int kSectionBytes = 32 << 20;
-  tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
-  const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
-  return Launch{Variant::kPrefill, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = layout.partial_floats()}}}}};
-}
-
-std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const std::optional<Launch>& decode,
-                                   const core::Dims& dims) {
-  const KernelEntry* kernel = find_kernel(Family::mixed, dims.dtype, [&](int dim) { return dim == dims.head_dim; });
-  if (kernel == nullptr || !prefill || !decode || decode->all_programs[0].tiling.parts < 2) return std::nullopt;
-  if (core::is_fp8(dims.kv_dtype) && dims.head_dim > mixed::kLargestFp8Dim) return std::nullopt;
-  Launch launch{
-      Variant::kMixed, kernel, prefill->shape, {prefill->all_programs[0], decode->all_programs[0]}, decode->decode};
-  launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, decode->shape.shared_bytes);
-  auto& [long_queries, short_queries] = launch.all_programs;
-  long_queries.role = Role::kPrefill;
-  long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too
-  short_queries.role = Role::kDecode;
-  short_queries.tiling.costs.per_unit = 2500;    // traced: other SMs' reads lengthen the pause between two items
-  short_queries.tiling.costs.slack_percent = 2;  // with fewer SMs, an idle one is missed
-  return launch;
-}
-
-constexpr int kLatentKeyClocks = 46;
-
-std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
-  constexpr int kLargestOtherDim = 256;
-  const int slice_heads = latent::kRows >> (static_cast<int>(variant) - static_cast<int>(Variant::kLatent));
-  if (!device.is_hopper() || dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 ||
-      dims.v_dim > latent::kMainChannels || (variant != Variant::kLatent && dims.group <= slice_heads)) {
-    return std::nullopt;
-  }
-  const KernelEntry* kernel = find_kernel(Family::latent, dims.dtype, [](int) { return true; });
-  if (kernel == nullptr) return std::nullopt;
-  const core::Costs costs{.per_unit = 2000,
-                          .per_key_load = kLatentKeyClocks,
-                          .rows_per_block = latent::kRows,
-                          .per_split = 3000,
-                          .per_piece = 1,  // all of a unit's blocks share its merge
-                          .least_share = latent::kStepKeys * kLatentKeyClocks,
-                          .slack_percent = 4};
-  const int workers = std::min(sms, latent::kMaxPieces);
-  const auto tiling = core::Tiling::of(dims, latent::kRows, latent::kStepKeys, workers, kMaxTeam, costs, slice_heads);
-  const LaunchShape shape{tiling.workers(), latent::kThreads, latent::kSharedBytes};
-  return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = latent::kPartialFloats}}}}};
-}
-
-std::optional<Launch> general_launch(const DeviceState& device, int sms, const core::Dims& dims) {
-  const KernelEntry* kernel =
-      find_kernel(Family::general, dims.dtype, [&](int dim) { return dim >= std::max(dims.head_dim, dims.v_dim); });
-  if (kernel == nullptr) return std::nullopt;
-  const general::Layout layout{kernel->dim};
-  // Blocks go to the emptiest SM, so with a limit only their number can keep SMs free.
-  int blocks_per_sm = sms < device.sms() ? 1 : layout.blocks_per_sm();
-  while (blocks_per_sm > 1 && device.shared_bytes_for_blocks_per_sm(blocks_per_sm) < layout.total_bytes()) {
-    --blocks_per_sm;
-  }
-  // Warps work side by side on their own rows, so a key costs the same however many the tile has.
-  const int merge_clocks = 200 + layout.rows() * dims.v_dim / 8;
-  const core::Costs costs{.per_unit = 3000 + merge_clocks,
-                          .per_key_load = 5000 / layout.step_keys() + (dims.head_dim + dims.v_dim) / 16,
-                          .rows_per_block = general::kWarpRows,
-                          .per_split = 3000 + merge_clocks,
-                          .per_piece = merge_clocks,
-                          .least_share = 6000};
-  const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * sms, kMaxTeam, costs);
-  const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
-  return Launch{Variant::kGeneral, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}};
-}
-
-// How many chunks a unit may have must not follow from the number of SMs, or the bits would.
-std::optional<Launch> in_chunks(std::optional<Launch> launch) {
-  if (!launch) return launch;
-  constexpr int kFloatsPerSet = 17 << 12;  // two sets per SM come to 74 MB on an H100
-  Program& program = launch->all_programs[0];
-  const Family family = launch->kernel->family;
-  const int blocks_per_sm = family == Family::general ? general::Layout{launch->kernel->dim}.blocks_per_sm() : 1;
-  const int fitting = std::clamp(kFloatsPerSet / blocks_per_sm / program.partials.slot_floats, 2, 16);
-  const int least_keys = family == Family::prefill ? 1024 : 512;
-  program.tiling = program.tiling.in_chunks(family == Family::latent ? latent::kMostChunks : fitting, least_keys);
-  return launch;
-}
 
 // The most cached keys that the batch can have, given the sizes of its page list and its pool.
 double most_cached_keys(const core::BatchView& batch, const core::Problem& problem) {
   const core::Spans& spans = batch.cached;
   const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
   return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
-}
-
-int key_bytes(const core::Dims& dims) {
-  return dims.kv_heads * (dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype);
 }
 
 int64_t typical_tokens(const core::CheckedBatch& batch, const core::Problem& problem) {
@@ -281,54 +117,6 @@ bool can_serve(Family family, const core::KeyForm& form, const core::Problem& pr
 
 }  // namespace
 
-void Launch::limit_scratch(size_t bytes) {
-  const size_t wanted = scratch_bytes();
-  if (bytes >= wanted) return;
-  for (Program& program : all_programs)
-    program.tiling.splitting_parts = static_cast<int>(program.tiling.splitting_parts * bytes / wanted);
-}
-
-std::string Launch::describe() const {
-  std::string tiles;
-  for (const Program& program : programs()) {
-    tiles += core::text(tiles.empty() ? "" : " and ", program.tiling.tile_tokens, " tokens by ",
-                        program.tiling.slice_heads, " heads");
-  }
-  return core::text(kVariantNames.at(static_cast<size_t>(variant)), ": ", kernel->name, " on ", shape.blocks,
-                    " blocks of ", shape.threads, " threads, tiles of up to ", tiles, ", ", scratch_bytes(),
-                    " bytes of scratch");
-}
-
-core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims) {
-  constexpr float kBytesPerClockAndSm = 13.6F;  // what an H100's memory delivers
-  return {launch.all_programs[0].tiling, launch.all_programs[1].tiling, dims.group,
-          static_cast<int>(static_cast<float>(key_bytes(dims)) / kBytesPerClockAndSm), device.sms()};
-}
-
-std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy) {
-  using enum Variant;
-  const int sms = policy.workers_of(device.sms());
-  std::vector<Launch> launches;
-  launches.reserve(kMaxSchedules);
-  const auto add = [&](std::optional<Launch> launch) {
-    if (policy.is_batch_invariant) launch = in_chunks(launch);
-    if (launch) launches.push_back(*launch);
-    return launch;
-  };
-  const std::optional<Launch> narrow = add(decode_launch(kDecode, device, sms, dims));
-  const std::optional<Launch> wide = add(decode_launch(kDecodeWide, device, sms, dims));
-  const std::optional<Launch> prefill = add(prefill_launch(device, sms, dims));
-  core::require(!policy.is_batch_invariant || sms > 1 || !narrow || !prefill,
-                "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
-  if (const auto mixed = mixed_launch(prefill, policy.is_batch_invariant ? narrow : wide, dims))
-    launches.push_back(*mixed);
-  for (const Variant variant : {kLatent, kLatent32, kLatent16}) add(latent_launch(variant, device, sms, dims));
-  add(general_launch(device, sms, dims));
-  // The blocks of an early launch would wait on the SMs that are meant to stay free.
-  for (Launch& launch : launches) launch.may_start_early = sms == device.sms();
-  return launches;
-}
-
 bool inputs_are_aligned(const core::Problem& problem) {
   return std::ranges::all_of(std::array{problem.q, problem.q_tail, problem.cached.k, problem.cached.k_tail,
                                         problem.cached.v, problem.fresh.k, problem.fresh.k_tail, problem.fresh.v},
@@ -350,14 +138,15 @@ size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launc
   const auto serves = [&](const Launch& launch) { return can_serve(launch.kernel->family, call.batch.form, problem); };
   const std::array order = preferences(device, call.batch, problem);
   const std::optional<Variant> forced = forced_variant;
-  const auto rank = [&](const Launch& launch) -> double {
-    if (launch.variant == forced) return -core::kInfinity;
-    if (!launch.is_batch_invariant()) return rank_by_speed(launch, order, call);
-    return rank_for_invariance(launch, mixed_can_serve(launches, call.batch.form, problem), call);
-  };
+  const bool is_invariant = !launches.empty() && launches.front().is_batch_invariant();
+  const bool is_mixed_able = is_invariant && mixed_can_serve(launches, call.batch.form, problem);
   const Launch* best = nullptr;
+  double best_rank = 0;
   for (const Launch& launch : launches) {
-    if ((best == nullptr || rank(launch) < rank(*best)) && serves(launch)) best = &launch;
+    const double rank = launch.variant == forced ? -core::kInfinity
+                        : is_invariant           ? rank_for_invariance(launch, is_mixed_able, call)
+                                                 : rank_by_speed(launch, order, call);
+    if ((best == nullptr || rank < best_rank) && serves(launch)) best = &launch, best_rank = rank;
   }
   if (best != nullptr) return best - launches.data();
   core::fail<Error::Kind::kRuntime>("this build of Rapt has no kernel for ", problem.dims.dtype, " at head_dim ",

@@ -1,0 +1,66 @@
+// The launches that exist for a shape: each one's kernel, geometry and costs.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/policy.h"
+#include "cuda/device.h"
+#include "cuda/kernel_table.h"
+
+namespace rapt::gpu {
+
+enum class Variant : core::uint8_t {
+  kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
+  kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
+  kPrefill,
+  kMixed,  // prefill blocks beside wide decode blocks
+  kLatent,
+  kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
+  kLatent16,
+  kGeneral,
+};
+
+inline constexpr auto kVariantNames = std::to_array<std::string_view>(
+    {"decode", "decode-wide", "prefill", "mixed", "latent", "latent-32", "latent-16", "general"});
+
+inline constexpr int kLatentKeyClocks = 46;
+
+// What runs on a launch's blocks, or in a mixed launch on some of them. Each has a schedule of its own.
+struct Program {
+  Role role;
+  core::Tiling tiling;
+  Partials partials;  // without its memory
+
+  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats; }
+};
+
+struct Launch {
+  Variant variant;
+  const KernelEntry* kernel;
+  LaunchShape shape;
+  std::array<Program, 2> all_programs;
+  DecodeGeometry decode;
+  bool may_start_early;
+
+  std::span<const Program> programs() const {
+    return std::span(all_programs).first(variant == Variant::kMixed ? 2 : 1);
+  }
+  size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
+  bool is_batch_invariant() const { return all_programs[0].tiling.most_chunks > 0; }
+  void limit_scratch(size_t bytes);
+  std::string describe() const;
+};
+
+// They have at most kMaxSchedules programs.
+std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy);
+
+core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims);
+
+// Of K and V, over all heads.
+int key_bytes(const core::Dims& dims);
+
+}  // namespace rapt::gpu
