@@ -44,7 +44,7 @@ add_library(rapt STATIC
   src/core/host_plan.cc
   src/core/key_tensors.cc
   src/core/require.cc)
-target_include_directories(rapt PUBLIC include PRIVATE src)
+target_include_directories(rapt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(rapt PUBLIC cxx_std_20)
 target_link_libraries(rapt PRIVATE OpenMP::OpenMP_CXX)
 
@@ -57,6 +57,7 @@ if(RAPT_CUDA)
 else()
   target_sources(rapt PRIVATE src/cuda/absent.cc)
 endif()
+include(cmake/install.cmake)
 if(RAPT_PYTHON)
   add_subdirectory(python/binding)
 endif()

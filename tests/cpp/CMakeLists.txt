@@ -23,3 +23,18 @@ foreach(isa IN ITEMS avx2 avx512)
               -P ${CMAKE_CURRENT_SOURCE_DIR}/shares_no_code.cmake)
   endif()
 endforeach()
+
+set(example_dir ${PROJECT_SOURCE_DIR}/examples/cpp)
+add_test(NAME Package.BuildsAndRunsTheExample
+  COMMAND ${CMAKE_COMMAND} -DBUILD_DIR=${PROJECT_BINARY_DIR} -DWORK_DIR=${CMAKE_CURRENT_BINARY_DIR}/installed_example
+          -DEXAMPLE_DIR=${example_dir} -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS} ${sanitizers}"
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_example.cmake)
+
+# Never built: it puts the example into compile_commands.json, where clang-tidy finds it.
+add_library(linted_example OBJECT EXCLUDE_FROM_ALL ${example_dir}/paged_decode.cc)
+target_link_libraries(linted_example PRIVATE rapt::rapt)
+if(RAPT_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_compile_definitions(linted_example PRIVATE WITH_CUDA)
+  target_link_libraries(linted_example PRIVATE CUDA::cudart_static)
+endif()
