@@ -1,30 +1,131 @@
-"""The examples in the docs run, and do what they say."""
+"""The manual's examples run and do what they say, and its links lead somewhere."""
 
-import re
+import math
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 import torch
+import torch.distributed as dist
 
-from reference import assert_rows_close, attend
+from manual import PAGES, anchors, examples, local_links
+from reference import assert_lse_close, assert_rows_close, attend
 from traces import counted, read_slices
 
 
-def run_first_example(page: str, device: str) -> dict:
-    text, names = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8"), {}
-    with torch.device(device):
-        exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
-    return names
+def assert_causal_attention(out, q, k, v):
+    assert_rows_close(out, attend(q, k, v, causal=True)[0], q.dtype)
 
 
-def test_api_example(device):
-    names = run_first_example("api.md", device)
-    out = torch.cat([names["prefill"], names["decode"]])
-    for rows in ([*range(20), 23], [20, 21, 22, 24]):
-        want, _ = attend(*(names[name][rows] for name in "qkv"), causal=True)
-        assert_rows_close(out[rows], want, torch.bfloat16)
+def stored(cache, first_page, keys):
+    """A request's keys, where its pages are neighbours."""
+    return cache[first_page:].flatten(0, 1)[:keys]
 
 
-def test_tracing_example(device, monkeypatch, tmp_path):
+def check_readme(ran):
+    for rows, page, keys in ((slice(20), 0, 20), (slice(20, 21), 2, 30)):
+        k, v = stored(ran.k_cache, page, keys), stored(ran.v_cache, page, keys)
+        assert_causal_attention(ran.out[rows], ran.q[rows], k, v)
+
+
+def check_concepts(ran):
+    steps = [(ran.prefill, ran.q, ran.k, ran.v), (ran.decode, ran.new_q, ran.new_k, ran.new_v)]
+    if ran.q.is_cuda:
+        steps.append((ran.replayed, ran.last_q, ran.last_k, ran.last_v))
+    out, q, k, v = map(torch.cat, zip(*steps, strict=True))
+    for request, prompt in enumerate((range(20), range(20, 23))):
+        assert_causal_attention(ran.ragged[prompt], q[prompt], k[prompt], v[prompt])
+        rows = [*prompt, *range(23 + request, len(q), 2)]
+        assert_causal_attention(out[rows], q[rows], k[rows], v[rows])
+
+
+def check_flashinfer(ran):
+    out, lse = attend(ran.q[:1], *(stored(side, 0, 20) for side in ran.kv_cache.unbind(1)))
+    assert_rows_close(ran.out[:1], out, ran.q.dtype)
+    assert_lse_close(ran.lse[:1] * math.log(2), lse, ran.q.dtype)
+
+
+def check_flash_attn(ran):
+    k, v = (torch.cat([stored(cache, 0, 20), new[0]]) for cache, new in ((ran.k_cache, ran.k), (ran.v_cache, ran.v)))
+    assert_causal_attention(ran.out[0], ran.q[0], k, v)
+
+
+def check_mla(ran):
+    k = stored(ran.k_cache, 2, 70)
+    for out in (ran.out[1], ran.wrapper_out[1:]):
+        assert_causal_attention(out, ran.q[1], k, k[..., :512])
+
+
+def check_extend(ran):
+    k, v = (torch.cat([cache[ran.kv_indices], new]) for cache, new in ((ran.k_buffer, ran.k), (ran.v_buffer, ran.v)))
+    assert_causal_attention(ran.out, ran.q, k, v)
+
+
+def check_distributed(ran):
+    assert_causal_attention(ran.out[:1], ran.q[:1], stored(ran.k_cache, 0, 20), stored(ran.v_cache, 0, 20))
+
+
+def check_tracing(_):
+    for name in ("attention", "batch"):
+        assert counted(read_slices(Path(f"{name}.perfetto-trace")))["prefill"] > 0
+
+
+# The other pages' examples only have to run.
+CHECKS = {
+    "README.md": check_readme,
+    "concepts.md": check_concepts,
+    "distributed.md": check_distributed,
+    "extend.md": check_extend,
+    "flash_attn.md": check_flash_attn,
+    "flashinfer.md": check_flashinfer,
+    "mla.md": check_mla,
+    "tracing.md": check_tracing,
+}
+
+
+@pytest.fixture
+def process_group(default_device, monkeypatch):
+    backend = "nccl" if default_device == "cuda" else "gloo"
+    monkeypatch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def pages_and_devices():
+    for name, page in PAGES.items():
+        if not all(example.needs_gpu for example in examples(page)):
+            yield pytest.param(name, "cpu")
+        if examples(page):
+            yield pytest.param(name, "cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("name, default_device", list(pages_and_devices()))
+def test_examples(name, default_device, request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    run_first_example("tracing.md", device)
-    assert counted(read_slices(Path("attention.perfetto-trace")))["prefill"] > 0
+    if name == "distributed.md":
+        request.getfixturevalue("process_group")
+    variables = {"__name__": "__main__"}
+    with torch.device(default_device):
+        for example in examples(PAGES[name]):
+            if default_device == "cuda" or not example.needs_gpu:
+                exec(compile(example.code, PAGES[name], "exec"), variables)
+    if name in CHECKS:
+        CHECKS[name](SimpleNamespace(**variables))
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_checked_pages_have_examples(name):
+    assert examples(PAGES[name])
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links(name):
+    for file, anchor in local_links(PAGES[name]):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file)
+
+
+def test_the_readme_lists_every_page():
+    linked = {file.name for file, _ in local_links(PAGES["README.md"])}
+    assert set(PAGES) - linked == {"README.md"}
