@@ -1,7 +1,7 @@
 """The latent kernel at the edges of its own design: slices of heads, ways of loading, split keys and rescaling.
 
-A tile is 64 packed rows, from a slice of at most 64, 32 or 16 heads, and a step is 64 keys. Ragged keys and pages that
-are multiples of 32 come by TMA, unless the visible keys start off a multiple of 32. All others come by `cp.async`.
+A tile is 64 packed rows, from a slice of at most 64, 32 or 16 heads, and a step is 64 keys. Pages that
+are multiples of 16 come by TMA, unless the visible keys start off a multiple of 16. All others come by `cp.async`.
 """
 
 import pytest
@@ -405,7 +405,6 @@ def test_mla_goes_to_the_latent_kernel_by_default(hopper, case):
 @pytest.mark.parametrize("latent_kernel", ["latent"], indirect=True)
 @over(
     {
-        "V apart": MLA.but(v_place="apart"),
         "V of 576": MLA.but(v_dim=576),
         "V of an odd size": MLA.but(v_dim=500),
         "a long tail": MLA.but(tail_dim=128, v_dim=448),
@@ -418,6 +417,25 @@ def test_what_it_cannot_serve_goes_to_the_general_kernel(latent_kernel, case):
     problem = Problem(case, "cuda")
     assert problem.kernel() == "general"
     problem.verify(problem.attention())
+
+
+APART = MLA.but(v_place="apart")
+
+
+@over(
+    {
+        "pages of 64": APART,
+        "step edges, pages of 1": APART.but(q_lengths=(1,) * len(EDGES), key_lengths=EDGES, page_size=1),
+        "split": SPLIT.but(v_place="apart"),
+        "extend, ragged, window": APART.but(fresh_lengths=MLA.q_lengths, key_form="ragged", window_left=70),
+        "e4m3, tails, fresh keys": FP8.but(v_place="apart", tail_dim=64, fresh_lengths=MLA.q_lengths),
+        "V wider than K": APART.but(dim=272, dtype=torch.float16),
+        "narrow V": APART.but(dim=320, v_dim=72, kv_heads=2, group=8),
+        "many jobs for each block": crowd(300, longest=200).but(v_place="apart"),
+    }
+)
+def test_values_apart_from_keys(latent_backend, case):
+    verify_on(latent_backend, case)
 
 
 @pytest.mark.gpu

@@ -62,6 +62,7 @@ CALLS = [
     *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
     ("prefill", "tiles from the queue", Call(QUEUED, is_split=False, planned=True, max_sms=2)),
     ("decode", "planner kernel", Call(CROWD, is_split=False, planned=False)),
+    ("latent", "V apart", Call(LONG.but(**MLA).but(v_place="apart"), is_split=True, planned=False)),
     ("general", "unaligned, RoPE", Call(AWKWARD, is_split=False, planned=False)),
 ]
 every_call = pytest.mark.parametrize(
@@ -73,7 +74,7 @@ every_call = pytest.mark.parametrize(
 
 def draw(case: Case, kernel: str) -> tuple[Problem, Problem]:
     """The problem that verifies, and its copy for the calls."""
-    problem = Problem(case.but(**MLA) if kernel.startswith("latent") else case, "cpu")
+    problem = Problem(case.but(**MLA) if kernel.startswith("latent") and case.dim != MLA["dim"] else case, "cpu")
     return problem, problem.copied_to("cuda")
 
 

@@ -8,7 +8,7 @@ set(instantiations
   prefill_Float16_64   prefill_Float16_128   prefill_Float16_192   prefill_Float16_256
   mixed_BFloat16_64    mixed_BFloat16_128    mixed_BFloat16_256
   mixed_Float16_64     mixed_Float16_128     mixed_Float16_256
-  latent_BFloat16_576  latent_Float16_576
+  latent_BFloat16_576  latent_BFloat16_1088  latent_Float16_576    latent_Float16_1088
   general_BFloat16_64  general_BFloat16_128  general_BFloat16_256  general_BFloat16_576
   general_Float16_64   general_Float16_128   general_Float16_256   general_Float16_576)
 

@@ -60,11 +60,9 @@ double latent_clocks(const core::Tiling& tiling, const core::CheckedBatch& batch
   return steps * latent::kStepKeys * per_key + rows * kClocksPerRow;
 }
 
-bool is_latent(const core::Problem& problem) {
+bool has_latent_tails(const core::Problem& problem) {
   const int tail_dim = problem.dims.head_dim - problem.main_dim;
-  return problem.cached.v == problem.cached.k && problem.fresh.v == problem.fresh.k &&
-         problem.dims.v_dim <= problem.main_dim &&
-         (tail_dim == 0 || (tail_dim <= latent::kTailChannels && problem.main_dim <= latent::kMainChannels));
+  return tail_dim == 0 || (tail_dim <= latent::kTailChannels && problem.main_dim <= latent::kMainChannels);
 }
 
 // Whether the batch may hold both kinds of request, and is large enough to gain by it. Without a plan that takes more,
@@ -110,7 +108,7 @@ bool can_serve(Family family, const core::KeyForm& form, const core::Problem& pr
   if (family == Family::general) return true;
   if (!inputs_are_aligned(problem) || problem.score.has_rope) return false;
   const bool has_plain_output = problem.out.dtype == problem.dims.dtype && problem.out.rows.is_aligned_to(16);
-  if (family == Family::latent) return has_plain_output && is_latent(problem);
+  if (family == Family::latent) return has_plain_output && has_latent_tails(problem);
   return problem.main_dim == problem.dims.head_dim && (family == Family::prefill || decode_can_serve(form, problem)) &&
          (family == Family::decode || (has_plain_output && can_map_queries(problem)));
 }

@@ -117,7 +117,8 @@ std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, 
       dims.v_dim > latent::kMainChannels || (variant != Variant::kLatent && dims.group <= slice_heads)) {
     return std::nullopt;
   }
-  const KernelEntry* kernel = find_kernel(Family::latent, dims.dtype, [](int) { return true; });
+  const KernelEntry* kernel =
+      find_kernel(Family::latent, dims.dtype, [](int dim) { return dim == latent::kDimWithViewedValues; });
   if (kernel == nullptr) return std::nullopt;
   const core::Costs costs{.per_unit = 2000,
                           .per_key_load = kLatentKeyClocks,
@@ -179,6 +180,14 @@ void Launch::limit_scratch(size_t bytes) {
   if (bytes >= wanted) return;
   for (Program& program : all_programs)
     program.tiling.splitting_parts = static_cast<int>(program.tiling.splitting_parts * bytes / wanted);
+}
+
+const KernelEntry& Launch::kernel_for(const core::Problem& problem) const {
+  if (kernel->family != Family::latent || !latent::has_own_values(problem)) return *kernel;
+  const KernelEntry* own =
+      find_kernel(Family::latent, kernel->dtype, [](int dim) { return dim == latent::kDimWithOwnValues; });
+  if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for V apart from K");
+  return *own;
 }
 
 std::string Launch::describe() const {

@@ -52,6 +52,7 @@ struct Launch {
   size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
   bool is_batch_invariant() const { return all_programs[0].tiling.most_chunks > 0; }
   void limit_scratch(size_t bytes);
+  const KernelEntry& kernel_for(const core::Problem& problem) const;  // the latent kernel has a second form
   std::string describe() const;
 };
 

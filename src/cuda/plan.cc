@@ -169,14 +169,15 @@ class Schedules {
         .batch = planner_.batch};
     params.partials.slots = static_cast<float*>(scratch_);
     params.partials.arrivals = queue.arrival_counters();
+    const void* function = launch.kernel_for(problem).function;
     const auto start = [&](const auto&... more) {
-      queue.launch_early(launch.kernel->function, launch.shape, {&params, &more...}, launch.may_start_early);
+      queue.launch_early(function, launch.shape, {&params, &more...}, launch.may_start_early);
     };
     const Family family = launch.kernel->family;
     if (family == Family::decode || family == Family::general) return start();
     if (family == Family::mixed)
       return start(make_prefill_maps(problem, form, first.tiling), for_second_program(index, params));
-    if (params.assignments == nullptr) params.memo = memo_for(*device_, params, launch.kernel->function);
+    if (params.assignments == nullptr) params.memo = memo_for(*device_, params, function);
     if (family == Family::prefill) return start(make_prefill_maps(problem, form, first.tiling));
     latent::split_off_tails(params.problem);
     start(make_latent_maps(params.problem, form));

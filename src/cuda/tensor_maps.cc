@@ -92,7 +92,8 @@ bool can_map_queries(const core::Problem& problem) { return map_queries(problem,
 
 latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form) {
   latent::TensorMaps maps{};
-  if (form.page_size % latent::kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype)) return maps;
+  if (form.page_size % latent::kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype) || latent::has_own_values(problem))
+    return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels, form.page_size, problem.dims.kv_heads, problem.cached.pages, latent::kPageRun);
   };

@@ -55,7 +55,7 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
             dim=main_dim + rest,
             tail_dim=dice.choice([0, rest]),
             v_dim=dice.rarely(dice.randrange(32, main_dim + 1, 8), otherwise=main_dim),
-            v_place="in k",
+            v_place=dice.rarely("apart", otherwise="in k"),
         )
     elif aim == "prefill" and dice.chance(0.6):
         dim, v_dim = (dice.randrange(unit, 257, unit) for _ in "kv")

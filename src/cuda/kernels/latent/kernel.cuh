@@ -1,4 +1,5 @@
-// Latent attention (MLA): V is the leading channels of K, and a key is read once for both.
+// Latent attention (MLA): V is the leading channels of K, and a key is read once for both. A second instantiation
+// serves the same dims with V apart.
 //
 // Warps      a loader warpgroup, a score warpgroup, and an output warpgroup per half of V.
 // Registers  48, 144 and 2 x 160. The scorer holds half of Q, which leaves memory for two and a half steps of keys.
@@ -9,8 +10,8 @@
 // job full       1                   the first loader warp            all warps
 // job empty      one per warp        all warps                        the first loader warp
 // rules (named)  a warp, the scorer  the last loader warp             the scorer
-// half full      128, and the bytes  the loaders' lanes               the scorer, and the loaders to pace themselves
-// half empty     4                   the warps of that half's output  the loaders
+// half full      128, and the bytes  the loaders' lanes               its first readers, and the loaders for pacing
+// half empty     4                   the warps that read it last      the loaders
 // probabilities  4                   the scorer's warps               one output warpgroup
 // ending full    4                   the scorer's warps               both output warpgroups
 // ending empty   8                   the outputs' warps               the scorer
@@ -45,7 +46,8 @@ __device__ __forceinline__ void prepare_block(const TensorMaps& maps, Shared& sh
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
-  static_assert(kDim == kMainChannels + kTailChannels);
+  constexpr bool kHasOwnValues = kDim == kDimWithOwnValues;
+  static_assert(kHasOwnValues || kDim == kDimWithViewedValues);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == kThreads - 1) prepare_block(maps, shared);
@@ -59,15 +61,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kProducerRegisters>();
-    Loader<kType>(params, maps, shared, warp).run();
+    Loader<kType, kHasOwnValues>(params, maps, shared, warp).run();
   } else {
     ptx::wait_for_previous_kernel();
     if (warp < 2 * kGroupWarps) {
       ptx::grow_registers<kScorerRegisters>();
-      Scorer<kType>(params, maps, shared).run();
+      Scorer<kType, kHasOwnValues>(params, maps, shared).run();
     } else {
       ptx::grow_registers<kOutputRegisters>();
-      OutputHalf<kType>(params, shared, warp / kGroupWarps - 2).run();
+      OutputHalf<kType, kHasOwnValues>(params, shared, warp / kGroupWarps - 2).run();
     }
     if (threadIdx.x == kThreads - 1 && shared.first_fault) report(params.fault_word, shared.first_fault);
     Merger<kType>(params, shared).run();

@@ -7,7 +7,7 @@
 
 namespace rapt::gpu::latent {
 
-template <DType kType>
+template <DType kType, bool kHasOwnValues>
 class Loader {
  public:
   __device__ Loader(const AttentionParams& params, const TensorMaps& maps, Shared& shared, int index)
@@ -38,13 +38,14 @@ class Loader {
     auto id = fetch_page_id(job, 0);
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step) {
+      if constexpr (kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
       const core::KeyPlace place = locate(job, step, id);
       id = fetch_page_id(job, step + 1);
-      const bool is_mapped = step < count_mapped_steps(maps_, job);
+      const bool is_mapped = !kHasOwnValues && step < count_mapped_steps(maps_, job);
       if (is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages))) {
         load_boxes(job, step, place);
       } else {
-        load_rows(job, step, place, is_mapped);
+        load_rows(job, step, place, kHasOwnValues ? kValues : kKeys, is_mapped);
       }
       tail_.advance(1, kTailSlots);
       if (step == 0 && first_row_ == kStepKeys - kPageRun) prepare_scorer(job);
@@ -102,7 +103,8 @@ class Loader {
   // Copies a half, and the tail if it has a place, from the row that each lane points to. Channels that the rows lack
   // become zeros. An FP8 chunk lands in the first half of its place.
   template <int kChunkBytes>
-  __device__ void copy_half(const char* panels, const char* tail, int half, Row own, ptx::CachePolicy policy) const {
+  __device__ void copy_half(const char* panels, const char* tail, int half, Row own, int main_dim,
+                            ptx::CachePolicy policy) const {
     const int lane = own_lane();
     const int chunk = lane % 8;
     const uint32_t own_offset = lane / 8 * kPanelRowBytes + 16 * (chunk ^ lane / 8);
@@ -120,7 +122,7 @@ class Loader {
       }
     };
     copy(std::integral_constant<int, kHalfPanels>{}, panels, own.main + half * (kHalfChannels / 8 * kChunkBytes),
-         params_.problem.main_dim - half * kHalfChannels);
+         main_dim - half * kHalfChannels);
     if (tail != nullptr) copy(std::integral_constant<int, 1>{}, tail, own.tail, tail_channels());
   }
 
@@ -184,22 +186,28 @@ class Loader {
     }
   }
 
-  // Small pages, ragged keys, FP8, and pages outside the pool. Nobody else fences a step that counts as mapped.
-  __device__ void load_rows(const Job& job, int step, core::KeyPlace place, bool is_mapped) {
+  // Small pages, ragged keys, FP8, V apart, and pages outside the pool.
+  __device__ void load_rows(const Job& job, int step, core::KeyPlace place, Side side, bool is_mapped) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = step < job.cached_steps ? problem.cached : problem.fresh;
     const bool is_fp8 = step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
-    Row row{view.k.row(place, job.item.kv_head), view.k_tail.row(place, job.item.kv_head)};
+    Row row{(side == kKeys ? view.k : view.v).row(place, job.item.kv_head)};
+    row.tail = side == kKeys ? view.k_tail.row(place, job.item.kv_head) : row.main;
     if (!core::is_in_pool(place.page, view.pages)) {
       report(params_.fault_word, core::page_fault(lookup(), job.item.request.index, place.page));
-      row = {params_.nan_row, params_.nan_row};
+      row.main = row.tail = params_.nan_row + side * kNanRowBytes;
     }
-    char* tail = shared_.tiles.tails[tail_.stage];
-    if (is_fp8) return load_fp8(row, tail);
+    char* tail = side == kKeys ? shared_.tiles.tails[tail_.stage] : nullptr;
+    const int main_dim = side == kKeys ? problem.main_dim : problem.dims.v_dim;
+    is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);
+  }
+
+  // Nobody else fences a step that counts as mapped.
+  __device__ void load_halves(const Job& job, Row row, int main_dim, char* tail, bool is_mapped) {
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
       const RingPosition at = take_slot();
-      copy_half<16>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, half, row,
+      copy_half<16>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, half, row, main_dim,
                     ptx::CachePolicy::of(leaves_first(job)));
       if (is_mapped) {
         ptx::wait_for_copies();
@@ -212,13 +220,13 @@ class Loader {
   }
 
   // The warp has to wait for its copies, so they had better come from L2.
-  __device__ void load_fp8(Row row, char* tail) {
+  __device__ void load_fp8(Row row, int main_dim, char* tail) {
     RingPosition at = next_half_;
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
-      copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row, {});
+      copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row, main_dim, {});
     }
-    if (own_lane() >= kPageRun) prefetch(row, params_.problem.main_dim);
+    if (own_lane() >= kPageRun) prefetch(row, main_dim);
     ptx::wait_for_copies();
     __syncwarp();
 #pragma unroll 1

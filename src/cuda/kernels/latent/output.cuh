@@ -6,7 +6,7 @@
 
 namespace rapt::gpu::latent {
 
-template <DType kType>
+template <DType kType, bool kHasOwnValues>
 class OutputHalf {
  public:
   __device__ __forceinline__ OutputHalf(const AttentionParams& params, Shared& shared, int half)
@@ -32,11 +32,13 @@ class OutputHalf {
   __device__ __forceinline__ void add_step(Output& o) {
     Tiles& tiles = shared_.tiles;
     const RingPosition tail{static_cast<int>(steps_ % kTailSlots), steps_ / kTailSlots % 2};
-    const RingPosition slot{static_cast<int>((2 * steps_ + half_) % kHalfSlots)};
+    const uint32_t halves = (kHasOwnValues ? 4 * steps_ + 2 : 2 * steps_) + half_;
+    const RingPosition slot{static_cast<int>(halves % kHalfSlots), halves / kHalfSlots % 2};
     const ptx::Operand p = operand(tiles.tails, tail.stage * kPanelBytes);
     const ptx::Operand v = operand(tiles.halves, slot.stage * sizeof tiles.halves[0], kPanelBytes);
     const float2& own_factors = shared_.step_factors[tail.stage][Place::own().thread % kGroupThreads / 4];
     shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
+    if (kHasOwnValues) shared_.halves.wait_until_full(slot);
     const float factors[] = {own_factors.x, own_factors.y};
     ptx::fence_async_proxy();  // here rather than in the scorer, whose every clock counts
     if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(o[0], factors), rescale(o[1], factors);

@@ -8,7 +8,7 @@
 
 namespace rapt::gpu::latent {
 
-template <DType kQueryType>
+template <DType kQueryType, bool kHasOwnValues>
 class Scorer {
  public:
   static constexpr DType kType = kQueryType;
@@ -30,7 +30,7 @@ class Scorer {
         step<true>(job, softmax, q, 0, mapped_steps > 0);
 #pragma unroll 1
         for (int index = 1; index < steps; ++index) step<false>(job, softmax, q, index, index < mapped_steps);
-        hand_over(kRight, previous_tail());
+        if (!kHasOwnValues) hand_over(kRight, previous_tail());
       }
       finish(job, softmax);
       if (params_.tiling.most_chunks > 0) finish_chunk(job);
@@ -175,10 +175,11 @@ class Scorer {
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) {
       // Held back until now, so that the tensor cores have work during this step's softmax.
-      if (!kIsFirst && j == kHalfProducts / 2) hand_over(kRight, previous_tail());
+      if (!kIsFirst && !kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail());
       ptx::wgmma_scores<kType>(s, q_right + product_offset(j), k_right + product_offset(j));
     }
     ptx::wgmma_commit();
+    if (kHasOwnValues) next_half_.advance(2, kHalfSlots);
     next_ = look_ahead();
     ptx::wgmma_wait<1>();
     ptx::sync_threads(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
@@ -189,7 +190,11 @@ class Scorer {
     ptx::pin(s);
     ptx::pin(q);
 
-    if (__builtin_expect(!softmax.is_plain(index), false)) clear_values(job, index, left, right);
+    if constexpr (kHasOwnValues) {
+      if (ptx::is_elected_lane()) shared_.halves.release({left}), shared_.halves.release({right});
+    } else if (__builtin_expect(!softmax.is_plain(index), false)) {
+      clear_values(job, index, left, right);
+    }
     Probabilities p;
     float2 factors = {1, 1};
     softmax.template step<kIsFirst>(p, s, index, [&](const float(&by)[2]) { factors.x *= by[0], factors.y *= by[1]; });
@@ -198,6 +203,7 @@ class Scorer {
     if (thread % 4 == 0) shared_.step_factors[tail_][thread / 4] = factors;
     __syncwarp();
     hand_over(kLeft, tail_);
+    if (kHasOwnValues) hand_over(kRight, tail_);  // the loaders set the pace, and need the slot
     tail_ = tail_ + 1 == kTailSlots ? 0 : tail_ + 1;
   }
 

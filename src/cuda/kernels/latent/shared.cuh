@@ -26,7 +26,7 @@ struct MergeSpace {
 };
 
 struct Tiles {
-  // Each step's left and right half of K.
+  // Each step's left and right half of K, and then of V if that is apart.
   char halves[kHalfSlots][kHalfPanels * kPanelBytes];
   // A step's tail of K, and once that has been scored, its probabilities. A slot is free when the loaders have got a
   // place for the left half three steps on, so it needs no barriers of its own.

@@ -34,8 +34,6 @@ struct Layout {
   constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
 };
 
-enum Side : core::uint8_t { kKeys, kValues };
-
 // Every map has four axes. Q's are (channel, head, row, -), with a box of one panel of a tile. Those of K and V are
 // (channel, row, head, -) with the same box if ragged, and else (channel, slot, head, page) with a box of kPageRun
 // keys.

@@ -12,5 +12,6 @@ inline constexpr int kPanelChannels = 64;  // a tile is a row of panels, each of
 inline constexpr int kPanelRowBytes = 128;
 
 enum Source : core::uint8_t { kCached, kFresh };
+enum Side : core::uint8_t { kKeys, kValues };
 
 }  // namespace rapt::gpu::tile
