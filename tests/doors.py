@@ -14,7 +14,7 @@ import torch
 
 from cases import Case, Problem, Result
 from compat import extend_calls, flashinfer_calls
-from rapt.compat import flash_mla, flashinfer, sglang
+from rapt.compat import flash_attn, flash_mla, flashinfer, sglang
 
 OPTIONS = ("window_left", "mask", "sinks", "kv_scales")
 
@@ -101,6 +101,41 @@ def _flash_mla_varlen(problem: Problem, kept: dict) -> Result:
     return Result(*flash_mla.flash_attn_varlen_func(problem.q, problem.k, problem.v, *batch, **options))
 
 
+def _flash_attn(function: Callable, problem: Problem, *arguments, **options) -> Result:
+    """The LSE comes with its heads before its rows, and is +inf where K has no rows."""
+    case, given = problem.case, problem.run_options
+    options |= {"softmax_scale": case.scale, "causal": case.causal, "window_size": (case.window_left, -1)}
+    for side in "kv":
+        if isinstance(scale := given.get(f"{side}_scale"), float):
+            scale = torch.full((len(case.q_lengths), case.kv_heads), scale, device=problem.device)
+        options[f"{side}_descale"] = scale
+    out, lse = function(*arguments, sinks=given.get("sinks"), return_softmax_lse=True, **options)
+    lse = lse.transpose(-1, -2).flatten(0, -2)
+    return Result(out.flatten(0, -3), lse if problem.k.numel() or case.sinks else -lse)
+
+
+def _flash_attn_func(problem: Problem, kept: dict) -> Result:
+    case = problem.case
+    q, out = (rows.unflatten(0, (len(case.q_lengths), -1)) for rows in (problem.q, problem.new_result().out))
+    k, v = (rows.unflatten(0, (len(case.q_lengths), -1)) for rows in (problem.k, problem.v))
+    return _flash_attn(flash_attn.flash_attn_func, problem, q, k, v, out=out)
+
+
+def _flash_attn_varlen(problem: Problem, kept: dict) -> Result:
+    case, tensors = problem.case, (problem.q, problem.k, problem.v)
+    batch = (problem.queries, problem.keys.indptr, max(case.q_lengths, default=0), max(case.key_lengths, default=0))
+    return _flash_attn(flash_attn.flash_attn_varlen_func, problem, *tensors, *batch, out=problem.new_result().out)
+
+
+def _flash_attn_cache(problem: Problem, kept: dict) -> Result:
+    given, tensors = problem.run_options, (problem.q, problem.k, problem.v)
+    options = {"cu_seqlens_q": problem.queries, "max_seqlen_q": max(problem.case.q_lengths, default=0)}
+    options |= {"page_table": problem.keys.table, "cache_seqlens": problem.keys.lengths}
+    if "q_tail" in given:
+        tensors, options["qv"] = (given["q_tail"], given["k_tail"], problem.k), problem.q
+    return _flash_attn(flash_attn.flash_attn_with_kvcache, problem, *tensors, out=problem.new_result().out, **options)
+
+
 def _extend(call: extend_calls.Door, problem: Problem, kept: dict) -> Result:
     return call.run(problem)
 
@@ -126,12 +161,22 @@ def _prefix_in_token_slots(case: Case) -> dict:
     return _token_slots(case) | {"fresh_lengths": case.q_lengths, "fresh_scales": False}
 
 
-def _latents_and_tails(case: Case) -> dict:
-    return _keys("page list")(case) | {"tail_dim": case.dim - case.v_dim}
+def _latents_and_tails(form: str) -> Callable[[Case], dict]:
+    return lambda case: _keys(form)(case) | {"tail_dim": case.dim - case.v_dim}
 
 
 def _is_uniform(case: Case) -> bool:
     return len(set(case.q_lengths)) == 1
+
+
+def _is_dense(case: Case) -> bool:
+    return _is_uniform(case) and len(set(case.key_lengths)) == 1
+
+
+def _flash_attn_door(name: str, call: Callable, storage: Callable, takes: Callable = lambda case: True) -> Door:
+    """Its scales apply only to an FP8 cache."""
+    options = ("window_left", "sinks", "kv_scales")
+    return Door(name, call, options, storage, lambda case: takes(case) and bool(case.kv_dtype or not case.kv_scales))
 
 
 def _wrapper(name: str, call: flashinfer_calls.Batch, options: tuple[str, ...], **more) -> Door:
@@ -163,9 +208,13 @@ DECODE = _wrapper(
 PAGED = _wrapper("FlashInfer paged", flashinfer_calls.paged, OPTIONS)
 RAGGED = _wrapper("FlashInfer ragged", flashinfer_calls.ragged, ("window_left", "mask", "kv_scales"))
 BATCH_ATTENTION = _wrapper("BatchAttention", flashinfer_calls.mixed, ("kv_scales",))
-MLA_WRAPPER = Door("FlashInfer", _flashinfer_mla, (), _latents_and_tails)
+MLA_WRAPPER = Door("FlashInfer", _flashinfer_mla, (), _latents_and_tails("page list"))
 FLASH_MLA = Door("FlashMLA", _flash_mla, (), _keys("table"), _is_uniform)
 VARLEN = Door("FlashMLA varlen", _flash_mla_varlen, (), _keys("ragged"))
+FLASH_ATTN = _flash_attn_door("FlashAttention dense", _flash_attn_func, _keys("ragged"), _is_dense)
+FLASH_ATTN_VARLEN = _flash_attn_door("FlashAttention varlen", _flash_attn_varlen, _keys("ragged"))
+FLASH_ATTN_CACHE = _flash_attn_door("FlashAttention cache", _flash_attn_cache, _keys("table"))
+FLASH_ATTN_MLA = _flash_attn_door("FlashAttention", _flash_attn_cache, _latents_and_tails("table"))
 AITER = Door("aiter", functools.partial(_extend, extend_calls.AITER), OPTIONS, _prefix_in_token_slots)
 SGLANG = Door("SGLang extend", functools.partial(_extend, extend_calls.SGLANG), OPTIONS, _prefix_in_token_slots)
 SGLANG_DECODE = Door(

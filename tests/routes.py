@@ -79,6 +79,8 @@ DOORS = [
     *_on_both_devices(doors.SINGLE_PREFILL, doors.SINGLE_DECODE, doors.DECODE, doors.PAGED, doors.RAGGED),
     *_on_both_devices(doors.BATCH_ATTENTION, doors.VARLEN, doors.AITER, doors.SGLANG, doors.SGLANG_DECODE),
     *_on_both_devices(doors.MLA_WRAPPER, doors.FLASH_MLA, doors.SGLANG, doors.SGLANG_DECODE, is_mla=True),
+    *_on_both_devices(doors.FLASH_ATTN, doors.FLASH_ATTN_VARLEN, doors.FLASH_ATTN_CACHE),
+    *_on_both_devices(doors.FLASH_ATTN_MLA, is_mla=True),
 ]
 ROUTES = KERNELS + PLANS + DOORS
 
