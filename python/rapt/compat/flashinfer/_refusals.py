@@ -1,11 +1,16 @@
 """Saying by name what the door does not have."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import torch
 
+from rapt.compat._refusals import refuse_given
+
 _FP8_TYPES = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
+
+refuse = partial(refuse_given, "FlashInfer")
 
 
 def missing_names(module: str) -> Callable[[str], NoReturn]:
@@ -15,13 +20,6 @@ def missing_names(module: str) -> Callable[[str], NoReturn]:
         raise AttributeError(f"Rapt's FlashInfer door does not have {module.removeprefix('rapt.compat.')}.{name}")
 
     return refuse_name
-
-
-def refuse(**arguments: object) -> None:
-    """Raises for the first argument that is not None."""
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"Rapt's FlashInfer door does not support {name}: leave it at its default")
 
 
 def refuse_extra_arguments(args: tuple[object, ...]) -> None:
