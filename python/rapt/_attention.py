@@ -4,10 +4,12 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from rapt import _core
 from rapt._batch import Keys, Mask, Rope, Rows
+from rapt._plan_numbers import enrol
 
 
 class BatchOptions(TypedDict, total=False):
@@ -86,16 +88,30 @@ class Plan:
         **options: Unpack[BatchOptions],
     ) -> None:
         shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, device)
-        self._plan = _core.Plan(
-            queries, keys, options, shape, (causal, window_left, window_right), scratch, max_sms, batch_invariant
-        )
+        visibility = (causal, window_left, window_right)
+        arguments = (queries, keys, options, shape, visibility, scratch, max_sms, batch_invariant)
+        if is_dynamo_compiling():
+            from rapt import _compile
+
+            _compile.plan_eagerly(self._create, *arguments)
+        else:
+            self._create(*arguments)
+
+    def _create(self, *arguments: Any) -> None:
+        self._plan = _core.Plan(*arguments)
+        self._ticket = enrol(self)
 
     def update(self, queries: Rows, keys: Keys, **options: Unpack[BatchOptions]) -> None:
         """Moves on to another batch with the same forms of keys and the same page size.
 
         CUDA graphs that hold `run` follow it. It can be captured itself if the batch's tensors are on the GPU.
         """
-        self._plan.update(queries, keys, options)
+        if is_dynamo_compiling():
+            from rapt import _compile
+
+            _compile.plan_eagerly(self._plan.update, queries, keys, options)
+        else:
+            self._plan.update(queries, keys, options)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> Any:
         """Returns the output, or (output, LSE) with `return_lse`.
@@ -103,6 +119,10 @@ class Plan:
         `q` is [rows, heads, dim]. `k` and `v` are [pages, page size, heads, dim], or [rows, heads, dim] for ragged keys
         and pages of one key. Without `v`, axis 1 of `k` has size 2 and holds K, then V.
         """
+        if is_dynamo_compiling():
+            from rapt import _compile
+
+            return _compile.run(self._ticket.shape[0], q, k, v, options)
         return self._plan.run(q, k, v, options)
 
     def describe(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> str:
@@ -126,6 +146,9 @@ def attention(
     **options: Unpack[AttentionOptions],
 ) -> Any:
     """Plans and runs at once, on `q`'s device; see `Plan`. Without `queries` and `keys`, all rows are one request."""
-    return _core.attention(
-        q, k, v, queries, keys, options, (causal, window_left, window_right), scratch, max_sms, batch_invariant
-    )
+    visibility = (causal, window_left, window_right)
+    if is_dynamo_compiling():
+        from rapt import _compile
+
+        return _compile.attention(q, k, v, (queries, keys), options, visibility, scratch, max_sms, batch_invariant)
+    return _core.attention(q, k, v, queries, keys, options, visibility, scratch, max_sms, batch_invariant)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import rapt
 from rapt._attention import AttentionOptions
@@ -15,6 +16,7 @@ def leading(entries: Tensor, count: int) -> Tensor:
 
 
 def score_options(
+    q: Tensor,
     sm_scale: float | None,
     k_scale: Scale,
     v_scale: Scale,
@@ -24,8 +26,8 @@ def score_options(
 ) -> AttentionOptions:
     return {
         "scale": sm_scale,
-        "k_scale": _factor(k_scale),
-        "v_scale": _factor(v_scale),
+        "k_scale": _factor(k_scale, q),
+        "v_scale": _factor(v_scale, q),
         "soft_cap": logit_cap if logit_cap > 0 else None,
         "sinks": sinks.float() if sinks is not None and sinks.dtype == torch.float64 else sinks,
         "temperature_length": xai_temperature_len if xai_temperature_len > 0 else None,
@@ -86,9 +88,9 @@ def extend(
     )
 
 
-def _factor(scale: Scale) -> Scale:
+def _factor(scale: Scale, q: Tensor) -> Scale:
     if not isinstance(scale, Tensor):
         return scale
     if scale.is_cpu and scale.numel() == 1:  # whatever device the call is for
-        return float(scale)
+        return scale.to(q.device, torch.float32).view(1) if is_dynamo_compiling() else float(scale)
     return scale if scale.dtype == torch.float32 else scale.float()

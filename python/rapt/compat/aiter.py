@@ -42,7 +42,7 @@ def extend_attention_fwd(
         (k_buffer, v_buffer),
         (qo_indptr, kv_indptr, kv_indices),
         to_mask(custom_mask, mask_indptr, skip_prefix_custom_mask, sliding_window_size, window_kv_offsets),
-        score_options(sm_scale or None, k_scale, v_scale, logit_cap, sinks, xai_temperature_len),
+        score_options(q_extend, sm_scale or None, k_scale, v_scale, logit_cap, sinks, xai_temperature_len),
         is_causal=is_causal,
         max_len_extend=max_len_extend,
         window_left=sliding_window_size,

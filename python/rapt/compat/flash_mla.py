@@ -1,12 +1,15 @@
 """FlashMLA's dense calls, served by Rapt on CUDA and CPU tensors."""
 
+import math
 from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from rapt import Ragged, _core, attention
+from rapt import BlockTable, Ragged, Uniform, _core, attention
+from rapt.compat._refusals import refuse_given
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -62,7 +65,8 @@ def flash_mla_with_kvcache(
         num_splits is indices is attn_sink is None
         and extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
     ):
-        _refuse(
+        refuse_given(
+            "FlashMLA",
             indices=indices,
             is_fp8_kvcache=is_fp8_kvcache or None,
             attn_sink=attn_sink,
@@ -72,7 +76,8 @@ def flash_mla_with_kvcache(
             extra_topk_length=extra_topk_length,
             num_splits=num_splits,
         )
-    return _core.attend_to_latents(q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
+    attend = _trace_latents if is_dynamo_compiling() else _core.attend_to_latents
+    return attend(q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
 
 
 def flash_attn_varlen_func(
@@ -94,7 +99,7 @@ def flash_attn_varlen_func(
     The offsets alone give the lengths: the maxima and `is_varlen` are hints. Rapt is always deterministic.
     """
     if dropout_p:
-        _refuse(dropout_p=dropout_p)
+        refuse_given("FlashMLA", dropout_p=dropout_p)
     if q.ndim != 3:
         raise ValueError(f"q must have the shape [rows, heads, dim], not {list(q.shape)}")
     rows, heads, _ = q.shape
@@ -119,6 +124,20 @@ def flash_mla_sparse_fwd(
     raise ValueError("Rapt's FlashMLA door does not support flash_mla_sparse_fwd: it has no sparse attention")
 
 
-def _refuse(**arguments: object) -> NoReturn:
-    name = next(name for name, value in arguments.items() if value is not None)
-    raise ValueError(f"Rapt's FlashMLA door does not support {name}: leave it at its default")
+def _trace_latents(
+    q: Tensor, k_cache: Tensor, table: Tensor, lengths: Tensor, head_dim_v: int, scale: float | None, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """`_core.attend_to_latents` through views, which would slow an eager call but cost a compiled one nothing."""
+    requests, tokens, heads, _ = q.shape
+    out, lse = attention(
+        q.flatten(0, 1),
+        k_cache,
+        k_cache.narrow(3, 0, head_dim_v),
+        Uniform(requests, tokens),
+        BlockTable(table, lengths, k_cache.shape[1]),
+        causal=causal,
+        scale=scale,
+        empty_lse=math.inf,
+        return_lse=True,
+    )
+    return out.view(requests, tokens, heads, head_dim_v), lse.view(requests, tokens, heads).transpose(1, 2)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 import rapt
 from rapt.compat._extend import Scale, extend, leading, score_options, to_mask
+from rapt.compat._refusals import refuse_given
 
 __all__ = ["decode_attention_fwd", "extend_attention_fwd"]
 
@@ -45,8 +46,9 @@ def extend_attention_fwd(
     Without `is_causal`, a window bounds both sides. `kv_indices` holds token slots whatever `page_size` says, and
     `extend_seq_lens_cpu` is a hint that Rapt ignores.
     """
-    _refuse_triton_code(score_mod, aux_tensors)
-    options = score_options(sm_scale or None, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
+    if score_mod is not None or aux_tensors is not None:
+        refuse_given("SGLang", score_mod=score_mod, aux_tensors=aux_tensors)
+    options = score_options(q_extend, sm_scale or None, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
     options["lse"] = lse_extend
     if skip_prefix or skip_extend:
         prefix_lengths = leading(kv_indptr, qo_indptr.shape[0]).diff()
@@ -100,16 +102,11 @@ def decode_attention_fwd(
     Rapt divides the work its own way, so it ignores the split counts, `use_pdl` and `enable_lean`, and leaves the
     scratch tensors `attn_*` and `lean_*` untouched.
     """
-    _refuse_triton_code(score_mod, aux_tensors)
-    options = score_options(sm_scale, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
+    if score_mod is not None or aux_tensors is not None:
+        refuse_given("SGLang", score_mod=score_mod, aux_tensors=aux_tensors)
+    options = score_options(q, sm_scale, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
     options["out"] = o
     requests = q.shape[0]
     v = k_buffer[..., : o.shape[-1]] if has_mla else v_buffer
     keys = rapt.PageList(leading(kv_indptr, requests + 1), kv_indices)
     rapt.attention(q, k_buffer, v, rapt.Uniform(requests, 1), keys, **options)
-
-
-def _refuse_triton_code(score_mod: object, aux_tensors: object) -> None:
-    if score_mod is not None or aux_tensors is not None:
-        name = "aux_tensors" if score_mod is None else "score_mod"
-        raise ValueError(f"Rapt's SGLang door does not support {name}: leave it at its default")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rapt import Rope
 from rapt._attention import RunOptions
@@ -30,7 +31,8 @@ class Score(NamedTuple):
         if encoding == "ROPE_LLAMA":
             options["rope"] = Rope(1e4 if rope_theta is None else rope_theta, 1.0 if rope_scale is None else rope_scale)
         elif encoding == "ALIBI":
-            options["alibi_slopes"] = _alibi_slopes(num_qo_heads, device)
+            slopes_for = _alibi_slopes if is_dynamo_compiling() else _kept_alibi_slopes
+            options["alibi_slopes"] = slopes_for(num_qo_heads, device)
             options["alibi_by_row"] = True
         elif encoding != "NONE":
             raise KeyError(f"pos_encoding_mode must be 'NONE', 'ROPE_LLAMA' or 'ALIBI', not {encoding!r}")
@@ -42,8 +44,10 @@ def fold_q_scale(options: RunOptions, q_scale: float, head_dim: int) -> None:
     options["scale"] = q_scale * (head_dim**-0.5 if scale is None else scale)
 
 
-@functools.cache  # never freed, since a CUDA graph may hold the address
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     power_of_two = 1 << (heads.bit_length() - 1)
     steps = [h + 1 if h < power_of_two else h - power_of_two + 0.5 for h in range(heads)]
     return torch.tensor([2 ** (-8 * step / power_of_two) for step in steps], dtype=torch.float32, device=device)
+
+
+_kept_alibi_slopes = functools.cache(_alibi_slopes)  # never freed, since a CUDA graph may hold the address

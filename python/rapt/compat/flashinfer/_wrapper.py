@@ -3,10 +3,12 @@
 Both steps are on a server's critical path, so they make no torch calls and pass on only the options that are set.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rapt import Mask, PageList, Plan, Ragged, Uniform
 from rapt._attention import RunOptions
@@ -142,7 +144,8 @@ class Wrapper:
         plan = self._current
         if plan is None:
             raise RuntimeError(_NOT_PLANNED)
-        if self._rows is not None and q.shape[0] != self._rows:
+        # A trace would hold for only one number of rows.
+        if not is_dynamo_compiling() and self._rows is not None and q.shape[0] != self._rows:
             raise ValueError(f"q must have the {self._rows} rows that were planned, not {q.shape[0]}")
         options = self._options.copy()
         if overrides is not None:
@@ -204,6 +207,18 @@ class WorkspaceWrapper(Wrapper):
     def _require_planned_window(self, window_left: int) -> None:
         if max(window_left, -1) != max(self._visibility[1], -1):
             raise ValueError(f"window_left must be None or the planned {self._visibility[1]}, not {window_left}")
+
+
+class ForwardWrapper(WorkspaceWrapper):
+    """Decode and prefill also have `forward`, an older `run` that takes options of `plan`."""
+
+    _forward: Callable[..., Any]  # takes `return_lse` first
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(False, *args, **kwargs)
+
+    def forward_return_lse(self, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(True, *args, **kwargs)
 
     def _overwrite_options(self, visibility: Visibility, score: Score) -> None:
         """The lasting effect of `forward`. It cannot drop a planned cap or encoding by leaving it out."""

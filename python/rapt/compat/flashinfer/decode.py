@@ -1,6 +1,5 @@
 """Decode: one query, or a few, per request."""
 
-from functools import partialmethod
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from rapt.compat.flashinfer._graph_buffers import GraphBuffers
 from rapt.compat.flashinfer._refusals import missing_names, refuse, refuse_extra_arguments
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
-from rapt.compat.flashinfer._wrapper import WorkspaceWrapper
+from rapt.compat.flashinfer._wrapper import ForwardWrapper
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
@@ -54,7 +53,7 @@ def single_decode_with_kv_cache(
     return (result[0][0], result[1][0]) if return_lse else result[0]
 
 
-class BatchDecodeWithPagedKVCacheWrapper(WorkspaceWrapper):
+class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
     """Decode over a paged cache, on the workspace's device."""
 
     def __init__(
@@ -183,8 +182,6 @@ class BatchDecodeWithPagedKVCacheWrapper(WorkspaceWrapper):
         return self._run(q, *split_cache(paged_kv_cache), q_scale, k_scale, v_scale, return_lse=return_lse)
 
     begin_forward = plan
-    forward = partialmethod(_forward, False)
-    forward_return_lse = partialmethod(_forward, True)
 
 
 class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWrapper):

@@ -1,6 +1,6 @@
 """Prefill: any number of queries per request."""
 
-from functools import partial, partialmethod
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from rapt.compat.flashinfer._masks import batch_mask, single_mask, store_mask
 from rapt.compat.flashinfer._refusals import missing_names, refuse, refuse_extra_arguments
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
-from rapt.compat.flashinfer._wrapper import WorkspaceWrapper, rows_on_host
+from rapt.compat.flashinfer._wrapper import ForwardWrapper, rows_on_host
 
 __all__ = [
     "BatchPrefillWithPagedKVCacheWrapper",
@@ -69,7 +69,7 @@ def single_prefill_with_kv_cache(
 single_prefill_with_kv_cache_return_lse = partial(single_prefill_with_kv_cache, return_lse=True)
 
 
-class _PrefillWrapper(WorkspaceWrapper):
+class _PrefillWrapper(ForwardWrapper):
     """What paged and ragged prefill share: ragged queries and masks, and their rules in graph mode."""
 
     def __init__(
@@ -267,8 +267,6 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         return self._run(q, *split_cache(paged_kv_cache), k_scale=k_scale, v_scale=v_scale, return_lse=return_lse)
 
     begin_forward = plan
-    forward = partialmethod(_forward, False)
-    forward_return_lse = partialmethod(_forward, True)
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
@@ -399,5 +397,3 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         return self._run(q, k, v, return_lse=return_lse)
 
     begin_forward = plan
-    forward = partialmethod(_forward, False)
-    forward_return_lse = partialmethod(_forward, True)

@@ -1,0 +1,67 @@
+"""The native calls as `torch.compile` traces them: results are allocated in the graph, and then written.
+
+Only a trace imports this package, since it needs torch's compiler, which is slow to import.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rapt._compile.flatten import Written
+from rapt._compile.operators import call
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    batch: tuple[object, object],
+    options: Mapping[str, Any],
+    visibility: tuple[bool, int, int],
+    scratch: Tensor | None,
+    *resources: object,
+) -> Any:
+    options, result = _with_result(q, k, v, options)
+    call("attention", q, k, v, *batch, options, visibility, Written(scratch), *resources)
+    return result
+
+
+def run(plan_number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> Any:
+    options, result = _with_result(q, k, v, options)
+    call("run", plan_number, q, k, v, options)
+    return result
+
+
+def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor | None, *more: object) -> None:
+    call("append", k, v, Written(k_cache), Written(v_cache), *more)
+
+
+def merge(
+    partials: Sequence[tuple[Tensor, Tensor]], out: Tensor | None, lse: Tensor | None, *more: object
+) -> tuple[Tensor, Tensor]:
+    first = partials[0][0]
+    shape = (first.shape[0], *first.shape[-2:])
+    out = first.new_empty(shape) if out is None else out
+    lse = first.new_empty(shape[:2], dtype=torch.float32) if lse is None else lse
+    call("merge", partials, Written(out), Written(lse), *more)
+    return out, lse
+
+
+plan_eagerly: Callable[..., Any] = torch.compiler.disable(
+    lambda step, *arguments: step(*arguments),
+    reason="rapt.Plan and Plan.update keep memory and page ids beyond the call, which a compiled graph would reuse: "
+    "plan outside the compiled function, or use rapt.attention",
+)
+
+
+def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The options with all that the call writes, and what it returns."""
+    out, lse, return_lse = options.get("out"), options.get("lse"), options.get("return_lse")
+    if out is None:
+        out = q.new_empty((*q.shape[:2], (k if v is None else v).shape[-1]), dtype=options.get("out_dtype"))
+    if lse is None and return_lse:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    written = {"out": Written(out), "lse": Written(lse), "trace": Written(options.get("trace"))}
+    return {**options, **written}, (out, lse) if return_lse else out
