@@ -36,6 +36,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(rapt STATIC
   src/api/api.cc
+  src/api/tuning.cc
   src/core/check_append.cc
   src/core/check_batch.cc
   src/core/check_merge.cc
@@ -48,6 +49,7 @@ target_include_directories(rapt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/i
 target_compile_features(rapt PUBLIC cxx_std_20)
 target_link_libraries(rapt PRIVATE OpenMP::OpenMP_CXX)
 
+add_subdirectory(src/tuning)
 add_subdirectory(src/cpu)
 if(RAPT_CUDA)
   enable_language(CUDA)

@@ -111,6 +111,14 @@ def hopper(request):
         _require(request, family)
 
 
+@pytest.fixture
+def untuned():
+    """For tests that load tuning tables."""
+    rapt.load_tuning(None)
+    yield
+    rapt.load_tuning(None)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -8,3 +8,4 @@
 #include "rapt/error.h"
 #include "rapt/merge.h"
 #include "rapt/tensor.h"
+#include "rapt/tuning.h"

@@ -14,6 +14,7 @@
 #include "cpu/cpu.h"
 #include "cuda/gpu.h"
 #include "latent_call.h"
+#include "tuner.h"
 
 namespace rapt::binding {
 namespace {
@@ -181,6 +182,7 @@ NB_MODULE(_core, module) {
   module.def("merge", merge_pairs, any, any, any, any, any);
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs that Rapt has used, and raises the first bad index that a kernel met, if any.");
+  bind_tuner(module);
   module.def("cuda_kernels", rapt::gpu::kernel_names);
   module.def("cpu_description", rapt::cpu::description);
   module.def(

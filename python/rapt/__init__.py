@@ -5,6 +5,7 @@ from rapt._batch import BlockTable, Mask, PageList, Positions, Ragged, Rope, Uni
 from rapt._core import __version__, check
 from rapt._state import append, merge
 from rapt._trace import export_trace
+from rapt._tuning import load_tuning
 
 __all__ = [
     "BlockTable",
@@ -20,5 +21,6 @@ __all__ = [
     "attention",
     "check",
     "export_trace",
+    "load_tuning",
     "merge",
 ]

@@ -1,4 +1,5 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 from torch import Tensor
@@ -65,6 +66,31 @@ def merge(
     rows: Tensor | None,
 ) -> tuple[Tensor, Tensor]: ...
 def check() -> None: ...
+def load_tuning(path: str | PathLike[str]) -> str: ...
+
+class Bucket:
+    """The calls that share an entry of a tuning table. Equal ones have the same `str`."""
+
+class Choice:
+    """One way to run a call. Equal ones have the same `str`."""
+
+class Survey:
+    bucket: Bucket
+    candidates: list[Choice]
+    launch: str  # what ran, in the words of `Plan.describe`
+
+def survey(call: Callable[[], object]) -> Survey:
+    """Of the last attention that `call` runs."""
+
+def apply_choice(bucket: Bucket, choice: Choice | None) -> None:
+    """Like loading a table that has this entry alone, or none."""
+
+def prepare_table(path: PathLike[str]) -> None:
+    """Creates an empty table if there is none. Raises whatever `add_to_table` would."""
+
+def add_to_table(path: PathLike[str], bucket: Bucket, choice: Choice, cases: list[tuple[str, float, float]]) -> None:
+    """`cases` are (name, microseconds by default, microseconds with the choice)."""
+
 def cuda_kernels() -> list[str]:
     """The GPU kernels in this build; none if it was made without nvcc."""
 

@@ -1,6 +1,7 @@
 // The public functions: each validates, then hands over to the back end of the device.
 #include <cstdlib>
 
+#include "api/tuning.h"
 #include "core/check_append.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
@@ -45,6 +46,7 @@ struct Plan::State {
   Device device;
   Visibility visibility;
   core::Policy policy;
+  api::Tuning tuning{device, policy};
   core::CheckedBatch batch;
   cpu::Schedule cpu_schedule;
   std::unique_ptr<gpu::Plan> gpu_plan;
@@ -70,7 +72,10 @@ Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility,
                        .policy = check_policy(resources)}) {
   core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
   check_scratch(resources.scratch, shape.device);
-  if (!shape.device.is_cpu()) state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, state_->policy, resources);
+  if (!shape.device.is_cpu()) {
+    state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, state_->policy,
+                                      state_->tuning.choices_for_plan(state_->dims, checked), resources);
+  }
   state_->adopt(std::move(checked), stream);
 }
 
@@ -89,17 +94,19 @@ void Plan::update(const Batch& batch, Stream stream) {
 
 void Plan::run(const Operands& operands, Stream stream) const {
   const core::Problem problem = state_->check(operands);
+  const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
   if (state_->gpu_plan) {
-    state_->gpu_plan->run(state_->batch, problem, stream);
+    state_->gpu_plan->run(state_->batch, problem, choice, stream);
   } else {
-    cpu::attend(state_->cpu_schedule, problem);
+    cpu::attend(state_->cpu_schedule, problem, choice);
   }
 }
 
 std::string Plan::describe(const Operands& operands, Stream stream) const {
   const core::Problem problem = state_->check(operands);
-  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, stream)
-                          : cpu::describe(state_->cpu_schedule, problem);
+  const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
+  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, choice, stream)
+                          : cpu::describe(state_->cpu_schedule, problem, choice);
 }
 
 void attention(const Batch& batch, const Operands& operands, const Visibility& visibility, const Resources& resources,
@@ -109,10 +116,13 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
   const core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
   const core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
   check_scratch(resources.scratch, shape.device);
+  const core::Policy policy = check_policy(resources);
+  const api::Tuning tuning(shape.device, policy);
+  const tuning::Choice* choice = tuning.find(checked, problem);
   if (shape.device.is_cpu()) {
-    cpu::attend(cpu::plan(dims, checked.view, check_policy(resources)), problem);
+    cpu::attend(cpu::plan(dims, checked.view, policy), problem, choice);
   } else {
-    gpu::attend(shape.device, checked, problem, check_policy(resources), resources, stream);
+    gpu::attend(shape.device, checked, problem, policy, choice, resources, stream);
   }
 }
 

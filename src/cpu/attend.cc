@@ -11,6 +11,8 @@
 #include "cpu/cpu.h"
 #include "cpu/kernel.h"
 #include "cpu/store.h"
+#include "cpu/tuned_schedule.h"
+#include "tuning/survey.h"
 
 namespace rapt::cpu {
 namespace {
@@ -266,18 +268,26 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
   return schedule;
 }
 
-void attend(const Schedule& schedule, const core::Problem& problem) {
-  raise_faults(schedule, problem);
-  Run(schedule, problem).execute();
+void attend(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice) {
+  raise_faults(usual, problem);
+  const std::optional<Schedule> tuned = tuned_schedule(usual, problem.dims, choice);
+  if (tuning::Survey* survey = tuning::active_survey) {
+    survey->candidates = candidates(usual, problem.dims);
+    survey->launch = describe(usual, problem, choice);
+  }
+  Run(tuned ? *tuned : usual, problem).execute();
 }
 
-std::string describe(const Schedule& schedule, const core::Problem& problem) {
+std::string describe(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice) {
+  const std::optional<Schedule> tuned = tuned_schedule(usual, problem.dims, choice);
+  const Schedule& schedule = tuned ? *tuned : usual;
   core::ItemCounts counts;
   for (int part = 0; part < std::ssize(schedule.parts); ++part) {
     counts.add_part(core::Extents::of(problem), schedule.tiling, schedule.lookup, schedule.requests.data(),
                     schedule.parts[part], part, false);
   }
-  return core::text("cpu: ", description(), "; ", counts.describe());
+  return core::text(kKernelName, ": ", description(), tuning::describe_use(tuned ? choice : nullptr), "; ",
+                    counts.describe());
 }
 
 }  // namespace rapt::cpu

@@ -10,8 +10,11 @@
 #include "core/merge_problem.h"
 #include "core/planner.h"
 #include "core/policy.h"
+#include "tuning/choice.h"
 
 namespace rapt::cpu {
+
+inline constexpr std::string_view kKernelName = "cpu";
 
 struct Schedule {
   core::Tiling tiling;
@@ -22,12 +25,17 @@ struct Schedule {
 };
 
 Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy);
-void attend(const Schedule& schedule, const core::Problem& problem);
-std::string describe(const Schedule& schedule, const core::Problem& problem);
+// `choice` is a tuning table's, or null.
+void attend(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice);
+std::string describe(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice);
 void append(const core::AppendProblem& problem);
 void merge(const core::MergeProblem& problem);
 
 // The vector instructions and thread count in use, as in "AVX2, 8 threads".
 std::string description();
+
+// As tuning tables have it.
+std::string device_name();
+int thread_count();
 
 }  // namespace rapt::cpu

@@ -22,8 +22,12 @@ const Kernel*& active_kernel() {
 }
 
 std::string description() {
-  const int threads = omp_get_max_threads();
+  const int threads = thread_count();
   return core::text(active_kernel()->name, ", ", threads, threads == 1 ? " thread" : " threads");
 }
+
+std::string device_name() { return core::text("CPU with ", active_kernel()->name); }
+
+int thread_count() { return omp_get_max_threads(); }
 
 }  // namespace rapt::cpu

@@ -10,14 +10,22 @@ namespace {
 
 }  // namespace
 
-std::unique_ptr<Plan> make_plan(Device, const core::Dims&, core::Policy, const Resources&) { refuse(); }
-void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Policy, const Resources&, Stream) {
+std::unique_ptr<Plan> make_plan(Device, const core::Dims&, core::Policy, const std::vector<tuning::Choice>&,
+                                const Resources&) {
+  refuse();
+}
+void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Policy, const tuning::Choice*,
+            const Resources&, Stream) {
   refuse();
 }
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
 std::vector<std::string> kernel_names() { return {}; }
+bool has_variant(std::string_view) { return false; }
+int device_count() { return 0; }
+std::string device_name(Device) { refuse(); }
+int sm_count(Device) { refuse(); }
 void force_kernel(std::string_view) {}
 
 }  // namespace rapt::gpu

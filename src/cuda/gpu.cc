@@ -36,4 +36,19 @@ std::vector<std::string> kernel_names() {
   return names;
 }
 
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();  // a machine without a driver or a GPU still runs CPU calls
+  return 0;
+}
+
+std::string device_name(Device device) {
+  cudaDeviceProp properties{};
+  check_status(cudaGetDeviceProperties(&properties, device.cuda_index), "reading the device's properties");
+  return properties.name;
+}
+
+int sm_count(Device device) { return DeviceState::of(device).sms(); }
+
 }  // namespace rapt::gpu

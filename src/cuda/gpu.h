@@ -10,25 +10,35 @@
 #include "core/check_batch.h"
 #include "core/merge_problem.h"
 #include "core/policy.h"
+#include "tuning/choice.h"
 
 namespace rapt::gpu {
 
+// Each `choice` is a tuning table's, or null. A plan takes only those that it was made with.
 class Plan {
  public:
   virtual ~Plan() = default;
   virtual void update(const core::CheckedBatch& batch, Stream stream) = 0;
-  virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const = 0;
-  virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const = 0;
+  virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
+                   Stream stream) const = 0;
+  virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem,
+                               const tuning::Choice* choice, Stream stream) const = 0;
 };
 
-std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy, const Resources& resources);
+std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy,
+                                const std::vector<tuning::Choice>& choices, const Resources& resources);
 void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
-            const Resources& resources, Stream stream);
+            const tuning::Choice* choice, const Resources& resources, Stream stream);
 void append(Device device, const core::AppendProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();
 
 std::vector<std::string> kernel_names();
+bool has_variant(std::string_view name);
+
+int device_count();
+std::string device_name(Device device);
+int sm_count(Device device);
 
 // For tests and measurements: this kernel serves every call that it can. An empty name restores the usual choice.
 void force_kernel(std::string_view name);

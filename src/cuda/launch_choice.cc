@@ -6,6 +6,7 @@
 #include <cmath>
 #include <optional>
 
+#include "core/capacity.h"
 #include "cuda/gpu.h"
 #include "cuda/kernels/decode/layout.h"
 #include "cuda/kernels/latent/layout.h"
@@ -15,13 +16,6 @@ namespace rapt::gpu {
 namespace {
 
 std::atomic<std::optional<Variant>> forced_variant;
-
-// The most cached keys that the batch can have, given the sizes of its page list and its pool.
-double most_cached_keys(const core::BatchView& batch, const core::Problem& problem) {
-  const core::Spans& spans = batch.cached;
-  const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
-  return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
-}
 
 int64_t typical_tokens(const core::CheckedBatch& batch, const core::Problem& problem) {
   const int64_t mean = core::ceil_div(problem.q_rows, std::max(batch.view.requests, 1));
@@ -149,6 +143,10 @@ size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launc
   if (best != nullptr) return best - launches.data();
   core::fail<Error::Kind::kRuntime>("this build of Rapt has no kernel for ", problem.dims.dtype, " at head_dim ",
                                     problem.dims.head_dim, ": it was made with RAPT_KERNELS set");
+}
+
+bool may_replace_choice(const Launch& launch, const Call& call) {
+  return !forced_variant.load() && can_serve(launch.kernel->family, call.batch.form, call.problem);
 }
 
 void force_kernel(std::string_view name) {

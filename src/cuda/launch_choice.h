@@ -19,6 +19,9 @@ struct Call {
 // An index into `launches`.
 size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call);
 
+// Whether a tuning table may give the call this launch instead.
+bool may_replace_choice(const Launch& launch, const Call& call);
+
 bool mixed_can_serve(const std::vector<Launch>& launches, const core::KeyForm& form, const core::Problem& problem);
 
 // Known only of uniform queries.

@@ -44,7 +44,8 @@ core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
           .slack_percent = 10};
 }
 
-std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
+std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims,
+                                    int tuned_stages = 0) {
   const KernelEntry* kernel =
       find_kernel(Family::decode, dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
   if (kernel == nullptr) return std::nullopt;
@@ -54,7 +55,8 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
   const auto stages_in = [&](int bytes) { return (bytes - layout.ring_offset(math_warps)) / layout.stage_bytes(); };
   const int half_sm = device.shared_bytes_for_blocks_per_sm(2);
   const int wanted = is_wide ? decode::kMaxStages : std::clamp(stages_in(half_sm), 8, 12);
-  const int stages = std::min(wanted, stages_in(device.max_shared_bytes())) / math_warps * math_warps;
+  const int stages = std::min(tuned_stages > 0 ? tuned_stages : wanted, stages_in(device.max_shared_bytes())) /
+                     math_warps * math_warps;
   if (stages < math_warps) return std::nullopt;
 
   constexpr int kTriggerLeadBytes = 96 * 1024;  // the next launch takes about as long to get its first loads ready
@@ -199,6 +201,16 @@ std::string Launch::describe() const {
   return core::text(kVariantNames.at(static_cast<size_t>(variant)), ": ", kernel->name, " on ", shape.blocks,
                     " blocks of ", shape.threads, " threads, tiles of up to ", tiles, ", ", scratch_bytes(),
                     " bytes of scratch");
+}
+
+std::optional<Launch> with_stages(Launch launch, const DeviceState& device, const core::Dims& dims, int stages) {
+  constexpr int kLeastStages = 8;  // a block plans in its ring
+  if (launch.kernel->family != Family::decode || stages < kLeastStages || stages > decode::kMaxStages) return {};
+  const std::optional<Launch> restaged = decode_launch(launch.variant, device, device.sms(), dims, stages);
+  if (!restaged || restaged->decode.stages != stages) return {};
+  launch.decode = restaged->decode;
+  launch.shape = {launch.shape.blocks, restaged->shape.threads, restaged->shape.shared_bytes};
+  return launch;
 }
 
 core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -58,6 +59,9 @@ struct Launch {
 
 // They have at most kMaxSchedules programs.
 std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy);
+
+// Empty unless it is a decode launch, and a ring of so many stages suits its warps and fits.
+std::optional<Launch> with_stages(Launch launch, const DeviceState& device, const core::Dims& dims, int stages);
 
 core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims);
 

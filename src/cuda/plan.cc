@@ -8,6 +8,7 @@
 #include "cuda/launch_choice.h"
 #include "cuda/memo.h"
 #include "cuda/tensor_maps.h"
+#include "cuda/tuned_launch.h"
 
 namespace rapt::gpu {
 namespace {
@@ -135,28 +136,34 @@ class Schedules {
     core::Request* last_list = whole_list;
     auto* cost_before = reinterpret_cast<int64_t*>(whole_list + lists * requests);
     auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
-    PlannerParams::Schedule* schedule = planner_.schedules;
+    schedules_.clear();
     for_each_program([&](const Program& program) {
       core::Request* list = program.role == Role::kWhole ? whole_list : last_list += requests;
-      *schedule++ = {program.tiling, program.role, list, cost_before, entries_before, assignments};
+      schedules_.push_back({program.tiling, program.role, list, cost_before, entries_before, assignments});
       cost_before += requests + 1, entries_before += requests + 1, assignments += program.tiling.parts;
     });
-    if (programs > 0) queue.launch(planner_kernel(), {static_cast<int>(programs), kPlannerThreads, 0}, {&planner_});
+    // Only a tuning table brings more schedules than one launch makes.
+    for (size_t first = 0; first < programs; first += kMaxSchedules) {
+      const int count = static_cast<int>(std::min<size_t>(programs - first, kMaxSchedules));
+      std::copy_n(&schedules_[first], count, planner_.schedules);
+      queue.launch(planner_kernel(), {count, kPlannerThreads, 0}, {&planner_});
+    }
   }
 
   // One for each of the launch's programs.
   std::span<const PlannerParams::Schedule> schedules_of(size_t index) const {
     size_t first = 0;
     for (const Launch& earlier : std::span(launches_).first(index)) first += earlier.programs().size();
-    return std::span(planner_.schedules).subspan(first, launches_[index].programs().size());
+    return std::span(schedules_).subspan(first, launches_[index].programs().size());
   }
 
-  void run(size_t index, const core::KeyForm& form, const core::Problem& problem, const Queue& queue) const {
-    const Launch& launch = launches_[index];
+  // `launch` is the one with this index, or differs from it only in its stages.
+  void run(size_t index, const Launch& launch, const core::KeyForm& form, const core::Problem& problem,
+           const Queue& queue) const {
     const Program& first = launch.all_programs[0];
     const core::OutputView& out = problem.out;
     AttentionParams params{
-        .assignments = schedules_of(index)[0].assignments,
+        .assignments = schedules_.empty() ? nullptr : schedules_of(index)[0].assignments,
         .decode = launch.decode,
         .tiling = first.tiling,
         .partials = first.partials,
@@ -209,14 +216,20 @@ class Schedules {
   Buffer assignment_memory_;
   Buffer request_memory_;
   PlannerParams planner_{};
+  std::vector<PlannerParams::Schedule> schedules_;  // empty where blocks plan for themselves
 };
 
 class StoredPlan final : public Plan {
  public:
-  StoredPlan(Device device, const core::Dims& dims, core::Policy policy, const Resources& resources)
-      : schedules_(device, dims, possible_launches(DeviceState::of(device), dims, policy), resources.scratch,
+  StoredPlan(Device device, const core::Dims& dims, std::vector<Launch> launches, std::vector<TunedLaunch> tuned,
+             const Resources& resources)
+      : schedules_(device, dims, std::move(launches), resources.scratch,
                    resources.allocate ? resources.allocate : allocate_with_cuda),
-        group_(dims.group) {}
+        tuned_(std::move(tuned)),
+        group_(dims.group) {
+    // A small scratch has changed the programs.
+    for (TunedLaunch& own : tuned_) own.launch.all_programs = schedules_.launches()[own.index].all_programs;
+  }
 
   void update(const core::CheckedBatch& batch, Stream stream) override {
     const std::optional<core::Event> captured = captured_kind_;
@@ -226,32 +239,44 @@ class StoredPlan final : public Plan {
     schedules_.plan(batch, Queue(schedules_.device(), stream));
   }
 
-  void run(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
+  void run(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
+           Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
-    const size_t index = choose(batch, problem, queue);
-    const Launch& launch = schedules_.launches()[index];
+    const Call call{batch, problem, true, queue.is_capturing()};
+    const auto [index, launch, taken_choice] = choose(call, choice);
+    fill_survey(schedules_.device(), schedules_.launches(), call, launch, taken_choice);
     const bool has_one_kind = launch.variant == Variant::kDecode || launch.variant == Variant::kPrefill;
     if (queue.is_capturing() && launch.is_batch_invariant() && has_one_kind &&
         mixed_can_serve(schedules_.launches(), batch.form, problem)) {
       captured_kind_ = kind_of_all(batch.view, group_);
     }
-    schedules_.run(index, batch.form, problem, queue);
+    schedules_.run(index, launch, batch.form, problem, queue);
   }
 
-  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, Stream stream) const override {
+  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
+                       Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
-    const size_t index = choose(batch, problem, queue);
-    const Launch& launch = schedules_.launches()[index];
-    return core::text(launch.describe(), "; ",
+    const auto [index, launch, taken_choice] = choose({batch, problem, true, queue.is_capturing()}, choice);
+    return core::text(launch.describe(), tuning::describe_use(taken_choice), "; ",
                       count_items(schedules_.schedules_of(index), launch.kernel->family, problem, queue).describe());
   }
 
  private:
-  size_t choose(const core::CheckedBatch& batch, const core::Problem& problem, const Queue& queue) const {
-    return choose_launch(schedules_.device(), schedules_.launches(), {batch, problem, true, queue.is_capturing()});
+  struct Pick {
+    size_t index;
+    const Launch& launch;
+    const tuning::Choice* choice;  // null if the launch is the usual one
+  };
+
+  Pick choose(const Call& call, const tuning::Choice* choice) const {
+    const auto tuned = choice != nullptr ? std::ranges::find(tuned_, *choice, &TunedLaunch::choice) : tuned_.end();
+    if (tuned != tuned_.end() && may_replace_choice(tuned->launch, call)) return {tuned->index, tuned->launch, choice};
+    const size_t index = choose_launch(schedules_.device(), schedules_.launches(), call);
+    return {index, schedules_.launches()[index], nullptr};
   }
 
   Schedules schedules_;
+  std::vector<TunedLaunch> tuned_;
   int group_;
   // A graph holds a launch that gives only such requests their usual bits.
   mutable std::atomic<std::optional<core::Event>> captured_kind_;
@@ -260,16 +285,24 @@ class StoredPlan final : public Plan {
 }  // namespace
 
 std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy,
-                                const Resources& resources) {
-  return std::make_unique<StoredPlan>(device, dims, policy, resources);
+                                const std::vector<tuning::Choice>& choices, const Resources& resources) {
+  const DeviceState& state = DeviceState::of(device);
+  std::vector<Launch> launches = possible_launches(state, dims, policy);
+  std::vector<TunedLaunch> tuned = add_tuned(state, launches, dims, choices);
+  return std::make_unique<StoredPlan>(device, dims, std::move(launches), std::move(tuned), resources);
 }
 
 void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
-            const Resources& resources, Stream stream) {
+            const tuning::Choice* choice, const Resources& resources, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const Queue queue(state, stream);
   const std::vector<Launch> launches = possible_launches(state, problem.dims, policy);
-  const Launch& launch = launches[choose_launch(state, launches, {batch, problem, false, queue.is_capturing()})];
+  const Call call{batch, problem, false, queue.is_capturing()};
+  std::optional<Launch> tuned;
+  if (choice != nullptr) tuned = tuned_launch(state, launches, problem.dims, *choice);
+  if (tuned && !may_replace_choice(*tuned, call)) tuned.reset();
+  const Launch& launch = tuned ? *tuned : launches[choose_launch(state, launches, call)];
+  fill_survey(state, launches, call, launch, tuned ? choice : nullptr);
   Schedules schedules(device, problem.dims, {launch}, resources.scratch,
                       resources.allocate ? resources.allocate : stream_ordered_allocator(queue.stream()));
   if (batch.view.requests <= kMaxSelfPlannedRequests && launch.variant != Variant::kMixed) {
@@ -277,7 +310,7 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   } else {
     schedules.plan(batch, queue);
   }
-  schedules.run(0, batch.form, problem, queue);
+  schedules.run(0, schedules.launches()[0], batch.form, problem, queue);
 }
 
 }  // namespace rapt::gpu

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser
 from typing import NoReturn
 
+INTERRUPTED = 130  # the status after Ctrl-C, as shells report it
+
 
 class UsageError(Exception):
     pass

@@ -22,7 +22,9 @@ class Case:
     latent: bool = False  # V is the leading channels of K
     fresh: bool = False  # Rapt reads the queries' own keys from separate tensors; needs pages of one key
     door: Literal["v1", "v2"] | None = None  # which of aiter's calls takes the place of a plan; needs `fresh`
-    sinks: bool = False  # in Q's type; needs door "v2"
+    sinks: bool = False  # in Q's type; not for door "v1"
+    temperature_length: int | None = None  # not for a door
+    mask: Literal["all", "fresh"] | None = None  # the keys that a causal mask is spelt out for; not for a door
 
     @property
     def kv_dtype(self) -> torch.dtype:

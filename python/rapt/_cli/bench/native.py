@@ -20,6 +20,7 @@ def keys(work: Workload) -> Keys:
 def plan(work: Workload, cached: Keys, max_sms: int | None = None, **options: Unpack[BatchOptions]) -> rapt.Plan:
     case = work.case
     options["max_q_len"] = max(case.q_lens)
+    options["mask"] = _causal_mask(work) if case.mask else None
     return rapt.Plan(
         work.q_indptr,
         cached,
@@ -38,11 +39,14 @@ def plan(work: Workload, cached: Keys, max_sms: int | None = None, **options: Un
 
 def plan_layers(work: Workload, max_sms: int | None = None) -> tuple[rapt.Plan, list[RunOptions]]:
     """A plan, and the options with which each layer runs on it."""
+    score: RunOptions = {"sinks": work.sinks} if work.case.sinks else {}
+    if work.case.temperature_length:
+        score["temperature_length"] = work.case.temperature_length
     if not work.case.fresh:
-        return plan(work, keys(work), max_sms), [{} for _ in work.layers]
+        return plan(work, keys(work), max_sms), [score for _ in work.layers]
     prefixes, fresh_k, fresh_v = _split_off_fresh_keys(work)
     planned = plan(work, prefixes, max_sms, fresh=work.q_indptr)
-    return planned, [{"fresh_k": k, "fresh_v": v, "sinks": work.sinks} for k, v in zip(fresh_k, fresh_v, strict=True)]
+    return planned, [score | {"fresh_k": k, "fresh_v": v} for k, v in zip(fresh_k, fresh_v, strict=True)]
 
 
 def prepare(work: Workload) -> Call:
@@ -52,13 +56,21 @@ def prepare(work: Workload) -> Call:
     return lambda layer: planned.run(layer.q, layer.k, layer.v, **options[layer.number])
 
 
+def _causal_mask(work: Workload) -> rapt.Mask:
+    blocks = [
+        torch.ones(queries, keys, dtype=torch.bool, device=work.device).tril(keys - queries).flatten()
+        for queries, keys in work.case.requests
+    ]
+    return rapt.Mask(torch.cat(blocks), work.indptr(map(len, blocks)), fresh_only=work.case.mask == "fresh")
+
+
 def _split_off_fresh_keys(work: Workload) -> tuple[rapt.PageList, list[Tensor], list[Tensor]]:
     """Each request's last keys are copied out of the cache, and are listed as fresh ones."""
     counts = [count for new, total in work.case.requests for count in (total - new, new)]
     slots = work.page_ids.split_with_sizes(counts)
     cached_slots, fresh_slots = torch.cat(slots[::2]), torch.cat(slots[1::2])
-    fresh_k = [layer.k[fresh_slots, 0] for layer in work.layers]
-    fresh_v = [layer.v[fresh_slots, 0] for layer in work.layers]
+    fresh_k = [layer.k[fresh_slots, 0].to(work.case.dtype) for layer in work.layers]
+    fresh_v = [layer.v[fresh_slots, 0].to(work.case.dtype) for layer in work.layers]
     return rapt.PageList(work.indptr(counts[::2]), cached_slots), fresh_k, fresh_v
 
 

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import torch
-from rich.progress import MofNCompleteColumn, Progress
 
 from rapt import _core
 from rapt._cli.bench import host, table
@@ -12,18 +11,14 @@ from rapt._cli.bench.case import Case
 from rapt._cli.bench.measure import Bench, Result
 from rapt._cli.bench.peers import installed_peers
 from rapt._cli.bench.sheet import Sheet
-
-_INTERRUPTED = 130  # as shells report SIGINT
+from rapt._cli.usage import INTERRUPTED
 
 
 def time_cases(cases: list[tuple[str, Case]], device: torch.device, csv: Path | None, plot: Path | None) -> int:
     """Takes (suite, case) pairs. The status is 0 if Rapt's result was right for all of them."""
     device_name, peers = _describe(device), installed_peers(device.type)
-    console = table.PlainConsole(stderr=True)
-    bench = Bench(device, peers, warn=lambda message: console.print(message, soft_wrap=True))
-    # A thread that redraws the bar would take the interpreter from the calls being timed.
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+    bar = table.new_progress_bar()
+    bench = Bench(device, peers, warn=lambda message: bar.console.print(message, soft_wrap=True))
     suites: dict[str, list[Result]] = {}
     status = 0
     try:
@@ -31,13 +26,13 @@ def time_cases(cases: list[tuple[str, Case]], device: torch.device, csv: Path | 
             sheet = Sheet(file, device_name, [peer.name for peer in peers])
             task = bar.add_task("", total=len(cases))
             for done, (suite, case) in enumerate(cases):
-                bar.update(task, description=f"{suite} {case.name}".ljust(32), completed=done, refresh=True)
+                bar.update(task, description=f"{suite} {case.name}", completed=done, refresh=True)
                 result = bench.measure(suite, case)
                 sheet.add(result)
                 suites.setdefault(suite, []).append(result)
                 status |= not result.is_right
     except KeyboardInterrupt:
-        status = _INTERRUPTED
+        status = INTERRUPTED
     for suite, results in suites.items():
         table.print_suite(f"{suite} on {device_name}", results)
     if plot and suites:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from rapt._cli.bench.case import Case
+from rapt._cli.usage import UsageError
 
 E4M3 = torch.float8_e4m3fn
 
@@ -126,3 +127,15 @@ _CPU = {
 }
 
 SUITES = {"cuda": _GPU, "cpu": _CPU}  # by device type, then by name
+NAMES = ", ".join(_GPU)
+
+
+def select(device_type: str, names: list[str], text: str) -> list[tuple[str, Case]]:
+    """(suite, case) for each case with `text` in its name, from these suites or else from all."""
+    suites = SUITES[device_type]
+    if unknown := [name for name in names if name not in suites]:
+        raise UsageError(f"no suite is named {unknown[0]!r}; there are {NAMES}")
+    cases = [(name, case) for name in dict.fromkeys(names or suites) for case in suites[name] if text in case.name]
+    if not cases:
+        raise UsageError(f"--filter: no case has {text!r} in its name")
+    return cases

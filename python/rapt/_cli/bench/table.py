@@ -1,10 +1,12 @@
 """Results on the terminal."""
 
+import sys
 from functools import partial
 from statistics import geometric_mean
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from rapt._cli.bench.measure import Result, Timing
@@ -16,6 +18,20 @@ PlainConsole = partial(Console, markup=False, emoji=False, highlight=False)
 def show(part: Table | str) -> None:
     """At the width that it needs: fitting a table to the terminal, or to a pipe's 80 columns, would split figures."""
     PlainConsole(width=1000).print(part)
+
+
+def new_progress_bar() -> Progress:
+    """It is drawn only when refreshed: a thread that did so would take the interpreter from the calls being timed."""
+    console = PlainConsole(stderr=True)
+    columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    return Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not console.is_terminal,
+    )
 
 
 def new_table(title: str, label: str, *figures: str) -> Table:

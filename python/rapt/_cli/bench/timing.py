@@ -19,20 +19,36 @@ _COOLING_RATIO = 3  # rest per second of GPU work, so that one library does not 
 _HEAD_START_CYCLES = 100_000
 
 
-def time_call(call: Call, work: Workload) -> tuple[float, Tensor]:
+def time_call(call: Call, work: Workload, most_samples: int = _MAX_SAMPLES) -> tuple[float, Tensor]:
     """The median time, and the output for the first layer."""
     out = call(work.layers[0])  # compiles, allocates and schedules whatever the library leaves to its first call
-    return _time_graph(call, work) if work.device.type == "cuda" else (_time_on_cpu(call, work), out)
+    if work.device.type != "cuda":
+        return median(_sample(_eager_sampler(call, work), _CPU_BUDGET_SECONDS, most_samples)), out
+    graph = _Graph(call, work)
+    samples = _sample(graph.replay, _GPU_BUDGET_SECONDS, most_samples)
+    graph.out.fill_(math.nan)  # a replay that writes nothing must not pass on an earlier one's output
+    graph.replay()
+    time.sleep(_COOLING_RATIO * min(sum(samples), _GPU_BUDGET_SECONDS))
+    return median(samples) / graph.calls, graph.out.clone()
 
 
-def _sample(seconds: Callable[[], float], budget: float) -> list[float]:
+def sampler(call: Call, work: Workload) -> Callable[[], float]:
+    """Takes one sample at a time, of seconds per call."""
+    call(work.layers[0])
+    if work.device.type != "cuda":
+        return _eager_sampler(call, work)
+    graph = _Graph(call, work)
+    return lambda: graph.replay() / graph.calls
+
+
+def _sample(seconds: Callable[[], float], budget: float, most_samples: int) -> list[float]:
     samples = [seconds() for _ in range(_MIN_SAMPLES)]
-    while len(samples) < _MAX_SAMPLES and sum(samples) < budget:
+    while len(samples) < most_samples and sum(samples) < budget:
         samples.append(seconds())
     return samples
 
 
-def _time_on_cpu(call: Call, work: Workload) -> float:
+def _eager_sampler(call: Call, work: Workload) -> Callable[[], float]:
     layers = cycle(reversed(work.layers))
 
     def one_call() -> float:
@@ -40,28 +56,27 @@ def _time_on_cpu(call: Call, work: Workload) -> float:
         call(layer)
         return time.perf_counter() - start
 
-    return median(_sample(one_call, _CPU_BUDGET_SECONDS))
+    return one_call
 
 
-def _time_graph(call: Call, work: Workload) -> tuple[float, Tensor]:
-    layers = work.layers * math.ceil(_MIN_CALLS_IN_GRAPH / len(work.layers))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for layer in reversed(layers):  # so that `out` is the first layer's
-            out = call(layer)
+class _Graph:
+    """The call on every layer, captured and warmed up."""
 
-    def one_replay() -> float:
+    def __init__(self, call: Call, work: Workload) -> None:
+        layers = work.layers * math.ceil(_MIN_CALLS_IN_GRAPH / len(work.layers))
+        self.calls = len(layers)
+        self._call = call  # owns memory that the graph points to
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            for layer in reversed(layers):  # so that `out` is the first layer's
+                self.out = call(layer)
+        self.replay()
+
+    def replay(self) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(_HEAD_START_CYCLES)  # the host queues the graph meanwhile, so its launch is not timed
         start.record()
-        graph.replay()
+        self._graph.replay()
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
-
-    one_replay()
-    samples = _sample(one_replay, _GPU_BUDGET_SECONDS)
-    out.fill_(math.nan)  # a replay that writes nothing must not pass on an earlier one's output
-    one_replay()
-    time.sleep(_COOLING_RATIO * min(sum(samples), _GPU_BUDGET_SECONDS))
-    return median(samples) / len(layers), out.clone()

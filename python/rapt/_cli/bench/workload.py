@@ -31,7 +31,7 @@ Call = Callable[[Layer], Tensor]  # attention that is planned already; the outpu
 
 
 class Workload:
-    def __init__(self, case: Case, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, most_layers: int | None = None) -> None:
         self.case = case
         self.device = device
         self._random = torch.Generator(device).manual_seed(0)
@@ -43,7 +43,8 @@ class Workload:
         self.last_page_lens = (self.kv_lens - 1) % page_size + 1
         self.page_ids = torch.randperm(sum(self.page_counts), generator=self._random, device=device).int()
         self.block_table = pad_sequence(list(self.page_ids.split_with_sizes(self.page_counts)), batch_first=True)
-        self.layers = [self._layer(n) for n in range(min(math.ceil(_COLD_BYTES / case.bytes), _MAX_LAYERS))]
+        layers = min(math.ceil(_COLD_BYTES / case.bytes), most_layers or _MAX_LAYERS)
+        self.layers = [self._layer(number) for number in range(layers)]
         self.sinks = self._noise(case.dtype, case.heads) if case.sinks else None
 
     def int32(self, values: Iterable[int]) -> Tensor:
@@ -71,7 +72,13 @@ class Workload:
     def _sample(self) -> tuple[Tensor, Tensor]:
         """Rows spread over the first, middle and last request, and their right values."""
         case, (_, q, k, v) = self.case, self.layers[0]
-        attend = partial(_reference.attend, causal=case.causal, window_left=case.window, sinks=self.sinks)
+        attend = partial(
+            _reference.attend,
+            causal=case.causal,
+            window_left=case.window,
+            sinks=self.sinks,
+            temperature_length=case.temperature_length,
+        )
         rows, expected = [], []
         for request in {0, len(case.requests) // 2, len(case.requests) - 1}:
             start, queries = sum(case.q_lens[:request]), case.q_lens[request]

@@ -1,0 +1,15 @@
+// How large a batch can be, as far as the host can tell without reading its lengths.
+#pragma once
+
+#include "core/problem.h"
+
+namespace rapt::core {
+
+// Given the sizes of its page list and its pool.
+inline double most_cached_keys(const BatchView& batch, const Problem& problem) {
+  const Spans& spans = batch.cached;
+  const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
+  return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,85 @@
+#include "cuda/tuned_launch.h"
+
+#include <algorithm>
+#include <map>
+
+#include "cuda/gpu.h"
+#include "cuda/kernels/decode/layout.h"
+#include "tuning/survey.h"
+
+namespace rapt::gpu {
+namespace {
+
+std::string_view name_of(const Launch& launch) { return kVariantNames.at(static_cast<size_t>(launch.variant)); }
+
+// Far outside its range a kernel cannot win, and would take most of a sweep's time.
+bool is_worth_timing(const Launch& launch, const Call& call) {
+  const core::BatchView& batch = call.batch.view;
+  const int64_t rows = call.problem.q_rows;
+  if (launch.variant == Variant::kMixed) return batch.queries.indptr && batch.requests > 1 && rows > batch.requests;
+  constexpr int64_t kMostDecodeTiles = 8;  // per request and KV head; each reads the keys again
+  return launch.kernel->family != Family::decode ||
+         rows * call.problem.dims.group <=
+             kMostDecodeTiles * batch.requests * launch.all_programs[0].tiling.tile_rows();
+}
+
+std::vector<tuning::Choice> candidates(const DeviceState& device, const std::vector<Launch>& launches,
+                                       const Call& call) {
+  std::vector<tuning::Choice> choices;
+  for (const std::string_view name : kVariantNames) {
+    const auto usual = std::ranges::find(launches, name, name_of);
+    if (usual == launches.end() || !may_replace_choice(*usual, call) || !is_worth_timing(*usual, call)) continue;
+    for (int stages = 0; stages <= decode::kMaxStages; ++stages) {
+      if (stages > 0 && stages == usual->decode.stages) continue;
+      for (const tuning::Split split : tuning::kSplits) {
+        const tuning::Choice choice{.kernel = std::string(name), .stages = stages, .split = split};
+        if (tuned_launch(device, launches, call.problem.dims, choice)) choices.push_back(choice);
+      }
+    }
+  }
+  return choices;
+}
+
+}  // namespace
+
+bool has_variant(std::string_view name) { return std::ranges::count(kVariantNames, name) > 0; }
+
+std::optional<Launch> tuned_launch(const DeviceState& device, const std::vector<Launch>& usual, const core::Dims& dims,
+                                   const tuning::Choice& choice) {
+  const auto named = std::ranges::find(usual, choice.kernel, name_of);
+  if (named == usual.end() || choice.tile_rows != 0) return std::nullopt;
+  std::optional<Launch> launch = choice.stages == 0 ? *named : with_stages(*named, device, dims, choice.stages);
+  if (!launch) return launch;
+  bool has_effect = false;
+  for (Program& program : std::span(launch->all_programs).first(launch->programs().size())) {
+    const std::optional<core::Tiling> tiling = tuning::with_split(program.tiling, choice.split);
+    if (tiling) program.tiling = *tiling, has_effect = true;
+  }
+  return has_effect ? launch : std::nullopt;
+}
+
+std::vector<TunedLaunch> add_tuned(const DeviceState& device, std::vector<Launch>& launches, const core::Dims& dims,
+                                   const std::vector<tuning::Choice>& choices) {
+  std::map<std::pair<Variant, tuning::Split>, size_t> indices;
+  for (size_t index = 0; index < launches.size(); ++index)
+    indices[{launches[index].variant, tuning::Split::kDefault}] = index;
+  std::vector<TunedLaunch> tuned;
+  for (const tuning::Choice& choice : choices) {
+    const std::optional<Launch> launch = tuned_launch(device, launches, dims, choice);
+    if (!launch) continue;
+    const auto [found, is_new] = indices.try_emplace({launch->variant, choice.split}, launches.size());
+    if (is_new) launches.push_back(*launch);
+    tuned.push_back({choice, *launch, found->second});
+  }
+  return tuned;
+}
+
+void fill_survey(const DeviceState& device, const std::vector<Launch>& launches, const Call& call, const Launch& taken,
+                 const tuning::Choice* choice) {
+  tuning::Survey* survey = tuning::active_survey;
+  if (survey == nullptr) return;
+  survey->candidates = candidates(device, launches, call);
+  survey->launch = taken.describe() + tuning::describe_use(choice);
+}
+
+}  // namespace rapt::gpu
