@@ -1,4 +1,4 @@
-"""The limits of docs/api.md: what servers bring lies below them, and what lies beyond is refused by name."""
+"""The limits of docs/limits.md: what servers bring lies below them, and what lies beyond is refused by name."""
 
 import ctypes
 import gc

@@ -154,7 +154,7 @@ SERVED_BY = {
     "fresh keys after FP8": (Case(fresh_lengths=(1, 3, 1, 2), kv_dtype=E4M3), TILED),
     "fresh keys with scales of their own": (Case(fresh_lengths=(1, 3, 1, 2), kv_scales="float"), TILED),
     "odd size": (Case(dim=68), GENERAL),
-    "too many channels": (Case(dim=264), GENERAL),
+    "too many channels": (Case(dim=520), GENERAL),
     "unaligned": (Case(views="unaligned"), GENERAL),
     "tails": (Case(tail_dim=64), GENERAL),
     "rope": (Case(rope=rapt.Rope()), GENERAL),
@@ -163,7 +163,8 @@ SERVED_BY = {
 
 @over(SERVED_BY, "case, able")
 def test_a_forced_kernel_serves_what_it_can(hopper, kernel, case, able):
-    assert Problem(case, "cuda").kernel() in ([kernel] if kernel in able else able)
+    served = Problem(case, "cuda").kernel()
+    assert served == kernel if kernel in able else served.removesuffix("-64") in able
 
 
 @pytest.mark.gpu

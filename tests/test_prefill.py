@@ -13,7 +13,7 @@ from reference import assert_lse_close, assert_rows_close, assert_same_bits, att
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.usefixtures("hopper", "kernel"),
-    pytest.mark.parametrize("kernel", ["prefill"], indirect=True),
+    pytest.mark.parametrize("kernel", ["prefill", "prefill-64"], indirect=True),
 ]
 
 TILE_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
@@ -33,7 +33,7 @@ def crowd(requests: int) -> Case:
 
 def verify_on_prefill(case: Case) -> None:
     problem = Problem(case, "cuda")
-    assert problem.kernel() == "prefill"
+    assert problem.kernel().startswith("prefill")
     problem.verify(problem.attention())
     problem.verify(problem.run(problem.plan()))
 

@@ -1,4 +1,4 @@
-// Inputs beyond these are refused. docs/api.md lists them.
+// Inputs beyond these are refused. docs/limits.md lists them.
 #pragma once
 
 #include "core/portable.h"

@@ -31,6 +31,8 @@ RAPT_SHARED bool prefers_queue(const Tiling& tiling, int64_t total_cost, int64_t
   const float heaviest = static_cast<float>(most_keys) * static_cast<float>(costs.per_key_load);
   const float waves = ceilf(static_cast<float>(entries) / workers);
   const float queued = fmaxf(heaviest + static_cast<float>(costs.per_unit), waves <= 4 ? waves * mean : even);
+  // Units too short for a part ever to cut them end sooner than the next can be claimed.
+  if (waves > 1 && heaviest <= static_cast<float>(2 * costs.per_split - costs.per_unit)) return false;
   // Each of n pieces of the heaviest unit adds to its merge.
   const float split = fmaxf(1.1F * even, 2 * sqrtf(heaviest * static_cast<float>(costs.per_piece)));
   return tiling.splitting_parts < tiling.parts ||

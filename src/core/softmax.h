@@ -35,7 +35,7 @@ RAPT_SHARED float reciprocal(float x) {
 RAPT_SHARED float finite_reference(float reference) { return reference == -kInfinity ? 0 : reference; }
 
 // sum = the sum of 2^(logit - reference). It goes with an accumulator that holds the values under the same weights.
-// The reference is near the largest logit. NaN anywhere ends up in the sum, and from there in the result.
+// The reference is within some 20 of the largest logit. NaN anywhere ends up in the sum, and from there in the result.
 struct alignas(8) SoftmaxState {
   float reference;
   float sum;

@@ -30,11 +30,13 @@ std::array<Variant, 4> preferences(const DeviceState& device, const core::Checke
   const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens(batch, problem) * dims.group, decode::kWarpRows);
   if (row_blocks > decode::kMaxMathWarps) return {kPrefill, kGeneral, kDecodeWide, kDecode};
   if (row_blocks > decode::kMaxMathWarps / 2) return {kPrefill, kDecodeWide, kDecode, kGeneral};
-  // Overlapping launches saves a microsecond or two. Twice the math warps save more on a large batch, and over FP8 once
-  // an SM has several units, whose ends then leave four warps no slack.
-  constexpr double kWideBytes = 100e6;
-  const bool is_crowded = core::is_fp8(dims.kv_dtype) && int64_t{batch.view.requests} * dims.kv_heads > device.sms();
-  if (row_blocks > 2 || is_crowded || most_cached_keys(batch.view, problem) * key_bytes(dims) > kWideBytes) {
+  // Overlapping launches saves a microsecond or two. Twice the math warps save more on a large batch. Over FP8 they do
+  // while memory is not yet the limit, and once an SM has several units, whose ends then leave four warps no slack.
+  constexpr double kWideBytes = 100e6, kMathBoundFp8Bytes = 10e6;
+  const double bytes = most_cached_keys(batch.view, problem) * key_bytes(dims);
+  const bool is_crowded = int64_t{batch.view.requests} * dims.kv_heads > device.sms();
+  if (row_blocks > 2 || bytes > kWideBytes ||
+      (core::is_fp8(dims.kv_dtype) && (is_crowded || bytes < kMathBoundFp8Bytes))) {
     return {kDecodeWide, kDecode, kPrefill, kGeneral};
   }
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
@@ -74,9 +76,23 @@ bool may_be_mixed(const Call& call) {
   return !is_prompts_alone && keys * key_bytes(problem.dims) > (has_plan ? 8e6 : 50e6);
 }
 
+// Over more keys, larger tiles fill the SMs by splitting, and read each key less often.
+bool has_short_tiles_for_one_wave(const core::Tiling& tiling, const Call& call) {
+  constexpr double kMostKeys = 768;
+  const int requests = call.batch.view.requests;
+  const int64_t tiles =
+      requests * core::ceil_div<int64_t>(typical_tokens(call.batch, call.problem), tiling.tile_tokens);
+  const double keys = most_cached_keys(call.batch.view, call.problem) + static_cast<double>(call.problem.fresh.pages);
+  return tiles * tiling.rounds <= tiling.workers() && keys <= kMostKeys * requests;
+}
+
 // The least comes first.
 double rank_by_speed(const Launch& launch, const std::array<Variant, 4>& order, const Call& call) {
   if (launch.variant == Variant::kMixed) return may_be_mixed(call) ? -1 : core::kInfinity;
+  if (launch.variant == Variant::kPrefill64) {
+    const auto place = static_cast<double>(std::ranges::find(order, Variant::kPrefill) - order.begin());
+    return has_short_tiles_for_one_wave(launch.all_programs[0].tiling, call) ? place - 0.5 : core::kInfinity;
+  }
   if (launch.kernel->family == Family::latent)
     return -1 / latent_clocks(launch.all_programs[0].tiling, call.batch, call.problem);
   return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());

@@ -38,8 +38,8 @@ core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
           .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
           .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
           .rows_per_block = decode::kWarpRows,
-          .per_split = 2000,
-          .per_piece = 230,
+          .per_split = 4500,
+          .per_piece = 400,
           .least_share = 1000,
           .slack_percent = 10};
 }
@@ -74,25 +74,28 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
   return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}, geometry};
 }
 
-std::optional<Launch> prefill_launch(const DeviceState& device, int sms, const core::Dims& dims) {
+std::optional<Launch> prefill_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
   const KernelEntry* kernel = find_kernel(Family::prefill, dims.dtype, [&](int dim) {
     return dim >= dims.head_dim && prefill::Layout{dim}.v_dim() >= dims.v_dim;
   });
   if (kernel == nullptr || !device.is_hopper() || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0) return std::nullopt;
   const prefill::Layout layout{kernel->dim};
-  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some.
+  const int rows = variant == Variant::kPrefill ? layout.rows() : prefill::kGroupRows;
+  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some, or all of its time
+  // to a lone warpgroup's.
+  const int softmax_channels = variant == Variant::kPrefill ? 64 : 224;
   const core::Costs costs{.per_unit = 4000,
-                          .per_key_load = layout.rows() * (layout.dim + layout.v_dim() + 64) / 2048,
+                          .per_key_load = rows * (layout.dim + layout.v_dim() + softmax_channels) / 2048,
                           .rows_per_block = prefill::kGroupRows,
                           .per_split = 5000,
-                          .per_piece = layout.rows() * layout.v_dim() / 10,
+                          .per_piece = rows * layout.v_dim() / 10,
                           .least_share = 4000};
-  auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), sms, 1, costs);
+  auto tiling = core::Tiling::of(dims, rows, layout.step_keys(), sms, 1, costs);
   if (dims.group % tiling.slice_heads != 0) return std::nullopt;  // Q's box has one width
   constexpr int kSectionBytes = 32 << 20;
   tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
   const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
-  return Launch{Variant::kPrefill, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = layout.partial_floats()}}}}};
+  return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = layout.partial_floats()}}}}};
 }
 
 std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const std::optional<Launch>& decode,
@@ -108,6 +111,7 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
   long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too
   short_queries.role = Role::kDecode;
   short_queries.tiling.costs.per_unit = 2500;    // traced: other SMs' reads lengthen the pause between two items
+  short_queries.tiling.costs.per_split = 2000;   // merges overlap the other program
   short_queries.tiling.costs.slack_percent = 2;  // with fewer SMs, an idle one is missed
   return launch;
 }
@@ -125,7 +129,7 @@ std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, 
   const core::Costs costs{.per_unit = 2000,
                           .per_key_load = kLatentKeyClocks,
                           .rows_per_block = latent::kRows,
-                          .per_split = 3000,
+                          .per_split = 6000,
                           .per_piece = 1,  // all of a unit's blocks share its merge
                           .least_share = latent::kStepKeys * kLatentKeyClocks,
                           .slack_percent = 4};
@@ -231,7 +235,8 @@ std::vector<Launch> possible_launches(const DeviceState& device, const core::Dim
   };
   const std::optional<Launch> narrow = add(decode_launch(kDecode, device, sms, dims));
   const std::optional<Launch> wide = add(decode_launch(kDecodeWide, device, sms, dims));
-  const std::optional<Launch> prefill = add(prefill_launch(device, sms, dims));
+  const std::optional<Launch> prefill = add(prefill_launch(kPrefill, device, sms, dims));
+  if (!policy.is_batch_invariant) add(prefill_launch(kPrefill64, device, sms, dims));
   core::require(!policy.is_batch_invariant || sms > 1 || !narrow || !prefill,
                 "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
   if (const auto mixed = mixed_launch(prefill, policy.is_batch_invariant ? narrow : wide, dims))

@@ -18,7 +18,8 @@ enum class Variant : core::uint8_t {
   kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
   kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
   kPrefill,
-  kMixed,  // prefill blocks beside wide decode blocks
+  kPrefill64,  // tiles of one warpgroup, to spread a small batch over more SMs
+  kMixed,      // prefill blocks beside wide decode blocks
   kLatent,
   kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
   kLatent16,
@@ -26,7 +27,7 @@ enum class Variant : core::uint8_t {
 };
 
 inline constexpr auto kVariantNames = std::to_array<std::string_view>(
-    {"decode", "decode-wide", "prefill", "mixed", "latent", "latent-32", "latent-16", "general"});
+    {"decode", "decode-wide", "prefill", "prefill-64", "mixed", "latent", "latent-32", "latent-16", "general"});
 
 inline constexpr int kLatentKeyClocks = 46;
 

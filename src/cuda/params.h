@@ -28,7 +28,7 @@ struct Assignment {
 };
 
 inline constexpr int kMaxBlockWarps = 16;
-inline constexpr int kMemoWords = 160;  // of 8 bytes, per block
+inline constexpr int kMemoWords = 208;  // of 8 bytes, per block
 inline constexpr int kMaxWatched = 10;
 
 // Where blocks that plan for themselves keep the result for the next call of the same kind.
@@ -82,13 +82,14 @@ struct AttentionParams {
   const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
+  float simple_scale;       // to base 2, if one positive scale serves all scores and one factor all values; else 0
   core::Extents extents;
   core::Problem problem;
   core::BatchView batch;
   Memo memo;
 };
 
-inline constexpr int kMaxSchedules = 6;
+inline constexpr int kMaxSchedules = 7;
 
 // Which requests a schedule is for.
 enum class Role : core::uint8_t { kWhole, kPrefill, kDecode };

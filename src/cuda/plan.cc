@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/score.h"
 #include "cuda/census.h"
 #include "cuda/gpu.h"
 #include "cuda/launch_choice.h"
@@ -91,6 +92,14 @@ size_t bytes_of(const Tensor& tensor) {
   return bytes;
 }
 
+float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
+  const core::SourceView &cached = problem.cached, &fresh = problem.fresh;
+  const bool has_one_scale = cached.k_scale.per_head == nullptr && cached.v_scale.per_head == nullptr &&
+                             (!form.has_fresh || (fresh.k_scale == cached.k_scale && fresh.v_scale == cached.v_scale));
+  if (!has_one_scale || !core::RowScore::is_linear(problem.score) || problem.score.temperature_length > 0) return 0;
+  return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
+}
+
 // Launches with the memory that they need. A stored plan holds a schedule for each launch that a run could choose, so
 // a run never plans again, and whichever launch a graph has captured follows every update.
 class Schedules {
@@ -171,6 +180,7 @@ class Schedules {
         .nan_row = device_->nan_row(),
         .inputs_are_aligned = launch.kernel->family != Family::general || inputs_are_aligned(problem),
         .output_is_aligned = core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0,
+        .simple_scale = simple_scale(problem, form),
         .extents = core::Extents::of(problem),
         .problem = problem,
         .batch = planner_.batch};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "cuda/device.h"
 
@@ -55,13 +56,15 @@ struct Mapping {
   }
 };
 
-constexpr Axis kUnused = {1, 0, 1};
+// Ragged rows, `box` at a time, as kernels/prefill/layout.h describes. Nothing before the first row is ever touched.
+Mapping map_rows(const core::RowsView& view, int channels, int64_t rows, int box, Axis heads, bool heads_first) {
+  const int64_t stride = rows == 1 ? 16 : view.page_stride;
+  const Axis tile{box, stride, box}, ends{rows > 0 ? rows + 1 : 0, stride, 1};
+  return {view.data - box * stride, channels, {heads_first ? heads : tile, heads_first ? tile : heads, ends}};
+}
 
-Mapping map_queries(const core::Problem& problem, int heads, int tokens) {
-  const core::RowsView& q = problem.q;
-  return {q.data,
-          problem.dims.head_dim,
-          {{{problem.dims.q_heads, q.head_stride, heads}, {problem.q_rows, q.page_stride, tokens}, kUnused}}};
+Mapping map_packed(const core::Problem& problem, const core::RowsView& view, int channels, int heads, int tokens) {
+  return map_rows(view, channels, problem.q_rows, tokens, {problem.dims.q_heads, view.head_stride, heads}, true);
 }
 
 Mapping map_pages(const core::RowsView& rows, int channels, int page_size, int kv_heads, int64_t pages, int run) {
@@ -74,9 +77,7 @@ bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const co
                 const core::KeyForm& form, int step_keys) {
   const auto mapping = [&](const core::RowsView& rows, int channels) -> Mapping {
     if (form.is_paged) return map_pages(rows, channels, form.page_size, dims.kv_heads, source.pages, prefill::kPageRun);
-    return {rows.data,
-            channels,
-            {{{source.pages, rows.page_stride, step_keys}, {dims.kv_heads, rows.head_stride, 1}, kUnused}}};
+    return map_rows(rows, channels, source.pages, step_keys, {dims.kv_heads, rows.head_stride, 1}, false);
   };
   const Mapping k = mapping(source.k, dims.head_dim);
   const Mapping v = mapping(source.v, dims.v_dim);
@@ -86,9 +87,21 @@ bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const co
   return true;
 }
 
+bool number_rows(prefill::RowNumbering& numbering, const core::RowsView& rows, int64_t pages, int page_size) {
+  const int64_t page_stride = pages > 1 ? rows.page_stride : 0, slot_stride = page_size > 1 ? rows.slot_stride : 0;
+  const int64_t unit = std::max<int64_t>(std::gcd(page_stride, slot_stride), 1);
+  numbering = {static_cast<uint32_t>(unit), static_cast<uint32_t>(page_stride / unit),
+               static_cast<uint32_t>(slot_stride / unit)};
+  const int64_t last = ((pages - 1) * page_stride + (page_size - 1) * slot_stride) / unit;
+  return pages > 0 && page_stride >= 0 && slot_stride >= 0 && std::max(unit, last) <= UINT32_MAX;
+}
+
 }  // namespace
 
-bool can_map_queries(const core::Problem& problem) { return map_queries(problem, 1, 1).is_possible(); }
+bool can_map_queries(const core::Problem& problem) {
+  return map_packed(problem, problem.q, 1, 1, 1).is_possible() &&
+         map_packed(problem, problem.out.rows, 1, 1, 1).is_possible();
+}
 
 latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form) {
   latent::TensorMaps maps{};
@@ -107,15 +120,19 @@ latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::Ke
 
 prefill::TensorMaps make_prefill_maps(const core::Problem& problem, const core::KeyForm& form,
                                       const core::Tiling& tiling) {
-  using tile::kCached, tile::kFresh;
+  using tile::kCached, tile::kFresh, tile::kKeys, tile::kValues;
   prefill::TensorMaps maps{};
-  map_queries(problem, tiling.slice_heads, tiling.tile_tokens).encode(maps.q);
+  const core::Dims& dims = problem.dims;
+  map_packed(problem, problem.q, dims.head_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.q);
+  map_packed(problem, problem.out.rows, dims.v_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.out);
   maps.has_keys[kCached] = !core::is_fp8(problem.dims.kv_dtype) &&
                            map_source(maps.keys[kCached], problem.cached, problem.dims, form, tiling.step_keys);
   maps.has_keys[kFresh] =
       form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, problem.dims, {}, tiling.step_keys);
   maps.streams_cached_rows =
-      !maps.has_keys[kCached] && !core::is_fp8(problem.dims.kv_dtype) && problem.cached.pages > 0;
+      !maps.has_keys[kCached] && !core::is_fp8(dims.kv_dtype) && form.is_paged &&
+      number_rows(maps.cached_rows[kKeys], problem.cached.k, problem.cached.pages, form.page_size) &&
+      number_rows(maps.cached_rows[kValues], problem.cached.v, problem.cached.pages, form.page_size);
   return maps;
 }
 

@@ -57,7 +57,7 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
             v_dim=dice.rarely(dice.randrange(32, main_dim + 1, 8), otherwise=main_dim),
             v_place=dice.rarely("apart", otherwise="in k"),
         )
-    elif aim == "prefill" and dice.chance(0.6):
+    elif aim.startswith("prefill") and dice.chance(0.6):
         dim, v_dim = (dice.randrange(unit, 257, unit) for _ in "kv")
         dim, v_dim = dice.rarely((192, 128), (dim, dim), otherwise=(dim, v_dim))
         case = case.but(dim=dim, v_dim=v_dim)
@@ -113,7 +113,7 @@ def _draw_batch(dice: Dice, case: Case, aim: str, kind: str) -> Case:
     if kind == "crowd":
         longest_queries, longest_keys, longest_fresh = (0, 0, 0, 0, 1, 1, 9), (0, 3, 40), (0, 4)
     else:
-        longest_queries = (2, 4, 24, 200) if aim in ("prefill", "mixed", "general") else (1, 2, 4, 24)
+        longest_queries = (2, 4, 24, 200) if aim.startswith(("prefill", "mixed", "general")) else (1, 2, 4, 24)
         longest_keys, longest_fresh = dice.choice([(5, 70), (5, 70, 600), (70, 600)]), (4, 200)
     key_lengths = list(dice.lengths(requests, case.key_form, *longest_keys))
     if kind == "long":

@@ -10,10 +10,10 @@
 
 namespace rapt::gpu {
 
-// Shared memory that planning fills.
+// Shared memory that planning fills, in words of 8 bytes.
+template <int kWords>
 struct Remembered {
   void* data;
-  int words;  // of 8 bytes
 };
 
 struct StartSpace {
@@ -57,17 +57,18 @@ __device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo) {
 
 // By the whole block, which meets at the end. The first warp calls prepare() once it has the assignment, unless the
 // memo has what that would leave in `extra`. See plan_own_part for `entries_before`, which `extra` must then cover.
-template <class Entries, class Prepare>
+template <class Entries, int kExtraWords, class Prepare>
 __device__ __forceinline__ void start_block(const AttentionParams& params, PlanningSpace& planning, StartSpace& space,
-                                            Assignment& assignment, Entries entries_before, Remembered extra,
-                                            Prepare prepare) {
+                                            Assignment& assignment, Entries entries_before,
+                                            Remembered<kExtraWords> extra, Prepare prepare) {
   const Memo& memo = params.memo;
   const int thread = ptx::thread_index();
   const int part = params.tiling.by_team.quotient(blockIdx.x);
   const bool plans = params.assignments == nullptr;
 
   constexpr int kOwnWords = (sizeof(Assignment) - offsetof(Assignment, part)) / 8;
-  const bool has_word = thread < kOwnWords + extra.words;
+  static_assert(kOwnWords + kExtraWords < kMemoWords);
+  const bool has_word = thread < kOwnWords + kExtraWords;
   uint64_t* own_word = thread < kOwnWords ? reinterpret_cast<uint64_t*>(&assignment.part) + thread
                                           : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords);
   uint64_t* entry = memo.entries + blockIdx.x * kMemoWords;

@@ -1,4 +1,4 @@
-// The end of an item: its rows are stored, or left as a partial result for the last piece of the unit to merge.
+// The end of an item: its rows are stored, or left as a partial result for one of the unit's blocks to merge.
 #pragma once
 
 #include "cuda/parts/arrival.cuh"
@@ -12,12 +12,26 @@ namespace rapt::gpu {
 // Eight channels of a row's accumulator.
 struct Strip {
   static constexpr int kChannels = 8;
+  static constexpr uint32_t kPendingBits = ~0U;
 
   core::SoftmaxState state;
   float4 low;
   float4 high;
 
   static __device__ Strip empty() { return {core::SoftmaxState::empty(), {}, {}}; }
+
+  // Holds the place of a partial result that is yet to come. No arithmetic gives these bits: its NaN has no sign.
+  static __device__ Strip pending() {
+    const float x = __uint_as_float(kPendingBits);
+    return {{x, x}, {x, x, x, x}, {x, x, x, x}};
+  }
+
+  __device__ bool is_pending() const {
+    uint32_t largest = 0;
+    for (const float x : {state.reference, state.sum, low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w})
+      largest = max(largest, __float_as_uint(x));
+    return largest == kPendingBits;
+  }
 
   __device__ void scale(float factor) {
     low = {low.x * factor, low.y * factor, low.z * factor, low.w * factor};
@@ -35,7 +49,7 @@ struct Strip {
 };
 
 // Merges load(0) to load(count - 1) in order, with kBatch loads in flight.
-template <int kBatch, class Load>
+template <int kBatch, bool kMayBePending = false, class Load>
 __device__ __forceinline__ Strip merge_strips(int count, Load load) {
   Strip merged = Strip::empty();
   int first = 0;
@@ -43,13 +57,16 @@ __device__ __forceinline__ Strip merge_strips(int count, Load load) {
   do {
     Strip batch[kBatch];
     float reference = -core::kInfinity;
+    bool is_pending = false;
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       // Loading the last one again, at no weight, is quicker than a branch.
       batch[k] = load(min(first + k, count - 1));
+      is_pending |= kMayBePending && batch[k].is_pending();
       reference = fmaxf(reference, batch[k].state.reference);
       if (first + k >= count) batch[k].state.reference = -core::kInfinity;
     }
+    if (is_pending && !ptx::timed_out()) continue;
     merged.scale(merged.state.raise_to(reference));
 #pragma unroll
     for (const Strip& strip : batch) merged.absorb(strip);
@@ -97,9 +114,9 @@ class Completion {
         strips_per_row_(strips_per_row),
         first_place_(StripPlace::of(params, item, threads.index, strips_per_row)) {}
 
-  // own_strip(row, channel) gives this item's result. No block waits for another: the last to arrive does the merge.
+  // own_strip(row, channel) gives this item's result.
   template <class OwnStrip>
-  __device__ void run(Tracer& tracer, OwnStrip own_strip) const {
+  __device__ void store(OwnStrip own_strip) const {
     const int pieces = item_.pieces;
     for_each_place([&](const StripPlace& place) {
       const Strip strip = own_strip(place.row, place.channel);
@@ -109,12 +126,33 @@ class Completion {
         store_partial(place, strip);
       }
     });
-    if (pieces == 1) return;
+  }
+
+  // After `store`. No block waits for another.
+  __device__ bool is_last_to_arrive() const {
     uint32_t* arrivals = params_.partials.arrivals + item_.first_worker;
-    if (!completes_unit(item_, arrivals, kBarrier, threads_.count, threads_.index == 0)) return;
+    return item_.pieces > 1 && completes_unit(item_, arrivals, kBarrier, threads_.count, threads_.index == 0);
+  }
+
+  __device__ void mark_pending() const {
+    for_each_place([&](const StripPlace& place) { store_partial(place, Strip::pending()); });
+  }
+
+  // A batch costs its whole width, so where time matters, few pieces get a narrow one.
+  template <bool kMayBePending, bool kHurries>
+  __device__ void merge(Tracer& tracer) const {
     tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
     for_each_place([&](const StripPlace& place) {
-      store_result(place, merge_strips<8>(pieces, [&](int piece) { return load_partial(place, piece); }));
+      const int pieces = item_.pieces;
+      const float4* first = partial_of(place, 0);
+      const uint32_t stride_bytes = item_.slot_stride * params_.partials.slot_floats * sizeof(float);
+      const auto load = [&](uint32_t piece) {
+        return load_partial(place, reinterpret_cast<const float4*>(reinterpret_cast<const char*>(first) +
+                                                                   uint64_t{piece} * stride_bytes));
+      };
+      store_result(place, kHurries && pieces <= 2   ? merge_strips<2, kMayBePending>(pieces, load)
+                          : kHurries && pieces <= 4 ? merge_strips<4, kMayBePending>(pieces, load)
+                                                    : merge_strips<8, kMayBePending>(pieces, load));
     });
   }
 
@@ -143,16 +181,15 @@ class Completion {
 
   __device__ void store_partial(const StripPlace& place, const Strip& strip) const {
     float4* to = partial_of(place, item_.piece);
-    __stcg(to, strip.low);
-    __stcg(to + strips_per_row_, strip.high);
+    ptx::store_polled(to, strip.low);
+    ptx::store_polled(to + strips_per_row_, strip.high);
     if (place.channel > 0) return;
-    __stcg(reinterpret_cast<float2*>(to) + place.partial_to_state, {strip.state.reference, strip.state.sum});
+    ptx::store_polled(reinterpret_cast<float2*>(to) + place.partial_to_state, {strip.state.reference, strip.state.sum});
   }
 
-  __device__ Strip load_partial(const StripPlace& place, int piece) const {
-    const float4* from = partial_of(place, piece);
-    const float2 state = *(reinterpret_cast<const float2*>(from) + place.partial_to_state);
-    return {{state.x, state.y}, from[0], from[strips_per_row_]};
+  __device__ Strip load_partial(const StripPlace& place, const float4* from) const {
+    const float2 state = ptx::poll(reinterpret_cast<const float2*>(from) + place.partial_to_state);
+    return {{state.x, state.y}, ptx::poll(from), ptx::poll(from + strips_per_row_)};
   }
 
   __device__ void store_result(const StripPlace& place, Strip strip) const {

@@ -6,7 +6,7 @@
 
 namespace rapt::gpu {
 
-// A Job has a field `steps`, which is -1 after the last one.
+// A Job has steps(), which is -1 after mark_as_end().
 template <class Job, int kDepth>
 class JobQueue {
  public:
@@ -34,11 +34,21 @@ class JobQueue {
   }
 
   __device__ void close(Position at) {
-    push(at, [](Job& job) { job.steps = -1; });
+    push(at, [](Job& job) { job.mark_as_end(); });
   }
 
   // How many jobs came before one that is being visited.
   static __device__ uint32_t number_of(const Job& job) { return reinterpret_cast<const Slot&>(job).at.count; }
+
+  // For a warp that looks ahead: the job after so many, and the end of its use.
+  __device__ const Job& wait_for(uint32_t number) {
+    ring_.wait_until_full(Position{number});
+    return slots_[Position{number}.stage()].job;
+  }
+  __device__ void release(uint32_t number, bool is_elected) {
+    __syncwarp();
+    ring_.release_if(is_elected, Position{number});
+  }
 
   // By each other warp.
   template <class Visit>
@@ -46,7 +56,7 @@ class JobQueue {
     for (Position at;; ++at) {
       ring_.wait_until_full(at);
       Slot& slot = slots_[at.stage()];
-      if (uniform(slot.job.steps) < 0 || ptx::timed_out()) return;
+      if (uniform(slot.job.steps()) < 0 || ptx::timed_out()) return;
       visit(slot.job);
       at = slot.at;
       __syncwarp();

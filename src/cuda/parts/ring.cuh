@@ -50,6 +50,7 @@ class Ring {
   __device__ void wait_until_full(RingPosition at) { full_[at.stage].wait(at.parity); }
   __device__ bool is_full(RingPosition at) { return full_[at.stage].test(at.parity); }
   __device__ void release(RingPosition at) { empty_[at.stage].arrive(); }
+  __device__ void release_if(bool condition, RingPosition at) { empty_[at.stage].arrive_if(condition); }
 
  private:
   ptx::Barrier full_[kMaxStages];

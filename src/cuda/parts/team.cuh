@@ -8,15 +8,14 @@ namespace rapt::gpu {
 
 inline constexpr uint32_t kAllLanes = ~0U;
 
-// Prefill has one of each of its own per warpgroup, and the latent kernel one for the rules of each job in its queue.
+// Prefill has one of each of its own per warpgroup.
 enum NamedBarrier {
   kWholeBlock,
   kDecodeStart,
   kDecodeMath,
   kLatentScores,
   kLatentMerge,
-  kLatentRules,
-  kPrefillTurn = kLatentRules + 2,
+  kPrefillTurn,
   kPrefillGroup = kPrefillTurn + 3
 };
 

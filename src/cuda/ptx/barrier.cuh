@@ -17,6 +17,8 @@ __device__ __forceinline__ T& unhoisted(T& object) {
   return (&object)[zero];
 }
 
+__device__ __forceinline__ void forget_memory() { asm volatile("" ::: "memory"); }
+
 __device__ __forceinline__ int unhoisted_value(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -38,6 +40,14 @@ class Barrier {
 
   __device__ void arrive() {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Without a branch, which would end a batch of wgmma.
+  __device__ void arrive_if(bool condition) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(shared_address(this)),
+        "r"(static_cast<int>(condition))
+        : "memory");
   }
 
   // One of the expected arrivals, once this thread's cp.async copies have landed.
@@ -120,6 +130,30 @@ __device__ __forceinline__ uint32_t load_in_order(const uint32_t* counter) {
   uint32_t value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
+}
+
+// For data that another block may be polling. Each word is whole, but the words have no order among themselves.
+__device__ __forceinline__ void store_polled(float4* to, float4 x) {
+  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z),
+               "f"(x.w));
+}
+
+__device__ __forceinline__ void store_polled(float2* to, float2 x) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x.x), "f"(x.y));
+}
+
+__device__ __forceinline__ float4 poll(const float4* from) {
+  float4 x;
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+               : "l"(from));
+  return x;
+}
+
+__device__ __forceinline__ float2 poll(const float2* from) {
+  float2 x;
+  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "l"(from));
+  return x;
 }
 
 // Returns how many came before. The last of `claims` leaves the counter at zero.

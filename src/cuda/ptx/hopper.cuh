@@ -20,6 +20,23 @@ __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int4 at, 
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box(const void* map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at.x), "r"(at.y),
+               "r"(at.z), "r"(at.w));
+}
+
+// What lies outside the tensor is dropped.
+__device__ __forceinline__ void store_box(const void* map, int4 at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+               : "memory");
+}
+
+// Until this thread's stores have read their boxes.
+__device__ __forceinline__ void wait_for_stored_boxes() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }

@@ -30,6 +30,12 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+// ptxas moves a wait above all arithmetic, but not above a sleep. No result has the bits that would start this one.
+__device__ __forceinline__ void compute_first(float result) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(__float_as_uint(result))
+               : "memory");
+}
+
 // The compiler sees no link between a fence or a wait and the registers that it guards. This makes one.
 template <int kCount>
 __device__ __forceinline__ void pin(float (&registers)[kCount]) {
@@ -48,6 +54,12 @@ template <int kCount>
 __device__ __forceinline__ void clear(float (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("mov.b32 %0, 0;" : "=f"(registers[i]));
+}
+
+template <int kCount>
+__device__ __forceinline__ void clear(uint32_t (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("mov.b32 %0, 0;" : "=r"(registers[i]));
 }
 
 #define RAPT_NAMES_32                                                    \

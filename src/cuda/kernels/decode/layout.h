@@ -9,7 +9,7 @@ inline constexpr int kWarpRows = 8;  // packed query rows per math warp: the N o
 inline constexpr int kMaxMathWarps = 8;
 inline constexpr int kMaxStages = 24;
 inline constexpr int kMaxThreads = 384;
-inline constexpr int kControlBytes = 896;
+inline constexpr int kControlBytes = 1152;
 
 // A stage holds the K rows of one step, then its V rows. Each row's 16-byte chunks are swizzled.
 struct Layout {

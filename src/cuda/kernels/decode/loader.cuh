@@ -81,7 +81,7 @@ class Loader {
       constexpr int kPageRun = 16;
       if ((control_.lookup.page_size.value | job.item.keys.begin) % kPageRun == 0) load<kPageRun>(job);
       load<1>(job);
-      step_ -= job.steps;
+      step_ -= job.steps();
     });
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
@@ -102,7 +102,7 @@ class Loader {
   template <int kRun>
   __device__ void load(const Job& job) {
     using Batch = Runs<C, kRun>;
-    const int steps = job.steps;
+    const int steps = job.steps();
     if (step_ >= steps) return;
     const DecodeGeometry& geometry = params_.decode;
     const core::SourceView& cache = params_.problem.cached;

@@ -220,6 +220,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     const int first_row = min(warp - (turn << log2_row_blocks), (item.rows() - 1) / kWarpRows) * kWarpRows;
     WarpAttention<C> attention(problem, control.lookup, item, first_row);
     ptx::wait_for_previous_kernel();
+    if (Splits::has(params, item)) control.splits.begin(item, early);
     control.queries.wait_until_full(queries);
     attention.read_queries(shared.query(first_row), problem.dims.dtype);
     __syncwarp();
@@ -239,7 +240,8 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     attention.store(shared, uniform(threads.index) / kWarpSize);
     threads.sync();
     // At head dim 256 the loop has no registers to hold the early one.
-    (C::kDim <= 128 ? early : make_completion()).run(control.tracer, [&](int row, int channel) {
+    const Completion completion = C::kDim <= 128 ? early : make_completion();
+    completion.store([&](int row, int channel) {
       const int warp_row = row % kWarpRows;
       const core::SoftmaxState* states = &shared.state(row / kWarpRows, warp_row);
       const float* values = shared.accumulator(row / kWarpRows, warp_row, channel % 32, channel / 32);
@@ -251,6 +253,15 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
       strip.scale(problem.cached.v_scale.at(item.request.index, item.kv_head) * kProbabilityUnbias<C::kMath>);
       return strip;
     });
+    if (Splits::has(params, item) ? item.is_final && control.splits.merges(item) : completion.is_last_to_arrive())
+      completion.template merge<true, true>(control.tracer);
+    control.tracer.end(params, threads.index == 0);
+  });
+
+  control.splits.for_each_left_to_merge([&](const core::Item& item) {
+    const Threads<kDecodeMath> threads{ptx::unhoisted_value(warp * kWarpSize + lane_index()),
+                                       geometry.math_warps * kWarpSize};
+    Completion(params, item, threads, C::kDim / Strip::kChannels).template merge<true, false>(control.tracer);
     control.tracer.end(params, threads.index == 0);
   });
 }

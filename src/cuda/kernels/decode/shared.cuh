@@ -3,6 +3,7 @@
 
 #include "core/softmax.h"
 #include "cuda/kernels/decode/layout.h"
+#include "cuda/kernels/decode/splits.cuh"
 #include "cuda/parts/job_queue.cuh"
 #include "cuda/parts/tracer.cuh"
 
@@ -24,13 +25,17 @@ struct Config {
 struct Job {
   core::Item item;
   RingPosition first_stage;
-  int steps;  // -1 after the last job
+  int step_count;
+
+  __device__ int steps() const { return step_count; }
+  __device__ void mark_as_end() { step_count = -1; }
 };
 
 struct Control {
   Ring<kMaxStages> stages;
   Ring<1> queries;
   JobQueue<Job, 2> jobs;
+  Splits splits;
   core::Lookup lookup;
   Tracer tracer;
   bool has_few_workers;

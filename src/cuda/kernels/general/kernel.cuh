@@ -85,7 +85,11 @@ class Program {
           kColumnWarps > 1 ? share_scores(s) : compute_probabilities(p, s, step);
         }
       }
-      if (threadIdx.x < kKeys) shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
+      if (threadIdx.x < kKeys) {
+        const KeyRows rows = shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
+        // Such rows are not copied asynchronously.
+        if (!params_.inputs_are_aligned && rows.v != nullptr) ptx::prefetch_line(rows.k), ptx::prefetch_line(rows.v);
+      }
       finish_loads();
       if (next.end > next.begin) load_keys(next, shared_.key_rows[buffer ^ 1]);
       if (has_keys && has_rows()) {
@@ -295,13 +299,14 @@ class Program {
     }
     __syncthreads();
     const Threads<kWholeBlock> block{static_cast<int>(threadIdx.x), kThreads};
-    Completion(params_, item_, block, params_.partials.channels / Strip::kChannels)
-        .run(shared_.tracer, [&](int row, int channel) {
-          const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
-          Strip strip{shared_.states[row], values[0], values[1]};
-          strip.scale(v_unit_ * kProbabilityUnbias<kType>);
-          return strip;
-        });
+    const Completion completion(params_, item_, block, params_.partials.channels / Strip::kChannels);
+    completion.store([&](int row, int channel) {
+      const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
+      Strip strip{shared_.states[row], values[0], values[1]};
+      strip.scale(v_unit_ * kProbabilityUnbias<kType>);
+      return strip;
+    });
+    if (completion.is_last_to_arrive()) completion.template merge<false, true>(shared_.tracer);
   }
 
   const AttentionParams& params_;

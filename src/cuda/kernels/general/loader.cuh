@@ -48,6 +48,15 @@ __device__ __forceinline__ void convert_by_element(uint16_t* to, const RowSource
   }
 }
 
+// Eight 16-bit channels at any even address, with zeros after the first `available`.
+__device__ __forceinline__ uint4 gather_chunk(const char* from, int available) {
+  const auto element = [&](int k) -> uint32_t {
+    return k < available ? __ldca(reinterpret_cast<const uint16_t*>(from) + k) : 0;
+  };
+  const auto pair = [&](int k) { return element(k) | element(k + 1) << 16; };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 template <DType kType>
 __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const RowFormat& format, int channel) {
   const bool is_main = channel < format.main_dim;
@@ -66,11 +75,7 @@ __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const
     chunk = format.dtype == DType::kE4M3 ? ptx::widen_to<kType, DType::kE4M3>(codes)
                                          : ptx::widen_to<kType, DType::kE5M2>(codes);
   } else if (is_one_piece && is_16_bit) {
-    const auto element = [&](int k) -> uint32_t {
-      return k < available ? reinterpret_cast<const uint16_t*>(from)[k] : 0;
-    };
-    const auto pair = [&](int k) { return element(k) | element(k + 1) << 16; };
-    chunk = {pair(0), pair(2), pair(4), pair(6)};
+    chunk = gather_chunk(from, available);
   } else {
     convert_by_element<kType>(reinterpret_cast<uint16_t*>(to), row, format, channel);
   }
@@ -87,8 +92,27 @@ __device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, c
   const int first_channel = (threadIdx.x & (lanes_per_row - 1)) * 8;
   const bool is_plain_copy =
       format.dtype == kType && format.is_aligned && format.rope == nullptr && format.main_dim == padded_dim;
+  const int rows_per_pass = kThreads >> lane_bits;
+  if (format.dtype == kType && !format.is_aligned && format.rope == nullptr && format.main_dim == format.dim) {
+    // Two passes share a trip to memory.
 #pragma unroll 1
-  for (int row = threadIdx.x >> lane_bits; row < rows; row += kThreads >> lane_bits) {
+    for (int row = threadIdx.x >> lane_bits; row < rows; row += 2 * rows_per_pass) {
+      const int other_row = row + rows_per_pass < rows ? row + rows_per_pass : row;
+      const char *first = source_of_row(row).main, *second = source_of_row(other_row).main;
+#pragma unroll 1
+      for (int channel = first_channel; channel < padded_dim; channel += 8 * lanes_per_row) {
+        const auto gather = [&](const char* from) {
+          return gather_chunk(from + 2 * channel, from != nullptr ? format.dim - channel : 0);
+        };
+        const uint4 chunks[] = {gather(first), gather(second)};
+        *reinterpret_cast<uint4*>(tile + row * row_bytes + 2 * channel) = chunks[0];
+        *reinterpret_cast<uint4*>(tile + other_row * row_bytes + 2 * channel) = chunks[1];
+      }
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int row = threadIdx.x >> lane_bits; row < rows; row += rows_per_pass) {
     const RowSource source = source_of_row(row);
     char* to = tile + row * row_bytes;
     if (is_plain_copy && source.main != nullptr) {

@@ -1,5 +1,5 @@
 // Latent attention (MLA): V is the leading channels of K, and a key is read once for both. A second instantiation
-// serves the same dims with V apart.
+// serves the same dims with V apart, at the pace of its loads.
 //
 // Warps      a loader warpgroup, a score warpgroup, and an output warpgroup per half of V.
 // Registers  48, 144 and 2 x 160. The scorer holds half of Q, which leaves memory for two and a half steps of keys.
@@ -9,7 +9,6 @@
 // Barrier        arrivals            from                             awaited by
 // job full       1                   the first loader warp            all warps
 // job empty      one per warp        all warps                        the first loader warp
-// rules (named)  a warp, the scorer  the last loader warp             the scorer
 // half full      128, and the bytes  the loaders' lanes               its first readers, and the loaders for pacing
 // half empty     4                   the warps that read it last      the loaders
 // probabilities  4                   the scorer's warps               one output warpgroup
@@ -53,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == kThreads - 1) prepare_block(maps, shared);
   constexpr int kRememberedWords = (offsetof(Shared, jobs) + sizeof(Job) - offsetof(Shared, first_fault)) / 8;
   start_block(params, ptx::unhoisted(shared.planning), shared.start, shared.assignment, nullptr,
-              {&shared.first_fault, kRememberedWords}, [&] {
+              Remembered<kRememberedWords>{&shared.first_fault}, [&] {
                 if (lane_index() == 0) find_first_job(params, shared);
               });
   ptx::let_next_kernel_start();
@@ -66,7 +65,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::wait_for_previous_kernel();
     if (warp < 2 * kGroupWarps) {
       ptx::grow_registers<kScorerRegisters>();
-      Scorer<kType, kHasOwnValues>(params, maps, shared).run();
+      if (has_simple_scores(params, shared.assignment.lookup)) {
+        Scorer<kType, kHasOwnValues, true>(params, maps, shared).run();
+      } else {
+        Scorer<kType, kHasOwnValues, false>(params, maps, shared).run();
+      }
     } else {
       ptx::grow_registers<kOutputRegisters>();
       OutputHalf<kType, kHasOwnValues>(params, shared, warp / kGroupWarps - 2).run();

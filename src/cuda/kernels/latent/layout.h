@@ -9,7 +9,7 @@ namespace rapt::gpu::latent {
 
 using namespace tile;
 
-// A row of Q or K is two halves, which in K are also V, and a tail. Channels that a row lacks are zeros.
+// A row of Q or K is two halves, which in K may also be V, and a tail. Channels that a row lacks are zeros.
 inline constexpr int kHalfPanels = 4;
 inline constexpr int kHalfChannels = kHalfPanels * kPanelChannels;
 inline constexpr int kMainChannels = 2 * kHalfChannels;

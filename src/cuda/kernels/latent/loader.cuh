@@ -15,8 +15,8 @@ class Loader {
 
   __device__ void run() {
     ptx::wait_for_previous_kernel();
-    shared_.jobs.for_each([&](Job& job) {
-      if (uniform(job.steps) > 0) load(job);
+    shared_.jobs.for_each([&](const Job& job) {
+      if (uniform(job.steps()) > 0) load(job);
       if (first_row_ == 0 && own_lane() == 0) queue_job_after(job, ptx::unhoisted(params_), shared_);
     });
     ptx::wait_for_copies();
@@ -34,10 +34,10 @@ class Loader {
   __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
   __device__ int tail_channels() const { return params_.problem.dims.head_dim - params_.problem.main_dim; }
 
-  __device__ __forceinline__ void load(Job& job) {
+  __device__ __forceinline__ void load(const Job& job) {
     auto id = fetch_page_id(job, 0);
 #pragma unroll 1
-    for (int step = 0; step < job.steps; ++step) {
+    for (int step = 0; step < job.steps(); ++step) {
       if constexpr (kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
       const core::KeyPlace place = locate(job, step, id);
       id = fetch_page_id(job, step + 1);
@@ -48,21 +48,17 @@ class Loader {
         load_rows(job, step, place, kHasOwnValues ? kValues : kKeys, is_mapped);
       }
       tail_.advance(1, kTailSlots);
-      if (step == 0 && first_row_ == kStepKeys - kPageRun) prepare_scorer(job);
+      if (step == 0 && first_row_ == kStepKeys - kPageRun) prefetch_queries(job);
     }
   }
 
-  // Once the first keys are on their way.
-  __device__ __forceinline__ void prepare_scorer(Job& job) const {
+  // Once the first keys are on their way. The scorer is still busy with the job before.
+  __device__ __forceinline__ void prefetch_queries(const Job& job) const {
+    if (shared_.jobs.number_of(job) == 0) return;
     const AttentionParams& params = ptx::unhoisted(params_);
     const core::Problem& problem = params.problem;
-    const int lane = own_lane();
-    if (lane <= kFresh) job.add_rules<kStepKeys>(problem, lookup(), lane);
-    __syncwarp();
-    ptx::arrive_at(rules_barrier(job), kGroupThreads + kWarpSize);
-    if (shared_.jobs.number_of(job) == 0) return;
 #pragma unroll 1
-    for (int row = lane; row < job.item.rows(); row += kWarpSize) {
+    for (int row = own_lane(); row < job.item.rows(); row += kWarpSize) {
       const RowIndex index = job.row(params.tiling, row);
       prefetch({index.in(problem.q, job.item), index.in(problem.q_tail, job.item)}, 2 * problem.main_dim);
     }
@@ -138,7 +134,7 @@ class Loader {
   }
 
   // Whether keys should leave L2 first. That spares the partial results, but slows a long stream by up to 3%.
-  __device__ bool leaves_first(const Job& job) const { return job.steps < 48 || params_.tiling.team > 1; }
+  __device__ bool leaves_first(const Job& job) const { return job.steps() < 48 || params_.tiling.team > 1; }
 
   __device__ int4 box_of(const Job& job, core::KeyPlace place) const {
     return {0, __shfl_sync(kAllLanes, place.slot, 0), job.item.kv_head,
@@ -197,6 +193,8 @@ class Loader {
       report(params_.fault_word, core::page_fault(lookup(), job.item.request.index, place.page));
       row.main = row.tail = params_.nan_row + side * kNanRowBytes;
     }
+    if (side == kValues && keys_left(job, step) <= own_lane() % kPageRun)
+      row.main = params_.nan_row + kNanRowBytes;  // zeros
     char* tail = side == kKeys ? shared_.tiles.tails[tail_.stage] : nullptr;
     const int main_dim = side == kKeys ? problem.main_dim : problem.dims.v_dim;
     is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);

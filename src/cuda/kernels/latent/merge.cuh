@@ -13,10 +13,12 @@ namespace rapt::gpu::latent {
 struct SliceShape {
   int vectors;
   int log2_sharers;
+  int log2_weighers;  // the lanes that work out one row's weights
 
   static constexpr __host__ __device__ SliceShape of(int all_vectors, int pieces) {
     // Whole sectors of 32 bytes.
-    SliceShape shape{static_cast<int>(2 * core::ceil_div<uint32_t>(all_vectors, 2 * pieces)), 0};
+    SliceShape shape{static_cast<int>(2 * core::ceil_div<uint32_t>(all_vectors, 2 * pieces)), 0, 1};
+    while (shape.log2_weighers < 5 && 1 << shape.log2_weighers < pieces) ++shape.log2_weighers;
     while (shape.log2_sharers < 4 && shape.vectors << shape.log2_sharers <= kMathThreads / 2) ++shape.log2_sharers;
     return shape;
   }
@@ -27,6 +29,8 @@ struct SliceShape {
         const SliceShape shape = of(rows * kRowVectors, pieces);
         const int rounds = core::ceil_div(shape.vectors, kMathThreads >> shape.log2_sharers);
         if (rounds * core::ceil_div(pieces, 1 << shape.log2_sharers) > MergeSpace::kCopies) return false;
+        const int touched_rows = core::ceil_div(shape.vectors - 1, kRowVectors) + 1;
+        if (touched_rows << shape.log2_weighers > kMathThreads || touched_rows * pieces > 4 * kMaxPieces) return false;
       }
     }
     return true;
@@ -75,7 +79,10 @@ class Merger {
       const bool is_complete = ptx::sync_threads_or(kLatentMerge, kMathThreads, is_own() && arrivals(seen) == pieces);
       shared_.tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
 #pragma unroll 1
-      for (int slice = is_complete ? first : end; slice < end; ++slice) merge_slice(item, share, slice);
+      for (int slice = is_complete ? first : end; slice < end; ++slice) {
+        if (slice > first) threads_.sync();  // the weights have been read
+        merge_slice(item, share, slice);
+      }
       shared_.tracer.end(params_, threads_.index == 0);
       if (is_own() && before_leaving / kDeparture == pieces - 1) *own_counter = 0;
     }
@@ -97,69 +104,109 @@ class Merger {
     int first_piece;
     int own_pieces;
     Partial first_partial;
-    float unit;
   };
 
   __device__ __forceinline__ Share share_of(const core::Item& item) const {
     const SliceShape shape = SliceShape::of(item.rows() * kRowVectors, item.pieces);
     const int first_piece = lane_index() >> (5 - shape.log2_sharers);
     const int own_pieces = (item.pieces - first_piece + (1 << shape.log2_sharers) - 1) >> shape.log2_sharers;
-    return {shape, first_piece, own_pieces, Partial::of(params_, item, first_piece),
-            partial_unit(params_.problem, item)};
+    return {shape, first_piece, own_pieces, Partial::of(params_, item, first_piece)};
+  }
+
+  // For each of some rows: what its pieces count in the result, and where that goes. A row's LSE is left to the slice
+  // that has its first vector.
+  __device__ __forceinline__ void weigh_rows(const core::Item& item, int log2_lanes, int first_vector,
+                                             int end_vector) const {
+    constexpr int kMostOwn = kMaxPieces / kWarpSize;
+    const core::Problem& problem = params_.problem;
+    const int first_row = first_vector / kRowVectors, last_row = (end_vector - 1) / kRowVectors;
+    const int warp_row = first_row + (threads_.index / kWarpSize * kWarpSize >> log2_lanes);
+    if (warp_row > last_row) return;
+    const int row = min(first_row + (threads_.index >> log2_lanes), last_row);
+    const int first_piece = threads_.index & ((1 << log2_lanes) - 1);
+    const auto over_lanes = [&](float x, auto combine) {
+#pragma unroll 1
+      for (int bit = 1; bit >> log2_lanes == 0; bit *= 2) x = combine(x, __shfl_xor_sync(kAllLanes, x, bit));
+      return x;
+    };
+
+    float2 own[kMostOwn];
+#pragma unroll
+    for (int k = 0; k < kMostOwn; ++k) {
+      const int piece = first_piece + k * kWarpSize;
+      own[k] = {-core::kInfinity, 0};
+      if (piece < item.pieces)
+        own[k] = __ldcg(reinterpret_cast<const float2*>(Partial::of(params_, item, piece).states()) + row);
+    }
+    const RowIndex index = RowIndex::of(params_.tiling, item, row);
+    auto* destination = reinterpret_cast<uint32_t*>(index.in(problem.out.rows, item));
+    const float unit = partial_unit(problem, item);
+
+    auto state = core::SoftmaxState::empty();
+#pragma unroll
+    for (const float2& piece : own) state.reference = fmaxf(state.reference, piece.x);
+    state.reference = over_lanes(state.reference, fmaxf);
+#pragma unroll
+    for (float2& piece : own) piece.y *= state.absorb({piece.x, piece.y});
+    state.sum = over_lanes(state.sum, [](float a, float b) { return a + b; });
+    const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, state);
+
+    if (first_row + (threads_.index >> log2_lanes) > last_row) return;
+#pragma unroll
+    for (int k = 0; k < kMostOwn; ++k) {
+      const int piece = first_piece + k * kWarpSize;
+      if (piece < item.pieces)
+        shared_.merge.weights[(row - first_row) * item.pieces + piece] = own[k].y * result.factor * unit;
+    }
+    if (first_piece > 0) return;
+    shared_.merge.destinations[row - first_row] = destination;
+    if (problem.out.lse != nullptr && row * kRowVectors >= first_vector)
+      problem.out.lse_at(item.request.q_begin + index.token, index.head) = result.lse;
   }
 
   // Each thread copies all that it will add up into places of its own, so the slice takes one trip to L2.
   __device__ __forceinline__ void merge_slice(const core::Item& item, const Share& share, int slice) const {
-    const auto& [shape, first_piece, own_pieces, first_partial, unit] = share;
+    const auto& [shape, first_piece, own_pieces, first_partial] = share;
     const uint32_t thread = threads_.index;
-    const int end = min((slice + 1) * shape.vectors, item.rows() * kRowVectors);
+    const int begin = slice * shape.vectors, end = min(begin + shape.vectors, item.rows() * kRowVectors);
+    if (begin >= end) return;
     const int warp_vectors = kWarpSize >> shape.log2_sharers;
-    const int warp_first = slice * shape.vectors + thread / kWarpSize * warp_vectors;
     const int own_offset = thread & (warp_vectors - 1);
+    const int own_first = begin + thread / kWarpSize * warp_vectors + own_offset;
     const int stride = kMathThreads >> shape.log2_sharers;
     const uint32_t piece_stride = item.slot_stride * (kPartialFloats / 4) << shape.log2_sharers;
     MergeSpace& space = shared_.merge;
 
-    int copies = 0;
+    uint32_t to = ptx::shared_address(&space.vectors[0][thread]);
 #pragma unroll 1
-    for (int vector = warp_first + own_offset; vector < end; vector += stride) {
-      Partial from = first_partial;
+    for (int vector = own_first; vector < end; vector += stride) {
+      const uint4* from = first_partial.vectors + vector;
 #pragma unroll 2
-      for (int nth = 0; nth < own_pieces; ++nth, ++copies, from.vectors += piece_stride) {
-        ptx::copy<16>(ptx::shared_address(&space.vectors[copies][thread]), from.vectors + vector, true);
-        ptx::copy<8>(ptx::shared_address(&space.states[copies][thread]),
-                     from.states() + static_cast<uint32_t>(vector) / kRowVectors, true);
-      }
+      for (int nth = 0; nth < own_pieces; ++nth, to += sizeof space.vectors[0], from += piece_stride)
+        ptx::copy_16(to, from, true);
     }
+    weigh_rows(item, shape.log2_weighers, begin, end);
     ptx::wait_for_copies();
+    threads_.sync();
 
-    const auto over_sharers = [&](auto combine) {
+    const int pieces = item.pieces;
+    const uint4* copy = &space.vectors[0][thread];
 #pragma unroll 1
-      for (int bit = warp_vectors; bit < kWarpSize; bit *= 2)
-        combine([&](float x) { return __shfl_xor_sync(kAllLanes, x, bit); });
-    };
-    int first_copy = 0;
-#pragma unroll 1
-    for (int vector = warp_first + own_offset; vector - own_offset < end; vector += stride) {
-      const int end_copy = first_copy + (vector < end ? own_pieces : 0);
-      auto state = core::SoftmaxState::empty();
-#pragma unroll 4
-      for (int copy = first_copy; copy < end_copy; ++copy)
-        state.reference = fmaxf(state.reference, space.states[copy][thread].reference);
-      over_sharers([&](auto other) { state.reference = fmaxf(state.reference, other(state.reference)); });
+    for (int vector = own_first; vector - own_offset < end; vector += stride) {
+      const int row = static_cast<uint32_t>(vector) / kRowVectors - static_cast<uint32_t>(begin) / kRowVectors;
+      const float* weight = space.weights + row * pieces + first_piece;
       float sums[8] = {};
-#pragma unroll 4
-      for (int copy = first_copy; copy < end_copy; ++copy) {
-        const core::SoftmaxState piece = space.states[copy][thread];
-        add_weighted<kType>(sums, space.vectors[copy][thread], state.absorb(piece) * piece.sum);
-      }
-      over_sharers([&](auto other) {
-        state.sum += other(state.sum);
+#pragma unroll 2
+      for (int left = vector < end ? own_pieces : 0; left > 0;
+           --left, copy += kMathThreads, weight += 1 << shape.log2_sharers)
+        add_weighted<kType>(sums, *copy, *weight);
+#pragma unroll 1
+      for (int bit = warp_vectors; bit < kWarpSize; bit *= 2) {
 #pragma unroll
-        for (float& sum : sums) sum += other(sum);
-      });
-      first_copy = end_copy;
-      if (vector < end && first_piece == 0) store_merged<kType>(params_, item, vector, state, sums, unit);
+        for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+      }
+      if (vector < end && first_piece == 0)
+        store_vector<kType>(params_.problem, space.destinations[row], vector, sums, 1);
     }
   }
 

@@ -17,7 +17,7 @@ class OutputHalf {
       Output o;
       ptx::clear(o[0]), ptx::clear(o[1]);
 #pragma unroll 1
-      for (int left = uniform(job.steps); left > 0; --left) add_step(o);
+      for (int left = uniform(job.steps()); left > 0; --left) add_step(o);
       store(job, o);
     });
   }

@@ -37,19 +37,24 @@ __device__ __forceinline__ void add_weighted(float (&sums)[8], uint4 vector, flo
 }
 
 template <DType kType>
+__device__ __forceinline__ void store_vector(const core::Problem& problem, uint32_t* row, uint32_t vector,
+                                             const float (&sums)[8], float factor) {
+  const int first_pair = vector % kRowVectors / 4 * 16 + vector % 4;
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    const uint32_t pair = ptx::pack<kType>(sums[2 * k] * factor, sums[2 * k + 1] * factor);
+    if (2 * (first_pair + 4 * k) < problem.dims.v_dim) __stwb(row + first_pair + 4 * k, pair);
+  }
+}
+
+template <DType kType>
 __device__ __forceinline__ void store_merged(const AttentionParams& params, const core::Item& item, uint32_t vector,
                                              core::SoftmaxState state, const float (&sums)[8], float unit) {
   const core::Problem& problem = params.problem;
   const RowIndex index = RowIndex::of(params.tiling, item, vector / kRowVectors);
   const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, state);
-  const float factor = result.factor * unit;
-  const int first_pair = vector % kRowVectors / 4 * 16 + vector % 4;
-  auto* to = reinterpret_cast<uint32_t*>(index.in(problem.out.rows, item)) + first_pair;
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    const uint32_t pair = ptx::pack<kType>(sums[2 * k] * factor, sums[2 * k + 1] * factor);
-    if (2 * (first_pair + 4 * k) < problem.dims.v_dim) to[4 * k] = pair;
-  }
+  store_vector<kType>(problem, reinterpret_cast<uint32_t*>(index.in(problem.out.rows, item)), vector, sums,
+                      result.factor * unit);
   if (problem.out.lse != nullptr && vector % kRowVectors == 0) {
     problem.out.lse_at(item.request.q_begin + index.token, index.head) = result.lse;
   }

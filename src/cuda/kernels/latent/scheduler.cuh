@@ -10,10 +10,10 @@ template <class Requests, class Report>
 __device__ __forceinline__ void find_job(Job& job, const AttentionParams& params, Shared& shared,
                                          const Requests& requests, Report report) {
   const Assignment& assignment = shared.assignment;
-  job.steps = -1;
+  job.mark_as_end();
   if (shared.walk.advance(params.extents, params.tiling, assignment.lookup, requests, assignment.part, blockIdx.x,
                           report)) {
-    job.lay_out<kStepKeys>(shared.walk.item);
+    job.lay_out<kStepKeys>(assignment.lookup, shared.walk.item);
   }
 }
 

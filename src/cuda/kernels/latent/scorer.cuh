@@ -8,7 +8,7 @@
 
 namespace rapt::gpu::latent {
 
-template <DType kQueryType, bool kHasOwnValues>
+template <DType kQueryType, bool kHasOwnValues, bool kIsSimple>
 class Scorer {
  public:
   static constexpr DType kType = kQueryType;
@@ -21,15 +21,15 @@ class Scorer {
     shared_.jobs.for_each([&](const Job& job) {
       shared_.tracer.begin(params_, Place::own().thread == 0, job.item);
       Softmax softmax(params_, shared_.assignment.lookup, job);
-      if (uniform(job.steps) > 0) {
+      if (uniform(job.steps()) > 0) {
         Queries q;
         request_queries(q, job);
-        receive_queries(q, job);
-        const int steps = uniform(job.steps), mapped_steps = uniform(count_mapped_steps(maps_, job));
-        next_ = look_ahead();
-        step<true>(job, softmax, q, 0, mapped_steps > 0);
+        receive_queries(q);
+        const int steps = uniform(job.steps()), mapped_steps = uniform(count_mapped_steps(maps_, job));
+        look_ahead();
+
 #pragma unroll 1
-        for (int index = 1; index < steps; ++index) step<false>(job, softmax, q, index, index < mapped_steps);
+        for (int index = 0; index < steps; ++index) step(job, softmax, q, index, index < mapped_steps);
         if (!kHasOwnValues) hand_over(kRight, previous_tail());
       }
       finish(job, softmax);
@@ -39,7 +39,7 @@ class Scorer {
   }
 
  private:
-  using Softmax = tile::Softmax<Scorer>;
+  using Softmax = tile::Softmax<Scorer, kIsSimple>;
   using Scores = float[kStepKeys / 2];
   using Probabilities = uint32_t[kStepKeys / 4];
   using Queries = uint32_t[kHalfChannels / 4];
@@ -47,33 +47,19 @@ class Scorer {
   static constexpr int kPanelProducts = kPanelChannels / 16;
   static constexpr int kHalfProducts = kHalfPanels * kPanelProducts;
 
-  // The next step's slots.
-  struct Next {
-    ptx::Operand tiles;
-    int stage;
-    bool is_full[2];
-  };
-
   static __device__ constexpr uint32_t product_offset(int j) {
     return j / kPanelProducts * kPanelBytes + j % kPanelProducts * 32;
   }
 
-  // Where stmatrix finds this lane's row of a product's first operand.
-  static __device__ uint32_t fragment_address(const char* panels, uint32_t thread) {
-    const uint32_t row = thread / kWarpSize * 16 + thread % 16;
-    return ptx::shared_address(panels) + row * kPanelRowBytes + 16 * (thread / 16 % 2 ^ row % 8);
-  }
-  static __device__ uint32_t moved_to_product(uint32_t address, int j) { return address ^ j * 32; }
-
   __device__ int previous_tail() const { return tail_ == 0 ? kTailSlots - 1 : tail_ - 1; }
 
-  __device__ void hand_over(Half half, int tail) const {
-    if (ptx::is_elected_lane()) shared_.has_probabilities[half][tail].arrive();
+  __device__ void hand_over(Half half, int tail, bool has_step = true) const {
+    shared_.has_probabilities[half][tail].arrive_if(ptx::is_elected_lane() & has_step);
   }
 
   // A row's four lanes take turns on its vectors. Rows and channels that the job lacks become zeros.
   __device__ __forceinline__ void request_queries(Queries& q, const Job& job) const {
-    const core::Problem& problem = params_.problem;
+    const core::Problem& problem = ptx::unhoisted(params_).problem;
     const Place place = Place::own();
     const int c = place.thread % 4;
 #pragma unroll
@@ -102,7 +88,7 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ void receive_queries(Queries& q, const Job& job) const {
+  __device__ __forceinline__ void receive_queries(Queries& q) const {
 #pragma unroll
     for (int nth = 0; nth < kHalfVectors / 2; ++nth) {
       uint32_t* own = q + nth / 2 * 8 + nth % 2;
@@ -113,7 +99,7 @@ class Scorer {
     ptx::pin(q);
     ptx::wait_for_copies();
     ptx::fence_async_proxy();
-    ptx::sync_threads(rules_barrier(job), kGroupThreads + kWarpSize);
+    ptx::sync_threads(kLatentScores, kGroupThreads);
   }
 
   // Slots past a request's last key may hold NaN, which a probability of zero would not hide.
@@ -132,29 +118,28 @@ class Scorer {
     }
   }
 
-  // The term that differs by lane is 0 in the one that counts. ptxas drops a shuffle that it can see through, and then
-  // moves every descriptor into uniform registers by itself.
-  __device__ Next look_ahead() {
-    const uint32_t lane = ptx::thread_index() % kWarpSize;
+  __device__ void look_ahead() {
     RingPosition right = next_half_;
     right.advance(1, kHalfSlots);
-    return {operand(&shared_.tiles, 16 * lane),
-            uniform(next_half_.stage + lane),
-            {shared_.halves.is_full(next_half_), shared_.halves.is_full(right)}};
+    is_next_full_[kLeft] = shared_.halves.is_full(next_half_), is_next_full_[kRight] = shared_.halves.is_full(right);
   }
 
   // The scorer sets the pace, and shared memory is so busy that each trip there costs a hundred clocks or more. So all
   // that can be is done while products are in flight.
-  template <bool kIsFirst>
   __device__ __forceinline__ void step(const Job& job, Softmax& softmax, Queries& q, int index, bool is_mapped) {
     Tiles& tiles = shared_.tiles;
-    const int left = next_.stage, right = left + 1 == kHalfSlots ? 0 : left + 1;
+    // The term that differs by lane is 0 in the one that counts. ptxas drops a shuffle that it can see through, and
+    // then moves every descriptor into uniform registers by itself.
+    const uint32_t lane = lane_index();
+    const ptx::Operand first = operand(&tiles, 16 * lane);
+    const int slots = uniform(next_half_.stage + (tail_ << 8) + lane);
+    const int left = slots & 0xFF, right = left + 1 == kHalfSlots ? 0 : left + 1;
     const auto at = [&](uint32_t offset, uint32_t slot, uint32_t bytes) {
-      return ptx::Operand{next_.tiles.low + offset / 16 + slot * (bytes / 16)};
+      return ptx::Operand{first.low + offset / 16 + slot * (bytes / 16)};
     };
     const ptx::Operand k_left = at(0, left, sizeof tiles.halves[0]), k_right = at(0, right, sizeof tiles.halves[0]);
-    const ptx::Operand k_tail = at(offsetof(Tiles, tails), tail_, kPanelBytes);
-    const ptx::Operand q_right = next_.tiles + offsetof(Tiles, q_right), q_tail = next_.tiles + offsetof(Tiles, q_tail);
+    const ptx::Operand k_tail = at(offsetof(Tiles, tails), slots >> 8, kPanelBytes);
+    const ptx::Operand q_right = first + offsetof(Tiles, q_right), q_tail = first + offsetof(Tiles, q_tail);
     const auto wait_for_keys = [&](bool are_there) {
       const RingPosition slot = take<kHalfSlots>(next_half_);
       if (!are_there) shared_.halves.wait_until_full(slot);
@@ -163,7 +148,7 @@ class Scorer {
     };
     Scores s;
 
-    wait_for_keys(next_.is_full[kLeft]);
+    wait_for_keys(is_next_full_[kLeft]);
     ptx::wgmma_scores<kType, false>(s, q_tail, k_tail);
 #pragma unroll
     for (int j = 1; j < kPanelProducts; ++j)
@@ -171,16 +156,16 @@ class Scorer {
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores<kType>(s, q + 4 * j, k_left + product_offset(j));
     ptx::wgmma_commit();
-    wait_for_keys(next_.is_full[kRight]);
+    wait_for_keys(is_next_full_[kRight]);
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) {
       // Held back until now, so that the tensor cores have work during this step's softmax.
-      if (!kIsFirst && !kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail());
+      if (!kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail(), index > 0);
       ptx::wgmma_scores<kType>(s, q_right + product_offset(j), k_right + product_offset(j));
     }
     ptx::wgmma_commit();
     if (kHasOwnValues) next_half_.advance(2, kHalfSlots);
-    next_ = look_ahead();
+    look_ahead();
     ptx::wgmma_wait<1>();
     ptx::sync_threads(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
     softmax.prepare(index);
@@ -197,9 +182,10 @@ class Scorer {
     }
     Probabilities p;
     float2 factors = {1, 1};
-    softmax.template step<kIsFirst>(p, s, index, [&](const float(&by)[2]) { factors.x *= by[0], factors.y *= by[1]; });
+    softmax.apply_rules(s, index);
+    softmax.step(p, s, index == 0, [&](const float(&by)[2]) { factors.x *= by[0], factors.y *= by[1]; });
 #pragma unroll
-    for (int j = 0; j < kStepKeys / 16; ++j) ptx::store_matrices(moved_to_product(own_p, j), p + 4 * j);
+    for (int j = 0; j < kStepKeys / 16; ++j) ptx::store_matrices(own_p ^ j * 32, p + 4 * j);
     if (thread % 4 == 0) shared_.step_factors[tail_][thread / 4] = factors;
     __syncwarp();
     hand_over(kLeft, tail_);
@@ -208,7 +194,7 @@ class Scorer {
   }
 
   __device__ __forceinline__ void finish(const Job& job, const Softmax& softmax) {
-    const core::Problem& problem = params_.problem;
+    const core::Problem& problem = ptx::unhoisted(params_).problem;
     const core::Item& item = job.item;
     const Place place = Place::own();
     const core::SoftmaxState states[] = {softmax.final_state(0), softmax.final_state(1)};
@@ -234,7 +220,7 @@ class Scorer {
     shared_.endings.wait_until_empty(ending);
     if (place.thread % 4 < 2)
       shared_.destinations[row] = to,
-      shared_.final_factors[row] = job.steps > 0 ? factor * softmax.output_unit() : factor;
+      shared_.final_factors[row] = job.steps() > 0 ? factor * softmax.output_unit() : factor;
     __syncwarp();
     if (ptx::is_elected_lane()) shared_.endings.publish(ending);
   }
@@ -256,7 +242,7 @@ class Scorer {
   const TensorMaps& maps_;
   Shared& shared_;
   RingPosition next_half_{};
-  Next next_{};
+  bool is_next_full_[2] = {};
   int tail_ = 0;
 };
 

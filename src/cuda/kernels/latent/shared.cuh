@@ -18,11 +18,12 @@ __device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const 
   return maps.has_keys && job.item.keys.begin % kPageRun == 0 ? job.cached_steps : 0;
 }
 
-// What one thread of a merge has copied: the same vector of several pieces, for each of its vectors.
+// One slice of a merge. Each thread copies the same vector of several pieces, for each of its vectors.
 struct MergeSpace {
   static constexpr int kCopies = 24;
   uint4 vectors[kCopies][kMathThreads];
-  core::SoftmaxState states[kCopies][kMathThreads];
+  float weights[4 * kMaxPieces];  // [row of the slice][piece]
+  uint32_t* destinations[kRows];
 };
 
 struct Tiles {
@@ -60,11 +61,6 @@ struct Shared {
   long long start_clock;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
-
-// Where a loader warp tells the scorer that it has added a job's rules.
-__device__ __forceinline__ int rules_barrier(const Job& job) {
-  return kLatentRules + JobQueue<Job, 2>::number_of(job) % 2;
-}
 
 template <int kStages>
 __device__ __forceinline__ RingPosition take(RingPosition& next) {

@@ -27,6 +27,10 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
     ptx::prefetch_line(reinterpret_cast<const char*>(prefill_params.assignments + blockIdx.x) + byte);
   const int decode_worker = blockIdx.x - uniform(__ldcg(&prefill_params.assignments->workers));
   if (decode_worker < 0) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, block_memory);
+  if constexpr (prefill::Layout{kDim}.threads() > decode::kMaxThreads) {
+    if (uniform(threadIdx.x) >= decode::kMaxThreads) return ptx::shrink_registers<24>();
+    ptx::grow_registers<160>();
+  }
   if (threadIdx.x >= decode_params.decode.threads()) return;
   if constexpr (kDim <= kLargestFp8Dim) {
     const DType cache = decode_params.problem.dims.kv_dtype;

@@ -1,4 +1,5 @@
-// The end of a prefill job, straight from the accumulators. No shared memory is used, so the next job's loads run on.
+// The end of a prefill job. Stores to global memory hold up every barrier behind them, so where Q has a second stage
+// the rows go to the job's own, and a tensor copy takes them from there. Others leave straight from the accumulators.
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
@@ -15,14 +16,35 @@ class Epilogue {
   __device__ Epilogue(const AttentionParams& params, const Job& job) : params_(params), job_(job), item_(job.item) {}
 
   // What can be done while the last product is in flight. `unit` leads from the accumulators to values under `states`.
-  __device__ __forceinline__ void prepare(const core::SoftmaxState (&states)[2], float unit) {
+  __device__ __forceinline__ void prepare(const core::SoftmaxState (&states)[2], float unit, bool is_staged) {
     place_ = Place::own();
     states_[0] = states[0], states_[1] = states[1];
     factors_[0] = factors_[1] = unit;
     // ptxas keeps a register that some path leaves unset alive from the kernel's first instruction on.
     to_[0] = to_[1] = nullptr;
     vectors_[0] = vectors_[1] = 0;
-    if (item_.pieces == 1) finish_rows();
+    const core::Problem& problem = params_.problem;
+    if (is_staged && !problem.score.sinks && problem.out.lse == nullptr) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) apply(r, states_[r].normaliser());
+    } else if (item_.pieces == 1) {
+      finish_rows();
+    }
+  }
+
+  // A warp writes only the rows whose queries it has read.
+  __device__ __forceinline__ void stage(const Output& o, char* tile) const {
+    const uint32_t own = fragment_address(tile, place_.thread);
+#pragma unroll
+    for (int j = 0; j < C::kVDim / 16; ++j) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k)
+        pairs[k] = ptx::pack<C::kType>(o[8 * j + 2 * k] * factors_[k % 2], o[8 * j + 2 * k + 1] * factors_[k % 2]);
+      ptx::store_matrices((own ^ j % 4 * 32) + j / 4 * C::kQPanelBytes, pairs);
+    }
+    ptx::fence_async_proxy();
+    __syncwarp();
   }
 
   __device__ __forceinline__ void run(Output& o, Tracer& tracer) {
@@ -48,7 +70,10 @@ class Epilogue {
   static constexpr int kLoadsInFlight = C::kVDim > 128 ? 8 : 16;  // what the free registers hold; a fence keeps it so
   static constexpr int kStride = C::kGroups * kGroupThreads;
 
-  __device__ __forceinline__ bool has_row(int r) const { return place_.first_row + 8 * r < item_.rows(); }
+  __device__ __forceinline__ bool has_row(int r) const { return place_.first_row + 8 * r < job_.outline.rows; }
+
+  // Rows that Q's box never reaches are also the next job's queries, and large ones would slow its softmax.
+  __device__ __forceinline__ void apply(int r, float factor) { factors_[r] *= has_row(r) ? factor : 0; }
 
   __device__ __forceinline__ float4* partial(int piece) const {
     const Partials& partials = params_.partials;
@@ -100,7 +125,7 @@ class Epilogue {
           problem.out.lse_at(item_.request.q_begin + index.token, index.head) = result.lse;
         }
       }
-      factors_[r] *= factor;
+      apply(r, factor);
       to_[r] = reinterpret_cast<uint4*>(index.in(problem.out.rows, item_)) + c;
       vectors_[r] = has_row(r) ? problem.dims.v_dim / 8 - c : 0;
     }

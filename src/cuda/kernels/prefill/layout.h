@@ -34,14 +34,25 @@ struct Layout {
   constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
 };
 
-// Every map has four axes. Q's are (channel, head, row, -), with a box of one panel of a tile. Those of K and V are
-// (channel, row, head, -) with the same box if ragged, and else (channel, slot, head, page) with a box of kPageRun
-// keys.
+// A cached row lies page * per_page + slot * per_slot units from the first. Such a number takes one shuffle.
+struct RowNumbering {
+  uint32_t unit_bytes;
+  uint32_t per_page;
+  uint32_t per_slot;
+};
+
+// Every map has four axes, and a box of one panel. Paged K and V are (channel, slot, head, page), with kPageRun keys.
+//
+// The others' box is a tile of T rows, of which only the first n may be the job's. So they have two axes with a row's
+// stride: one of size T, where the box starts at T - n and runs out of bounds after n rows, and a last one for the row
+// after those. Q and the output are (channel, head, T, end), and ragged K and V (channel, T, head, end).
 struct TensorMaps {
   CUtensorMap q;
-  CUtensorMap keys[2][2];    // by source and side
-  bool has_keys[2];          // if not, threads copy that source's rows
-  bool streams_cached_rows;  // and if those are 16-bit, without waiting for the copies
+  CUtensorMap out;
+  CUtensorMap keys[2][2];       // by source and side
+  bool has_keys[2];             // if not, threads copy that source's rows
+  bool streams_cached_rows;     // and if those are 16-bit and can be numbered, without waiting for the copies
+  RowNumbering cached_rows[2];  // by side
 };
 
 }  // namespace rapt::gpu::prefill

@@ -1,4 +1,4 @@
-// The prefill kernel's loader warps: one each for Q, K and V.
+// The prefill kernel's loader warps: one each for K and V.
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
@@ -6,29 +6,6 @@
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::prefill {
-
-// The box holds the packed rows in order. Those past the item's are another request's, or zeros, and are never stored.
-template <class C>
-__device__ __forceinline__ void run_q_loader(const AttentionParams& params, const TensorMaps& maps, Shared<C>& shared) {
-  const auto policy = ptx::CachePolicy::of(true);
-  ptx::prefetch_tensor_map(&maps.q);
-  ptx::wait_for_previous_kernel();
-  shared.jobs.for_each([&](const Job& job) {
-    if (job.steps == 0) return;
-    const auto at = job.q_stage<C>();
-    shared.q_ring.wait_until_empty(at);
-    if (ptx::is_elected_lane()) {
-      ptx::expect_bytes(shared.q_ring.full_barrier(at), params.tiling.tile_rows() * 2 * C::kDim);
-#pragma unroll
-      for (int panel = 0; panel < C::kDim / kPanelChannels; ++panel) {
-        ptx::copy_box(ptx::shared_address(shared.q[at.stage()]) + panel * C::kQPanelBytes, &maps.q,
-                      {panel * kPanelChannels, job.item.first_head, job.item.request.q_begin + job.item.first_token, 0},
-                      shared.q_ring.full_barrier(at), policy);
-      }
-      shared.q_ring.publish(at);
-    }
-  });
-}
 
 // Loads K or V. A lone warp beside the consumers runs at some 8 clocks per instruction, and has
 // about 2400 per step. So each common case has a short loop of its own, and leaves the steps it cannot take to the
@@ -40,13 +17,9 @@ class KeyLoader {
       : params_(params), maps_(maps), shared_(shared), side_(side) {}
 
   __device__ void run() {
-    if (maps_.has_keys[kCached]) ptx::prefetch_tensor_map(&maps_.keys[kCached][side_]);
-    if (maps_.has_keys[kFresh]) ptx::prefetch_tensor_map(&maps_.keys[kFresh][side_]);
-    ptx::wait_for_previous_kernel();
     shared_.jobs.for_each([&](const Job& queued) {
-      // The consumers are then some three steps from the end: time to find the next job and load its Q.
-      steps_until_asking_ = side_ == kKeys ? max(queued.steps - 1, 0) : -1;
-      if (steps_until_asking_ == 0) ask_for_job();
+      // Copies are served in order, and the first scores need no values.
+      if (side_ == kValues && queued.steps() > 0) shared_.has_first_keys_on_way.wait(0);
 #pragma unroll 1
       for (int index = kCached; index <= kFresh; ++index) {
         const auto source = static_cast<Source>(index);
@@ -54,19 +27,19 @@ class KeyLoader {
         key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kStepKeys);
         end_ = job.segments[source].end;
         if (key_ == end_) continue;
-        if (source == kCached && maps_.streams_cached_rows) {
-          if (lookup().page_ids && dim() == channels()) stream_rows(job);
-        } else if (maps_.has_keys[source]) {
-          if (source == kCached && lookup().page_ids) {
-            load_page_runs(job);
-          } else {
-            load_tiles(job, source);
-          }
+        const bool is_paged = source == kCached && lookup().page_ids;
+        if (maps_.has_keys[source] && !is_paged) {
+          load_tiles(job, source);
+          continue;
         }
+        ptx::wait_for_previous_kernel();
+        if (is_paged && maps_.has_keys[kCached]) load_page_runs(job);
+        if (is_paged && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
 #pragma unroll 1
         while (key_ < end_) load_any_step(job.item, source);
       }
     });
+    ptx::wait_for_previous_kernel();
     ptx::wait_for_copies();
   }
 
@@ -92,14 +65,16 @@ class KeyLoader {
 
   static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
 
-  __device__ void ask_for_job() const {
-    if (lane_index() == 0) shared_.wants_job.arrive();
+  __device__ ptx::CachePolicy policy_for(const core::Item& item) const {
+    return ptx::CachePolicy::of(uniform(is_only_reader(params_.tiling, item)) != 0);
   }
 
   __device__ void next_step() {
     ++at_;
     key_ += C::kStepKeys;
-    if (--steps_until_asking_ == 0) ask_for_job();
+    if (side_ == kValues || own_lane() > 0) return;
+    shared_.loaded_steps = at_.count;
+    if (at_.count == 1) shared_.has_first_keys_on_way.arrive();
   }
 
   __device__ void copy_boxes(Source source, int row, int slot, int head, int page, ptx::CachePolicy policy) const {
@@ -112,21 +87,26 @@ class KeyLoader {
     }
   }
 
-  // Ragged keys, a tile per copy. Scores of keys past the end are replaced, but their values must be finite.
+  // Ragged keys, a tile per copy, with zeros past the end.
   __device__ void load_tiles(const Job& job, Source source) {
     const core::Item& item = job.item;
     const core::Request& request = item.request;
-    const int finite_end = min(request.end_key(), source == kCached ? request.cached_count : request.key_count);
-    const int stop = side_ == kKeys ? end_ : min(end_, finite_end - C::kStepKeys + 1);
     const int first_row = static_cast<int>(row_of_key_0(request, source));
     const int head = item.kv_head;
-    const auto policy = ptx::CachePolicy::of(job.is_only_reader);
+    const auto policy = policy_for(item);
 #pragma unroll 1
-    for (; key_ < stop; next_step()) {
+    for (; key_ < end_; next_step()) {
+      const int keys = min(end_ - key_, C::kStepKeys);
+      if (at_.count == 0) {
+        if (own_lane() < channels() / kPanelChannels)
+          ptx::prefetch_box(&maps_.keys[source][side_],
+                            {own_lane() * kPanelChannels, C::kStepKeys - keys, head, first_row + key_ + keys});
+        ptx::wait_for_previous_kernel();
+      }
       ring().wait_until_empty(at_);
       if (ptx::is_elected_lane()) {
         ptx::expect_bytes(ring().full_barrier(at_), tile_bytes());
-        copy_boxes(source, 0, first_row + key_, head, 0, policy);
+        copy_boxes(source, 0, C::kStepKeys - keys, head, first_row + key_ + keys, policy);
       }
       __syncwarp();
       ring().publish(at_);
@@ -142,7 +122,7 @@ class KeyLoader {
     if (key_ % kPageRun != 0 || key_ >= stop) return;
     const int head = item.kv_head;
     const int own_run = min(own_lane(), kRuns - 1) * kPageRun;
-    const auto policy = ptx::CachePolicy::of(job.is_only_reader);
+    const auto policy = policy_for(item);
     const bool is_elected = ptx::is_elected_lane();
     auto id = core::fetch_page_id(lookup(), request.page_begin, key_ + own_run);
 #pragma unroll 1
@@ -167,19 +147,15 @@ class KeyLoader {
     return ptx::shared_address(tile()) + (block_row + lane / 8) * kPanelRowBytes + 16 * (lane % 8 ^ lane / 8);
   }
 
-  // Four rows of a block of 32, whose row i lane i has. An FP8 chunk lands in the first half of its place.
+  // A lane's chunks of one of the four rows from `row` on. An FP8 chunk lands in the first half of its place.
   template <int kChunkBytes, class IsValid, class... Policy>
-  __device__ void copy_four_rows(const char* own_row, int lane, uint32_t to, int row, IsValid is_valid_channel,
+  __device__ void copy_four_rows(const char* from, uint32_t to, int row, IsValid is_valid_panel,
                                  Policy... policy) const {
-    const int chunk = lane % 8;
-    const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
-    const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
       ptx::copy<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
-                             from + panel * 8 * kChunkBytes, is_valid_channel(panel * kPanelChannels + 8 * chunk),
-                             policy...);
+                             from + panel * 8 * kChunkBytes, is_valid_panel(panel), policy...);
     }
   }
 
@@ -198,35 +174,42 @@ class KeyLoader {
       }
     };
     fetch(key_);
-    const auto policy = ptx::CachePolicy::of(job.is_only_reader);
+    const auto policy = policy_for(item);
+    const RowNumbering numbering = maps_.cached_rows[side_];
+    const char* first_chunk = rows_of(cache).row(0, item.kv_head) + own_lane() % 8 * 16;
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
       const int lane = own_lane();
-      int pages[kBlocks];
+      const core::Lookup pages = lookup();
+      uint32_t numbers[kBlocks];
       bool is_bad = false;
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const int64_t page = lookup().page_ids.value_of(ids[block]);
-        is_bad |= !core::is_in_pool(page, core::lesser<int64_t>(cache.pages, INT32_MAX));
-        pages[block] = static_cast<int>(page);
+        const int64_t page = pages.page_ids.value_of(ids[block]);
+        is_bad |= !core::is_in_pool(page, cache.pages);
+        numbers[block] = static_cast<uint32_t>(page) * numbering.per_page +
+                         pages.page_size.remainder(key_of(key_, block)) * numbering.per_slot;
       }
       if (__any_sync(kAllLanes, is_bad)) return;
       if (key_ + C::kStepKeys < end_) fetch(key_ + C::kStepKeys);
-      ring().wait_until_empty(at_);
+      uint32_t to = ptx::hide_uniform_terms(own_place(0, lane), lane);
       const int rows = end_ - key_;
+      ring().wait_until_empty(at_);
 #pragma unroll 1
       for (int first = 0; first < (side_ == kKeys ? min(rows, C::kStepKeys) : C::kStepKeys); first += kWarpSize) {
-        const core::KeyPlace place{pages[0], lookup().page_size.remainder(key_of(key_ + first, 0))};
-        const char* own_row = rows_of(cache).row(place, item.kv_head);
-        const uint32_t to = ptx::hide_uniform_terms(own_place(first, lane), lane);
+        uint32_t own[kWarpSize / 4];
+#pragma unroll
+        for (int row = 0; row < kWarpSize; row += 4) own[row / 4] = __shfl_sync(kAllLanes, numbers[0], row + lane / 8);
 #pragma unroll
         for (int row = 0; row < kWarpSize; row += 4) {
           if (row > 0 && row == C::kStepKeys % kWarpSize && first + row == C::kStepKeys) break;
           copy_four_rows<16>(
-              own_row, lane, to, row, [&](int) { return row + lane / 8 < rows - first; }, policy);
+              first_chunk + uint64_t{own[row / 4]} * numbering.unit_bytes, to, row,
+              [&](int) { return row < rows - first - lane / 8; }, policy);
         }
+        to += kWarpSize * kPanelRowBytes;
 #pragma unroll
-        for (int block = 1; block < kBlocks; ++block) pages[block - 1] = pages[block];
+        for (int block = 1; block < kBlocks; ++block) numbers[block - 1] = numbers[block];
       }
       ring().publish_after_copies(at_);
     }
@@ -241,7 +224,8 @@ class KeyLoader {
     }
   }
 
-  // FP8, short rows, pages outside the pool, and the last keys of a request, whose values need zeros after them.
+  // FP8, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a request, whose
+  // values need zeros after them.
   __device__ void load_any_step(const core::Item& item, Source source) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
@@ -269,8 +253,12 @@ class KeyLoader {
       const auto copy = [&, valid = dim()](auto chunk_bytes) {
 #pragma unroll 2
         for (int row = 0; row < min(kWarpSize, rows - first); row += 4) {
-          copy_four_rows<chunk_bytes>(own_row, lane, own_place(first, lane), row,
-                                      [&](int channel) { return first + row + lane / 8 < rows && channel < valid; });
+          const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
+          copy_four_rows<chunk_bytes>(reinterpret_cast<const char*>(address) + lane % 8 * decltype(chunk_bytes)::value,
+                                      own_place(first, lane), row, [&](int panel) {
+                                        return first + row + lane / 8 < rows &&
+                                               panel * kPanelChannels + lane % 8 * 8 < valid;
+                                      });
         }
       };
       is_fp8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});
@@ -298,7 +286,6 @@ class KeyLoader {
   RingCounter<C::kStages> at_;
   int key_ = 0;  // the next step's first
   int end_ = 0;  // of this source's keys in the job
-  int steps_until_asking_ = 0;
 };
 
 }  // namespace rapt::gpu::prefill

@@ -5,60 +5,94 @@
 
 namespace rapt::gpu::prefill {
 
-// Replaces the block's part with the queue's next entry, if there is one. Each worker's first was given to it, and each
-// asks once in vain, so there are as many claims as entries and the last leaves the counter at zero.
-__device__ __forceinline__ bool claim_part(const AttentionParams& params, Assignment& assignment) {
+// Replaces the block's part with the queue's next entry, and returns how many follow that, or -1. Each worker's first
+// was given to it, and each asks once in vain, so there are as many claims as entries and the last leaves the counter
+// at zero.
+__device__ __forceinline__ int claim_part(const AttentionParams& params, Assignment& assignment) {
   const uint32_t entries = assignment.queue_entries;
   const uint32_t workers = assignment.workers;
-  if (entries <= workers) return false;
+  if (entries <= workers) return -1;
   ptx::wait_for_previous_kernel();
-  uint32_t entry = 0;
-  if (lane_index() == 0) entry = workers + ptx::count_claim(params.partials.arrivals + kCountersPerWorker - 1, entries);
-  entry = __shfl_sync(kAllLanes, entry, 0);
-  if (entry >= entries) return false;
-
   // Entries only grow, so the request is usually among the next 32.
   const volatile uint32_t* entries_before = assignment.entries_before;
   int index = assignment.part.begin.request;
-  uint32_t before = 0;
-  for (int passed = kWarpSize; passed == kWarpSize; index += passed - 1) {
-    const uint32_t own = entries_before[min(index + lane_index(), assignment.request_count)];
+  const auto look = [&] { return entries_before[min(index + lane_index(), assignment.request_count)]; };
+  uint32_t own = look();
+  uint32_t entry = 0;
+  if (lane_index() == 0) entry = workers + ptx::count_claim(params.partials.arrivals + kCountersPerWorker - 1, entries);
+  entry = __shfl_sync(kAllLanes, entry, 0);
+  if (entry >= entries) return -1;
+
+  int passed = 0;
+  for (;; own = look()) {
     passed = __popc(__ballot_sync(kAllLanes, own <= entry));
-    before = __shfl_sync(kAllLanes, own, passed - 1);
+    index += passed - 1;
+    if (passed < kWarpSize) break;
   }
+  const uint32_t before = __shfl_sync(kAllLanes, own, passed - 1);
   if (lane_index() == 0) {
     core::Part& part = assignment.part;
     if (index != part.begin.request) part.first_request = RequestSource{params.batch, assignment.requests}[index];
     part = core::queued_part(params.tiling, part.first_request, index, entry - before);
   }
   __syncwarp();
-  return true;
+  return static_cast<int>(entries - 1 - entry);
+}
+
+template <class C>
+__device__ __forceinline__ void fill_job(Job& job, const AttentionParams& params, Shared<C>& shared, uint32_t q_count) {
+  job.outline.q_count = q_count;
+  job.lay_out<C::kStepKeys>(shared.assignment.lookup, shared.walk.item);
+}
+
+// Everything waits for this one, so it is part of the memo. So is its fault, which every call must report. If the part
+// has no item, it is a job without rows.
+template <class C>
+__device__ __forceinline__ void find_first_job(const AttentionParams& params, Shared<C>& shared) {
+  const Assignment& assignment = shared.assignment;
+  shared.first_fault = {};
+  shared.walk.start(assignment.part);
+  if (shared.walk.advance(params.extents, params.tiling, assignment.lookup,
+                          KnownRequests{assignment.requests, shared.planning}, assignment.part, blockIdx.x,
+                          [&](core::Fault fault) { shared.first_fault = fault; })) {
+    fill_job(shared.jobs.first(), params, shared, 0);
+  } else {
+    shared.jobs.first() = {};
+    shared.walk.has_ended = true;
+  }
 }
 
 template <class C>
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared<C>& shared) {
+  // Finding a job and bringing its Q take some five steps, two of which are in the ring, and a run of short jobs needs
+  // more. But near the queue's end, an entry claimed early may be one that an idle worker could have run.
+  constexpr uint32_t kStepsAhead = 6, kStepsAheadNearEnd = 3;
   Assignment& assignment = shared.assignment;
-  typename decltype(shared.jobs)::Position slot;
-  uint32_t q_count = 0;
-  do {
+  typename decltype(shared.jobs)::Position slot{1};
+  uint32_t queued_steps = shared.jobs.first().steps();
+  uint32_t q_count = queued_steps > 0;
+  if (lane_index() == 0 && shared.first_fault) report(params.fault_word, shared.first_fault);
+  for (int entries_left = assignment.queue_entries - assignment.workers;;) {
     if (lane_index() == 0) {
-      walk_items(params, assignment, blockIdx.x, shared.walk, [&](const core::Item& item) {
+      while (shared.walk.advance(params.extents, params.tiling, assignment.lookup,
+                                 RequestSource{params.batch, assignment.requests}, assignment.part, blockIdx.x,
+                                 [&](core::Fault fault) { report(params.fault_word, fault); })) {
         shared.jobs.push(slot, [&](Job& job) {
-          job.lay_out<C::kStepKeys>(item);
-#pragma unroll 1
-          for (int source = kCached; source <= (job.steps > job.cached_steps ? kFresh : kCached); ++source)
-            job.add_rules<C::kStepKeys>(params.problem, assignment.lookup, source);
-          job.has_rows_for_all = item.rows() > C::kRows - kGroupRows;
-          job.is_only_reader = is_only_reader(params.tiling, item);
-          job.q_count = q_count;
-          q_count += job.steps > 0;
+          fill_job(job, params, shared, q_count);
+          q_count += job.steps() > 0;
+          queued_steps += job.steps();
         });
-        // An entry claimed early may be one that an idle worker could have run.
-        if (assignment.queue_entries > assignment.workers) shared.wants_job.wait(slot.previous().count % 2);
-      });
+      }
+      const uint32_t ahead = entries_left > 2 * assignment.workers ? kStepsAhead : kStepsAheadNearEnd;
+      while (entries_left > 0 && queued_steps - shared.loaded_steps > ahead && !ptx::timed_out()) {
+        __nanosleep(200);
+      }
     }
     __syncwarp();
-  } while (claim_part(params, assignment) && !ptx::timed_out());
+    entries_left = claim_part(params, assignment);
+    if (entries_left < 0 || ptx::timed_out()) break;
+    if (lane_index() == 0) shared.walk.start(assignment.part);
+  }
   if (lane_index() == 0) shared.jobs.close(slot);
   ptx::let_next_kernel_start();
 }

@@ -21,20 +21,16 @@ struct Config {
   static constexpr int kQStages = Layout{kDim}.q_stages();
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kStepKeys * kPanelRowBytes;
-  static constexpr bool kHasSpareRegisters = kDim == 128;  // in a consumer, while both products are in flight
+  static constexpr bool kHasSpareRegisters = kVDim == 128;  // in a consumer, while both products are in flight
+  static constexpr bool kTakesTurns = kDim < 256;           // there the softmax is short enough to fit anywhere
+  static constexpr bool kStagesOutput = kQStages > 1;       // in the place of the job's Q
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
 
-struct Job : tile::Job {
-  uint32_t q_count;       // of the jobs before it that had steps: its place in the ring of Q
-  bool has_rows_for_all;  // warpgroups
-  bool is_only_reader;
-
-  template <class C>
-  __device__ RingCounter<C::kQStages> q_stage() const {
-    return {q_count};
-  }
-};
+// Of Q or the output.
+__device__ __forceinline__ int4 box_of(const core::Tiling& tiling, const core::Item& item) {
+  return {0, item.first_head, tiling.tile_tokens - item.tokens, item.request.q_begin + item.first_token + item.tokens};
+}
 
 template <class C>
 struct Shared {
@@ -46,13 +42,16 @@ struct Shared {
   };
   Ring<C::kQStages> q_ring;
   Ring<C::kStages> rings[2];  // by side
-  ptx::Barrier wants_job;
+  ptx::Barrier has_first_keys_on_way;
+  volatile uint32_t loaded_steps;  // by the K loader, of all jobs. It only times the scheduler's claims
+  // From here to the queue's first job, all is part of the memo.
+  alignas(8) uint32_t entries_before[kMaxSelfPlannedRequests + 2];
+  core::Fault first_fault;
+  core::Walk walk;
   JobQueue<Job, 4> jobs;
   Assignment assignment;
-  core::Walk walk;
   Tracer tracer;
   StartSpace start;
-  alignas(8) uint32_t entries_before[kMaxSelfPlannedRequests + 2];
 };
 
 // The arrival counters of a worker: one per consumer warpgroup, and in worker 0's last the head of the queue.

@@ -2,14 +2,25 @@
 #pragma once
 
 #include "cuda/parts/team.cuh"
+#include "cuda/parts/tile/geometry.h"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace rapt::gpu::tile {
 
-// The shuffle tells the compiler that the result is uniform, and stops it keeping every descriptor in registers.
+// Just before its use. Otherwise the compiler keeps every descriptor in registers, and each product waits for its own.
+__device__ __forceinline__ ptx::Operand made_uniform(ptx::Operand operand) {
+  return {__shfl_sync(kAllLanes, operand.low, 0)};
+}
+
 __device__ __forceinline__ ptx::Operand operand(const void* tile, uint32_t offset, uint32_t panel_bytes = 16) {
-  return {__shfl_sync(kAllLanes, (ptx::Operand::at(ptx::shared_address(tile), panel_bytes) + offset).low, 0)};
+  return made_uniform(ptx::Operand::at(ptx::shared_address(tile), panel_bytes) + offset);
+}
+
+// Where stmatrix finds this lane's row of a tile's first 16 channels. The next ones of a panel are 32 bytes on, by XOR.
+__device__ __forceinline__ uint32_t fragment_address(const char* tile, uint32_t thread) {
+  const uint32_t row = thread / kWarpSize * 16 + thread % 16;
+  return ptx::shared_address(tile) + row * kPanelRowBytes + 16 * (thread / 16 % 2 ^ row % 8);
 }
 
 template <int kCount>

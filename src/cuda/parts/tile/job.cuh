@@ -8,55 +8,58 @@
 namespace rapt::gpu::tile {
 
 // What a job has of one source of keys. It is worked out once, so that the consumers' rare paths stay short.
-struct Segment {
+struct alignas(16) Segment {
   int key_of_step_0;  // as if the source's steps reached back to the job's first
   int end;
-  core::KeyRange plain_steps;  // in which every row sees every key, with a linear score
-  float k_scale;
-  float v_unit;
-  float linear_scale;  // to base 2, before the temperature; 0 if the score is not linear, or its scale not positive
+  core::KeyRange unmasked_steps;  // in which every row sees every key
 };
 
-// An item's keys in steps, none of which has keys of both sources.
+// What a warp needs first of a job, in one load.
+struct alignas(16) Outline {
+  int steps;  // -1 after the last job
+  int rows;
+  uint32_t q_count;  // in the prefill kernel, how many jobs before it had steps: its place in the ring of Q
+  int is_whole;      // and not one piece of a unit
+};
+
+// An item's keys in steps, none of which has keys of both sources. Nothing here follows from the score options, so a
+// memo may hold it.
 struct Job {
-  core::Item item;
+  Outline outline;
   Segment segments[2];  // by source
   int cached_steps;
-  int steps;
+  core::KeyRange first_window;  // the bounds of the item's first token, not yet cut to the request's keys
+  core::Item item;
 
-  // All that loading needs.
   template <int kStepKeys>
-  __device__ __forceinline__ void lay_out(const core::Item& next) {
-    const core::KeyRange keys = next.keys;
-    const int border = core::clamped(next.request.cached_count, keys.begin, keys.end);
-    const int before_border = core::ceil_div<uint32_t>(border - keys.begin, kStepKeys);
-    segments[kCached].key_of_step_0 = keys.begin, segments[kCached].end = border;
-    segments[kFresh].key_of_step_0 = border - before_border * kStepKeys, segments[kFresh].end = keys.end;
-    cached_steps = before_border;
-    steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kStepKeys);
+  __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::Item& next) {
     item = next;
-  }
-
-  template <int kStepKeys>
-  __device__ __forceinline__ void add_rules(const core::Problem& problem, const core::Lookup& lookup, int source) {
-    const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
-    Segment& segment = segments[source];
-    if (view.k_scale.per_head != nullptr || view.v_scale.per_head != nullptr) ptx::wait_for_previous_kernel();
-    const float k_scale = view.k_scale.at(item.request.index, item.kv_head);
-    const float scale = problem.score.scale * k_scale * core::kLog2E;
-    const bool is_linear = core::RowScore::is_linear(problem.score) && scale > 0;
-    const core::KeyRange plain = unmasked_keys(lookup, item);
-    const auto whole_steps_before = [&, first = segment.key_of_step_0](int key) {
-      return static_cast<int>(static_cast<uint32_t>(max(key - first, 0)) / kStepKeys);
+    ptx::forget_memory();  // the scheduler has too few registers to hold the item meanwhile
+    const core::KeyRange keys = item.keys, unmasked = unmasked_keys(lookup, item);
+    const auto segment = [&](int first, int end) {
+      const auto whole_steps_before = [&](int key) {
+        return static_cast<int>(static_cast<uint32_t>(max(key - first, 0)) / kStepKeys);
+      };
+      return Segment{
+          first, end, {whole_steps_before(unmasked.begin + kStepKeys - 1), whole_steps_before(min(unmasked.end, end))}};
     };
-    segment.plain_steps = {whole_steps_before(plain.begin + kStepKeys - 1),
-                           is_linear ? whole_steps_before(min(plain.end, segment.end)) : 0};
-    segment.k_scale = k_scale;
-    segment.v_unit = accumulator_unit(view, item);
-    segment.linear_scale = is_linear ? scale : 0;
+    const int border = core::clamped(item.request.cached_count, keys.begin, keys.end);
+    const int before_border = core::ceil_div<uint32_t>(border - keys.begin, kStepKeys);
+    const int position = item.request.position(item.first_token);
+    const core::KeyRange window{position - lookup.left, position + lookup.right + 1};
+    segments[kCached] = segment(keys.begin, border);
+    segments[kFresh] = segment(border - before_border * kStepKeys, keys.end);
+    cached_steps = before_border;
+    outline.steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kStepKeys);
+    first_window = window;
+    outline.rows = item.rows();
+    outline.is_whole = item.pieces == 1;
   }
 
-  __device__ const Segment& segment_of(int step) const { return segments[step < cached_steps ? kCached : kFresh]; }
+  __device__ int steps() const { return outline.steps; }
+  __device__ void mark_as_end() { outline.steps = -1; }
+  __device__ Source source_of(int step) const { return step < cached_steps ? kCached : kFresh; }
+  __device__ const Segment& segment_of(int step) const { return segments[source_of(step)]; }
 
   __device__ RowIndex row(const core::Tiling& tiling, int index) const { return RowIndex::of(tiling, item, index); }
 };
