@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <span>
 
 #include "cuda/device.h"
 
@@ -17,14 +18,15 @@ struct Axis {
   int box;
 };
 
-// A 16-bit tensor: its channels, then three more axes.
+// A 16-bit tensor: its channels, then three or four more axes.
 struct Mapping {
   char* data;
   int channels;
-  std::array<Axis, 3> axes;
+  std::array<Axis, 4> axes;
+  size_t rank;
 
   bool is_possible() const {
-    return std::ranges::all_of(axes, [](const Axis& axis) {
+    return std::ranges::all_of(std::span(axes).first(rank - 1), [](const Axis& axis) {
       const bool has_stride = 0 < axis.stride_bytes && axis.stride_bytes < int64_t{1} << 40;
       return axis.size == 1 || (1 < axis.size && axis.size <= INT32_MAX && has_stride);
     });
@@ -39,28 +41,30 @@ struct Mapping {
           "looking for the tensor map encoder");
       return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
     }();
-    std::array<cuuint64_t, 4> sizes = {static_cast<cuuint64_t>(channels)};
-    std::array<cuuint64_t, 3> strides{};
-    std::array<cuuint32_t, 4> box = {tile::kPanelChannels};
-    constexpr std::array<cuuint32_t, 4> kDense = {1, 1, 1, 1};
-    for (size_t axis = 0; axis < axes.size(); ++axis) {
+    std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels)};
+    std::array<cuuint64_t, 4> strides{};
+    std::array<cuuint32_t, 5> box = {tile::kPanelChannels};
+    constexpr std::array<cuuint32_t, 5> kDense = {1, 1, 1, 1, 1};
+    for (size_t axis = 0; axis + 1 < rank; ++axis) {
       sizes[axis + 1] = axes[axis].size;
       strides[axis] = axes[axis].size == 1 ? 16 : axes[axis].stride_bytes;
       box[axis + 1] = axes[axis].box;
     }
     const CUresult status =
-        encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes.data(), strides.data(), box.data(),
+        encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, data, sizes.data(), strides.data(), box.data(),
                      kDense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     check_status(static_cast<cudaError_t>(status), "describing a tensor");
   }
 };
 
-// Ragged rows, `box` at a time, as kernels/prefill/layout.h describes. Nothing before the first row is ever touched.
+// Ragged rows, `box` at a time, as kernels/prefill/layout.h describes.
 Mapping map_rows(const core::RowsView& view, int channels, int64_t rows, int box, Axis heads, bool heads_first) {
   const int64_t stride = rows == 1 ? 16 : view.page_stride;
-  const Axis tile{box, stride, box}, ends{rows > 0 ? rows + 1 : 0, stride, 1};
-  return {view.data - box * stride, channels, {heads_first ? heads : tile, heads_first ? tile : heads, ends}};
+  constexpr int64_t kWrappingStride = int64_t{1} << 34;  // 2^64 / kClippingRows
+  const Axis clip{prefill::kClippingRows, stride, box}, end{rows > 0 ? rows + 1 : 0, stride, 1};
+  const Axis back{prefill::kClippingRows + 1, kWrappingStride - stride, 1};
+  return {view.data, channels, {heads_first ? heads : clip, heads_first ? clip : heads, end, back}, 5};
 }
 
 Mapping map_packed(const core::Problem& problem, const core::RowsView& view, int channels, int heads, int tokens) {
@@ -70,7 +74,8 @@ Mapping map_packed(const core::Problem& problem, const core::RowsView& view, int
 Mapping map_pages(const core::RowsView& rows, int channels, int page_size, int kv_heads, int64_t pages, int run) {
   return {rows.data,
           channels,
-          {{{page_size, rows.slot_stride, run}, {kv_heads, rows.head_stride, 1}, {pages, rows.page_stride, 1}}}};
+          {{{page_size, rows.slot_stride, run}, {kv_heads, rows.head_stride, 1}, {pages, rows.page_stride, 1}}},
+          4};
 }
 
 bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const core::Dims& dims,

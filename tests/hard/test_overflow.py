@@ -86,6 +86,20 @@ def test_rows_of_q_and_the_output_far_apart(route, case):
 
 
 @large
+@along([Route(doors.ATTENTION, "prefill")])
+def test_rows_far_apart_whose_last_channels_a_kernel_fills_with_zeros(route):
+    """A tensor copy that lies wholly outside its tensor still needs the map's own address to be valid."""
+    problem = route.draw(BASE.but(q_lengths=(7, 13), key_lengths=(7, 13), key_form="ragged", dim=136, v_dim=136))
+    rows = min(len(problem.q), len(problem.k))
+    out, lse = problem.new_result()
+    tensors = [tensor[:rows] for tensor in (problem.q, problem.k, problem.v, out)]
+    problem.q, problem.k, problem.v, out = side_by_side(tensors, stride=stride_to_span(rows))
+    problem.new_result = lambda: Result(out, lse)
+    route.confirm(problem)
+    problem.verify(route.call(problem))
+
+
+@large
 @along(GPU_KERNELS)
 def test_more_than_2_31_elements_of_output(route):
     requests = 257 if route.is_mla else 1025

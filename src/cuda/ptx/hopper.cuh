@@ -20,17 +20,35 @@ __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int4 at, 
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const void* map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at.x), "r"(at.y),
-               "r"(at.z), "r"(at.w));
+// The same with five axes.
+struct Corner {
+  int4 inner;
+  int outermost;
+};
+
+#define RAPT_CORNER(at) "r"(at.inner.x), "r"(at.inner.y), "r"(at.inner.z), "r"(at.inner.w), "r"(at.outermost)
+
+__device__ __forceinline__ void copy_box(uint32_t to, const void* map, Corner at, Barrier& barrier,
+                                         CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(map), RAPT_CORNER(at), "r"(shared_address(&barrier)), "l"(policy.bits)
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const void* map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map), RAPT_CORNER(at));
 }
 
 // What lies outside the tensor is dropped.
-__device__ __forceinline__ void store_box(const void* map, int4 at, uint32_t from) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(map),
-               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+__device__ __forceinline__ void store_box(const void* map, Corner at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(map),
+               RAPT_CORNER(at), "r"(from)
                : "memory");
 }
+
+#undef RAPT_CORNER
 
 // Until this thread's stores have read their boxes.
 __device__ __forceinline__ void wait_for_stored_boxes() {

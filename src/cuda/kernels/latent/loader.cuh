@@ -154,12 +154,12 @@ class Loader {
 #pragma unroll
         for (int panel = 0; panel < kHalfPanels; ++panel) {
           ptx::copy_box(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.main,
-                        {half * kHalfChannels + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
+                        int4{half * kHalfChannels + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
         if (half == kLeft) {
           // An absent tail is read from beyond its tensor, as zeros.
           ptx::copy_box(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
-                        {tail_channels() > 0 ? 0 : kMainChannels, box.y, box.z, box.w}, full, policy);
+                        int4{tail_channels() > 0 ? 0 : kMainChannels, box.y, box.z, box.w}, full, policy);
         }
       }
       __syncwarp();

@@ -114,14 +114,14 @@ class Merger {
   }
 
   // For each of some rows: what its pieces count in the result, and where that goes. A row's LSE is left to the slice
-  // that has its first vector.
-  __device__ __forceinline__ void weigh_rows(const core::Item& item, int log2_lanes, int first_vector,
-                                             int end_vector) const {
+  // that has its first vector. Every thread calls meanwhile() while the states are on their way.
+  template <class Meanwhile>
+  __device__ __forceinline__ void weigh_rows(const core::Item& item, int log2_lanes, int first_vector, int end_vector,
+                                             Meanwhile meanwhile) const {
     constexpr int kMostOwn = kMaxPieces / kWarpSize;
     const core::Problem& problem = params_.problem;
     const int first_row = first_vector / kRowVectors, last_row = (end_vector - 1) / kRowVectors;
     const int warp_row = first_row + (threads_.index / kWarpSize * kWarpSize >> log2_lanes);
-    if (warp_row > last_row) return;
     const int row = min(first_row + (threads_.index >> log2_lanes), last_row);
     const int first_piece = threads_.index & ((1 << log2_lanes) - 1);
     const auto over_lanes = [&](float x, auto combine) {
@@ -135,9 +135,11 @@ class Merger {
     for (int k = 0; k < kMostOwn; ++k) {
       const int piece = first_piece + k * kWarpSize;
       own[k] = {-core::kInfinity, 0};
-      if (piece < item.pieces)
+      if (piece < item.pieces && warp_row <= last_row)
         own[k] = __ldcg(reinterpret_cast<const float2*>(Partial::of(params_, item, piece).states()) + row);
     }
+    meanwhile();
+    if (warp_row > last_row) return;
     const RowIndex index = RowIndex::of(params_.tiling, item, row);
     auto* destination = reinterpret_cast<uint32_t*>(index.in(problem.out.rows, item));
     const float unit = partial_unit(problem, item);
@@ -166,7 +168,8 @@ class Merger {
 
   // Each thread copies all that it will add up into places of its own, so the slice takes one trip to L2.
   __device__ __forceinline__ void merge_slice(const core::Item& item, const Share& share, int slice) const {
-    const auto& [shape, first_piece, own_pieces, first_partial] = share;
+    const SliceShape shape = share.shape;
+    const int first_piece = share.first_piece, own_pieces = share.own_pieces;
     const uint32_t thread = threads_.index;
     const int begin = slice * shape.vectors, end = min(begin + shape.vectors, item.rows() * kRowVectors);
     if (begin >= end) return;
@@ -177,15 +180,16 @@ class Merger {
     const uint32_t piece_stride = item.slot_stride * (kPartialFloats / 4) << shape.log2_sharers;
     MergeSpace& space = shared_.merge;
 
-    uint32_t to = ptx::shared_address(&space.vectors[0][thread]);
+    weigh_rows(item, shape.log2_weighers, begin, end, [&] {
+      uint32_t to = ptx::shared_address(&space.vectors[0][thread]);
 #pragma unroll 1
-    for (int vector = own_first; vector < end; vector += stride) {
-      const uint4* from = first_partial.vectors + vector;
+      for (int vector = own_first; vector < end; vector += stride) {
+        const uint4* from = share.first_partial.vectors + vector;
 #pragma unroll 2
-      for (int nth = 0; nth < own_pieces; ++nth, to += sizeof space.vectors[0], from += piece_stride)
-        ptx::copy_16(to, from, true);
-    }
-    weigh_rows(item, shape.log2_weighers, begin, end);
+        for (int nth = 0; nth < own_pieces; ++nth, to += sizeof space.vectors[0], from += piece_stride)
+          ptx::copy_16(to, from, true);
+      }
+    });
     ptx::wait_for_copies();
     threads_.sync();
 

@@ -41,11 +41,15 @@ struct RowNumbering {
   uint32_t per_slot;
 };
 
-// Every map has four axes, and a box of one panel. Paged K and V are (channel, slot, head, page), with kPageRun keys.
+inline constexpr int kClippingRows = 1 << 30;
+
+// A map's box is one panel. Paged K and V have the axes (channel, slot, head, page), and a box of kPageRun keys.
 //
-// The others' box is a tile of T rows, of which only the first n may be the job's. So they have two axes with a row's
-// stride: one of size T, where the box starts at T - n and runs out of bounds after n rows, and a last one for the row
-// after those. Q and the output are (channel, head, T, end), and ragged K and V (channel, T, head, end).
+// The others' box is a tile of rows, of which only the first n may be the job's. So they have three axes for the row.
+// In `clip`, of size kClippingRows, the box starts n rows before the end. `end` is the row after those n. `back` is
+// always at kClippingRows, and its stride makes that as many rows backwards, modulo 2^64. The map's address cannot be
+// moved back instead: it must be valid memory. Q and the output are (channel, head, clip, end, back), and ragged K
+// and V (channel, clip, head, end, back).
 struct TensorMaps {
   CUtensorMap q;
   CUtensorMap out;

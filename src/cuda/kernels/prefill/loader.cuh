@@ -77,13 +77,13 @@ class KeyLoader {
     if (at_.count == 1) shared_.has_first_keys_on_way.arrive();
   }
 
-  __device__ void copy_boxes(Source source, int row, int slot, int head, int page, ptx::CachePolicy policy) const {
+  template <class CornerOf>
+  __device__ void copy_boxes(Source source, int row, CornerOf corner_of_panel, ptx::CachePolicy policy) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
       ptx::copy_box(ptx::shared_address(tile()) + panel * C::kKeyPanelBytes + row * kPanelRowBytes,
-                    &maps_.keys[source][side_], {panel * kPanelChannels, slot, head, page}, ring().full_barrier(at_),
-                    policy);
+                    &maps_.keys[source][side_], corner_of_panel(panel), ring().full_barrier(at_), policy);
     }
   }
 
@@ -97,16 +97,17 @@ class KeyLoader {
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
       const int keys = min(end_ - key_, C::kStepKeys);
+      const auto corner = [&](int panel) {
+        return ragged_corner(panel, {0, kClippingRows - keys, head, first_row + key_ + keys});
+      };
       if (at_.count == 0) {
-        if (own_lane() < channels() / kPanelChannels)
-          ptx::prefetch_box(&maps_.keys[source][side_],
-                            {own_lane() * kPanelChannels, C::kStepKeys - keys, head, first_row + key_ + keys});
+        if (own_lane() < channels() / kPanelChannels) ptx::prefetch_box(&maps_.keys[source][side_], corner(own_lane()));
         ptx::wait_for_previous_kernel();
       }
       ring().wait_until_empty(at_);
       if (ptx::is_elected_lane()) {
         ptx::expect_bytes(ring().full_barrier(at_), tile_bytes());
-        copy_boxes(source, 0, C::kStepKeys - keys, head, first_row + key_ + keys, policy);
+        copy_boxes(source, 0, corner, policy);
       }
       __syncwarp();
       ring().publish(at_);
@@ -137,7 +138,8 @@ class KeyLoader {
       for (int run = 0; run < kRuns; ++run) {
         const int slot = __shfl_sync(kAllLanes, place.slot, run);
         const int page = __shfl_sync(kAllLanes, static_cast<int>(place.page), run);
-        if (is_elected) copy_boxes(kCached, run * kPageRun, slot, head, page, policy);
+        const auto corner = [&](int panel) { return int4{panel * kPanelChannels, slot, head, page}; };
+        if (is_elected) copy_boxes(kCached, run * kPageRun, corner, policy);
       }
       ring().publish(at_);
     }

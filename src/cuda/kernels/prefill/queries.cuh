@@ -9,8 +9,7 @@ namespace rapt::gpu::prefill {
 template <int kChannels, class Visit>
 __device__ __forceinline__ void for_each_panel(int4 box, Visit visit) {
 #pragma unroll
-  for (int panel = 0; panel < kChannels / kPanelChannels; ++panel)
-    visit(panel, int4{panel * kPanelChannels, box.y, box.z, box.w});
+  for (int panel = 0; panel < kChannels / kPanelChannels; ++panel) visit(panel, ragged_corner(panel, box));
 }
 
 // The box holds the packed rows in order, and zeros after the item's.
@@ -30,18 +29,18 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
     const RingCounter<C::kQStages> next_lap{at.count - 1 + C::kQStages};
     shared.q_ring.wait_until_empty(next_lap);
     if (!is_previous_staged || !is_elected) return;
-    for_each_panel<C::kVDim>(previous_box,
-                             [&](int panel, int4 box) { ptx::store_box(&maps.out, box, place_of(next_lap, panel)); });
+    for_each_panel<C::kVDim>(
+        previous_box, [&](int panel, ptx::Corner box) { ptx::store_box(&maps.out, box, place_of(next_lap, panel)); });
     ptx::wait_for_stored_boxes();
   };
 
   shared.jobs.for_each([&](const Job& job) {
     if (job.steps() == 0) return;
-    const int4 own_box = box_of(params.tiling, job.item);
+    const int4 own_box = box_of(job.item);
     // At the start, memory has enough to do for the first job.
     if (at.count > 0) shared.q_ring.wait_until_full(at.previous());
     if (is_elected && (at.count == 0 || !C::kStagesOutput))
-      for_each_panel<C::kDim>(own_box, [&](int, int4 box) { ptx::prefetch_box(&maps.q, box); });
+      for_each_panel<C::kDim>(own_box, [&](int, ptx::Corner box) { ptx::prefetch_box(&maps.q, box); });
     if (!C::kStagesOutput) shared.q_ring.wait_until_empty(at);
     __syncwarp();  // no lane may still be looking at the lap that this ends
     if (is_elected) {
@@ -49,7 +48,7 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
       ptx::expect_bytes(full, params.tiling.tile_rows() * 2 * C::kDim);
       ptx::wait_for_previous_kernel();
       for_each_panel<C::kDim>(
-          own_box, [&](int panel, int4 box) { ptx::copy_box(place_of(at, panel), &maps.q, box, full, policy); });
+          own_box, [&](int panel, ptx::Corner box) { ptx::copy_box(place_of(at, panel), &maps.q, box, full, policy); });
       shared.q_ring.publish(at);
     }
     if (C::kStagesOutput) finish_previous();

@@ -28,8 +28,12 @@ struct Config {
 };
 
 // Of Q or the output.
-__device__ __forceinline__ int4 box_of(const core::Tiling& tiling, const core::Item& item) {
-  return {0, item.first_head, tiling.tile_tokens - item.tokens, item.request.q_begin + item.first_token + item.tokens};
+__device__ __forceinline__ int4 box_of(const core::Item& item) {
+  return {0, item.first_head, kClippingRows - item.tokens, item.request.q_begin + item.first_token + item.tokens};
+}
+
+__device__ __forceinline__ ptx::Corner ragged_corner(int panel, int4 box) {
+  return {{panel * kPanelChannels, box.y, box.z, box.w}, kClippingRows};
 }
 
 template <class C>
