@@ -56,18 +56,20 @@ def test_logits_far_from_zero(backend, dtype, sign):
     assert_lse_close(lse, torch.full((1, 4), sign * 64 * 64 * math.sqrt(128) + math.log(2)), dtype)
 
 
+@pytest.mark.parametrize("window", [500, 600])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_rows_whose_logits_lie_at_other_levels(backend, dtype, dim):
-    """A kernel may start every row from one reference. Here neighbouring rows lie on either side of the levels at
-    which it must give that up, and some move far away from their first keys' level."""
+def test_rows_whose_logits_lie_at_other_levels(backend, dtype, dim, window):
+    """A kernel may start a row from its first key's logit, or from 0 where a window hides that key. Here neighbouring
+    rows lie on either side of the levels at which it must give that up, and some move far away later."""
     levels = torch.tensor([-90, -24, -17, -14, -6, 0, 6, 10, 14, 24, 90]).repeat(3)
     jumps = torch.tensor([0, 40, -40]).repeat_interleave(11)
     q, k, v = torch.randn(33, 1, dim) / dim**0.5, torch.randn(600, 1, dim), torch.randn(600, 1, dim)
-    q[:, 0, 0], q[:, 0, 1], k[:, 0, 0], k[:, 0, 1] = levels, jumps, 1, torch.arange(600) >= 300
+    q[:, 0, 0], q[:, 0, 1], k[:, 0, 0], k[:, 0, 1] = levels, jumps, torch.arange(600) > 0, torch.arange(600) >= 300
     q, k, v = (tensor.to(backend, dtype) for tensor in (q, k, v))
-    out, lse = rapt.attention(q, k, v, scale=1.0, return_lse=True)
-    logits = q.double() @ k[:, 0].double().T
+    out, lse = rapt.attention(q, k, v, scale=1.0, window_left=window, return_lse=True)
+    is_hidden = torch.arange(600) < torch.arange(567, 600)[:, None, None] - window
+    logits = (q.double() @ k[:, 0].double().T).masked_fill(is_hidden.to(backend), -math.inf)
     assert_rows_close(out, logits.softmax(-1) @ v[:, 0].double(), dtype)
     assert_lse_close(lse, logits.logsumexp(-1), dtype)
 

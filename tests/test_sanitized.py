@@ -78,9 +78,10 @@ def draw(case: Case, kernel: str) -> tuple[Problem, Problem]:
     return problem, problem.copied_to("cuda")
 
 
-def uninitialised_result(problem: Problem) -> Result:
+def unwritten_result(problem: Problem) -> Result:
+    """Initcheck does not see tensor stores, so the output starts as NaN, which shows a row that is left out as well."""
     rows, like = problem.q.shape[:2], problem.q
-    return Result(like.new_empty(*rows, problem.v_dim), like.new_empty(rows, dtype=torch.float32))
+    return Result(like.new_full((*rows, problem.v_dim), torch.nan), like.new_empty(rows, dtype=torch.float32))
 
 
 def fetched(result: Result) -> Result:
@@ -104,7 +105,7 @@ def test_a_call_reaches_what_it_is_meant_to(kernel, call):
 @every_call
 def test_attention(kernel, call):
     problem, twin = draw(call.case, kernel)
-    result, resources = uninitialised_result(twin), resources_of(call)
+    result, resources = unwritten_result(twin), resources_of(call)
     trace = torch.zeros(1024, dtype=torch.int64).cuda() if call.traced else None
     if call.planned:
         twin.run(twin.plan(**resources), result, trace=trace)
@@ -120,7 +121,7 @@ def test_bad_page_ids(kernel):
     problem, twin = draw(SHORT, kernel)
     problem.keys.indices[0], problem.keys.indices[problem.keys.indptr[1] + 2] = len(problem.k), WILD_ID
     twin.keys.indices.copy_(problem.keys.indices)
-    result = twin.attention(uninitialised_result(twin), scratch=None, max_sms=FEW_SMS)
+    result = twin.attention(unwritten_result(twin), scratch=None, max_sms=FEW_SMS)
     with pytest.raises(ValueError, match=r"keys: request [01] has page id"):
         rapt.check()
     problem.verify(fetched(result), faulty=[0, 1])
@@ -134,14 +135,14 @@ def test_sinks_that_fill_their_allocation(kernel):
     problem, twin = draw(case, kernel)
     sinks = problem.run_options["sinks"].contiguous().cuda()
     assert sinks.untyped_storage().nbytes() == 40
-    problem.verify(fetched(twin.attention(uninitialised_result(twin), sinks=sinks, scratch=None, max_sms=FEW_SMS)))
+    problem.verify(fetched(twin.attention(unwritten_result(twin), sinks=sinks, scratch=None, max_sms=FEW_SMS)))
 
 
 @pytest.mark.sanitized
 def test_a_graph_of_unsplit_decodes_over_scratch_of_all_ones():
     problem, twin = draw(SHORT.but(q_lengths=(1, 1), key_lengths=(16, 9), kv_heads=2, group=8), "default")
-    plan, result = twin.plan(scratch=poisoned((8 << 20,), torch.uint8, "cpu").cuda()), uninitialised_result(twin)
-    twin.run(plan, uninitialised_result(twin))  # loads the kernel
+    plan, result = twin.plan(scratch=poisoned((8 << 20,), torch.uint8, "cpu").cuda()), unwritten_result(twin)
+    twin.run(plan, unwritten_result(twin))  # loads the kernel
 
     def step():
         twin.update(plan)

@@ -2,7 +2,7 @@
 //
 // Most steps look for no maximum. They take exponentials against the references that the rows have, and only if a sum
 // shows that a row has outgrown its reference is the step done again, from the scores, which are still there.
-// bfloat16 has the range to begin with a reference of 0, so most of its rows never look for one.
+// bfloat16 has the range to begin from its first key's logit, so most of its rows never look for one.
 #pragma once
 
 #include "cuda/parts/team.cuh"
@@ -62,6 +62,7 @@ class Softmax {
     if constexpr (kEarlyPairs == 0) {
       free_probabilities();
     } else {
+      if (kGuessesReference && is_first) guess_references(s);
       uint32_t early[kEarlyPairs];
       if (kGuessesReference || !is_first) {
         exponentiate<0, kEarlyPairs>(early, s, early_sums_, {scale(0), scale(1)}, offsets_);
@@ -82,6 +83,7 @@ class Softmax {
       const float factor = unit_of(kCached) / unit_of(kFresh);
       rescale({factor, factor});
     }
+    if (kGuessesReference && kEarlyPairs == 0 && is_first) guess_references(s);
     float sums[2] = {early_sums_[0], early_sums_[1]};
     bool has_outgrown[2] = {true, true};
     if (kGuessesReference || !is_first) {
@@ -133,6 +135,16 @@ class Softmax {
   }
 
   __device__ const core::ScoreView& score() const { return ptx::unhoisted(params_).problem.score; }
+
+  // A row that sees one key so gives it a weight of exactly 1. If the first is hidden, 0 is as good a guess as any.
+  __device__ __forceinline__ void guess_references(const Scores& s) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float logit = __shfl_sync(kAllLanes, s[2 * r] * scale(r), 0, 4);
+      states_[r].reference = fabsf(logit) <= kHuge ? logit : 0;
+      offsets_[r] = kProbabilityBias<C::kType> - states_[r].reference;
+    }
+  }
 
   static __device__ bool any_in_row(bool holds) {
     return (__ballot_sync(kAllLanes, holds) >> (ptx::thread_index() & 28) & 0xF) != 0;
