@@ -63,7 +63,7 @@ def test_the_manuals_table_can_be_read(tmp_path):
 
 
 @pytest.mark.gpu
-def test_version_1_applies_on_an_h100():
+def test_version_1_applies_on_an_h100(hopper):
     if torch.cuda.get_device_name() != "NVIDIA H100 80GB HBM3":
         pytest.skip("the table is for another GPU")
     with pytest.warns(RuntimeWarning, match="are not applied"):
