@@ -12,4 +12,8 @@ inline double most_cached_keys(const BatchView& batch, const Problem& problem) {
   return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
 }
 
+inline double most_cached_and_fresh_keys(const BatchView& batch, const Problem& problem) {
+  return most_cached_keys(batch, problem) + static_cast<double>(problem.fresh.pages);
+}
+
 }  // namespace rapt::core

@@ -49,7 +49,7 @@ double latent_clocks(const core::Tiling& tiling, const core::CheckedBatch& batch
   constexpr double kDramClocksPerKey = 84;
   const int64_t tokens = std::max<int64_t>(typical_tokens(batch, problem), 1);
   const auto tiles = static_cast<double>(core::ceil_div<int64_t>(tokens, tiling.tile_tokens));
-  const double keys = most_cached_keys(batch.view, problem) + static_cast<double>(problem.fresh.pages);
+  const double keys = most_cached_and_fresh_keys(batch.view, problem);
   const double steps = std::ceil(keys / latent::kStepKeys * tiles * tiling.rounds / tiling.parts);
   const double per_key = std::max<double>(kLatentKeyClocks, steps > 2 ? kDramClocksPerKey / tiling.team : 0);
   const auto rows = static_cast<double>(std::min<int64_t>(tokens, tiling.tile_tokens) * tiling.slice_heads);
@@ -82,7 +82,7 @@ bool has_short_tiles_for_one_wave(const core::Tiling& tiling, const Call& call) 
   const int requests = call.batch.view.requests;
   const int64_t tiles =
       requests * core::ceil_div<int64_t>(typical_tokens(call.batch, call.problem), tiling.tile_tokens);
-  const double keys = most_cached_keys(call.batch.view, call.problem) + static_cast<double>(call.problem.fresh.pages);
+  const double keys = most_cached_and_fresh_keys(call.batch.view, call.problem);
   return tiles * tiling.rounds <= tiling.workers() && keys <= kMostKeys * requests;
 }
 

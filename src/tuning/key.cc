@@ -45,7 +45,7 @@ Key Key::of(const core::CheckedBatch& batch, const core::Problem& problem, int w
           .has_temperature = problem.score.temperature_length > 0,
           .requests = bucket_of(view.requests),
           .queries = bucket_of(problem.q_rows),
-          .keys = bucket_of(core::most_cached_keys(view, problem) + static_cast<double>(problem.fresh.pages))};
+          .keys = bucket_of(core::most_cached_and_fresh_keys(view, problem))};
 }
 
 }  // namespace rapt::tuning
