@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rapt import BlockTable, Ragged, Uniform, _core, attention
-from rapt.compat._refusals import refuse_given
+from rapt.compat._refusals import refuse, refuse_given
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -121,7 +121,7 @@ def flash_mla_sparse_fwd(
     topk_length: Tensor | None = None,
 ) -> NoReturn:
     """Can be imported, so that programs which only make dense calls still start."""
-    raise ValueError("Rapt's FlashMLA door does not support flash_mla_sparse_fwd: it has no sparse attention")
+    refuse("FlashMLA", "flash_mla_sparse_fwd: it has no sparse attention")
 
 
 def _trace_latents(

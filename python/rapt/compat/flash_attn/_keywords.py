@@ -1,10 +1,12 @@
 """The keywords that vLLM's and SGLang's forks add, and what the door refuses."""
 
 from collections.abc import Mapping
-from typing import NoReturn, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
+
+from rapt.compat._refusals import refuse, refuse_given
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of Q, K and V
 
@@ -25,31 +27,28 @@ class ForkOptions(TypedDict, total=False):
     aux_tensors: None
 
 
+_DOOR = "FlashAttention"
 _KNOWN = ForkOptions.__optional_keys__
 _OFF = {"dropout_p": 0, "cp_world_size": 1, "cp_rank": 0, "attention_chunk": 0} | dict.fromkeys(
     ["alibi_slopes", "cp_tot_seqused_k", "score_mod", "aux_tensors", "rotary_cos", "rotary_sin", "rotary_seqlens"]
 )
 
 
-def refuse(what: str) -> NoReturn:
-    raise ValueError(f"Rapt's FlashAttention door does not support {what}")
-
-
 def screen(fork: Mapping[str, object], descales: Descales, **arguments: object) -> None:
     """Refuses unknown keywords, absent features and gradients, before anything is written."""
     if not _KNOWN.issuperset(fork):
-        raise TypeError(f"Rapt's FlashAttention door got an unexpected keyword argument {min(fork.keys() - _KNOWN)!r}")
+        raise TypeError(f"Rapt's {_DOOR} door got an unexpected keyword argument {min(fork.keys() - _KNOWN)!r}")
     arguments["q_descale"], arguments["k_descale"], arguments["v_descale"] = descales
     for name, value in (*arguments.items(), *fork.items()):
         if value is None:
             continue
         if name in _OFF and (isinstance(value, Tensor) or value != _OFF[name]):
-            refuse(f"{name}: leave it at its default")
+            refuse_given(_DOOR, **{name: value})
         if isinstance(value, Tensor):
             if value.requires_grad and torch.is_grad_enabled():
-                refuse(f"gradients, and {name} requires one: call it under torch.no_grad()")
+                refuse(_DOOR, f"gradients, and {name} requires one: call it under torch.no_grad()")
             if name in ("q", "qv", "q_v") and is_fp8(value):
-                refuse(f"FP8 queries: {name} must be float16 or bfloat16, whatever the cache is")
+                refuse(_DOOR, f"FP8 queries: {name} must be float16 or bfloat16, whatever the cache is")
 
 
 def either(name: str, value: Tensor | None, alias: str, alias_value: Tensor | None) -> Tensor | None:

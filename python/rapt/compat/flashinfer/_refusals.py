@@ -6,11 +6,12 @@ from typing import NoReturn
 
 import torch
 
-from rapt.compat._refusals import refuse_given
+from rapt.compat import _refusals
 
 _FP8_TYPES = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
-refuse = partial(refuse_given, "FlashInfer")
+refuse = partial(_refusals.refuse, "FlashInfer")
+refuse_given = partial(_refusals.refuse_given, "FlashInfer")
 
 
 def missing_names(module: str) -> Callable[[str], NoReturn]:
@@ -24,9 +25,9 @@ def missing_names(module: str) -> Callable[[str], NoReturn]:
 
 def refuse_extra_arguments(args: tuple[object, ...]) -> None:
     if args:
-        raise ValueError("Rapt's FlashInfer door does not support *args in run (scales of FP8 queries, JIT variants)")
+        refuse("*args in run (scales of FP8 queries, JIT variants)")
 
 
 def refuse_fp8_queries(name: str, dtype: torch.dtype) -> None:
     if dtype in _FP8_TYPES:
-        raise ValueError(f"Rapt's FlashInfer door does not support FP8 queries: {name} is {dtype}")
+        refuse(f"FP8 queries: {name} is {dtype}")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rapt import PageList
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
-from rapt.compat.flashinfer._refusals import missing_names, refuse
+from rapt.compat.flashinfer._refusals import missing_names, refuse_given
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._wrapper import Wrapper, rows_on_host
 from rapt.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
@@ -66,7 +66,7 @@ class BatchAttention(Wrapper):
     ) -> Any:
         """Returns (output, base-2 LSE). A cap given here replaces the value of the planned one."""
         if kv_cache_sf is not None:
-            refuse(kv_cache_sf=kv_cache_sf)
+            refuse_given(kv_cache_sf=kv_cache_sf)
         overrides = self._profiler_options(profiler_buffer)
         if logits_soft_cap:
             if "soft_cap" not in self._options:

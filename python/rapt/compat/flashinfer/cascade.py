@@ -6,7 +6,7 @@ from torch import Tensor
 
 import rapt
 from rapt.compat.flashinfer._arguments import DataType, PagedCache
-from rapt.compat.flashinfer._refusals import missing_names
+from rapt.compat.flashinfer._refusals import missing_names, refuse
 from rapt.compat.flashinfer._score import BASE_2
 from rapt.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 
@@ -92,10 +92,7 @@ class MultiLevelCascadeAttentionWrapper:
         """`causal` applies to the last level: the keys of the others precede every query."""
         if len(self._levels) > 1 and (window_left >= 0 or pos_encoding_mode in ("ROPE_LLAMA", "ALIBI")):
             name = "window_left" if window_left >= 0 else "pos_encoding_mode"
-            raise ValueError(
-                f"Rapt's FlashInfer door does not support {name} over several levels, "
-                "since a level does not know its positions in the joined sequence"
-            )
+            refuse(f"{name} over several levels, since a level does not know its positions in the joined sequence")
         batches = _by_level(
             len(self._levels),
             qo_indptr_arr=qo_indptr_arr,

@@ -7,7 +7,7 @@ from torch import Tensor
 from rapt import Uniform
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
-from rapt.compat.flashinfer._refusals import missing_names, refuse, refuse_extra_arguments
+from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper
@@ -68,7 +68,7 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         backend: str = "auto",
         jit_args: object = None,
     ) -> None:
-        refuse(jit_args=jit_args)
+        refuse_given(jit_args=jit_args)
         buffers = None
         if use_cuda_graph:
             buffers = GraphBuffers(
@@ -113,7 +113,7 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         window_right: int = 0,
     ) -> None:
         if block_tables is not None or window_right:
-            refuse(block_tables=block_tables, window_right=window_right or None)
+            refuse_given(block_tables=block_tables, window_right=window_right or None)
         if self._buffers is not None:
             if self._q_len not in (None, q_len_per_req):
                 raise ValueError(f"q_len_per_req must stay {self._q_len} with use_cuda_graph=True, not {q_len_per_req}")
@@ -152,7 +152,9 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
     ) -> Any:
         if args or skip_softmax_threshold_scale_factor is not None or kv_cache_sf is not None:
             refuse_extra_arguments(args)
-            refuse(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor, kv_cache_sf=kv_cache_sf)
+            refuse_given(
+                skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor, kv_cache_sf=kv_cache_sf
+            )
         if window_left is not None:
             self._require_planned_window(window_left)
         if q_len_per_req is not None and q_len_per_req != self._q_len:

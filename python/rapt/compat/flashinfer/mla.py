@@ -7,7 +7,7 @@ from torch import Tensor
 from rapt import PageList
 from rapt.compat.flashinfer._arguments import DataType
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
-from rapt.compat.flashinfer._refusals import missing_names, refuse
+from rapt.compat.flashinfer._refusals import missing_names, refuse_given
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._wrapper import WorkspaceWrapper, rows_on_host
 
@@ -90,7 +90,7 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
     ) -> Any:
         """Returns the output, or (output, LSE). The LSE is in base 2 unless `return_lse_base_on_e`."""
         if o_scale is not None or not (kv_len is page_table is ckv_scale_arr is None):
-            refuse(kv_len=kv_len, page_table=page_table, o_scale=o_scale, ckv_scale_arr=ckv_scale_arr)
+            refuse_given(kv_len=kv_len, page_table=page_table, o_scale=o_scale, ckv_scale_arr=ckv_scale_arr)
         if ckv_cache.itemsize == 1:
             q_pe = _with_tail_scale(q_pe, ckv_scale, kpe_scale)
         elif ckv_scale is not None or kpe_scale is not None:

@@ -9,7 +9,7 @@ from rapt import Mask, PageList, Ragged
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, as_dtype, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
 from rapt.compat.flashinfer._masks import batch_mask, single_mask, store_mask
-from rapt.compat.flashinfer._refusals import missing_names, refuse, refuse_extra_arguments
+from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper, rows_on_host
@@ -49,7 +49,7 @@ def single_prefill_with_kv_cache(
     v_scale: float | Tensor | None = None,
 ) -> Any:
     """Attention of one request's queries, [rows, heads, dim], the last of them at the position of the last key."""
-    refuse(scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
+    refuse_given(scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
     return attend(
         q,
         k,
@@ -137,7 +137,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         jit_args: object = None,
         jit_kwargs: object = None,
     ) -> None:
-        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
+        refuse_given(jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
             float_workspace_buffer,
             kv_layout,
@@ -187,7 +187,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
     ) -> None:
-        refuse(
+        refuse_given(
             prefix_len_ptr=prefix_len_ptr,
             token_pos_in_items_ptr=token_pos_in_items_ptr,
             token_pos_in_items_len=token_pos_in_items_len or None,
@@ -233,7 +233,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             kv_cache_sf is skip_softmax_threshold_scale_factor is use_fp16_softmax is uses_spcompress is None
         ):
             refuse_extra_arguments(args)
-            refuse(
+            refuse_given(
                 kv_cache_sf=kv_cache_sf,
                 skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
                 use_fp16_softmax=use_fp16_softmax,
@@ -285,7 +285,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         jit_args: object = None,
         jit_kwargs: object = None,
     ) -> None:
-        refuse(jit_args=jit_args, jit_kwargs=jit_kwargs)
+        refuse_given(jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
             float_workspace_buffer,
             kv_layout,
@@ -331,7 +331,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         v_indptr: Tensor | None = None,
         o_indptr: Tensor | None = None,
     ) -> None:
-        refuse(
+        refuse_given(
             prefix_len_ptr=prefix_len_ptr,
             token_pos_in_items_ptr=token_pos_in_items_ptr,
             token_pos_in_items_len=token_pos_in_items_len or None,
@@ -374,7 +374,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
     ) -> Any:
         if args or o_scale is not None or kv_cache_sf is not None:
             refuse_extra_arguments(args)
-            refuse(o_scale=o_scale, kv_cache_sf=kv_cache_sf)
+            refuse_given(o_scale=o_scale, kv_cache_sf=kv_cache_sf)
         return self._run(q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse)
 
     def _forward(
