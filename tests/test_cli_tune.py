@@ -4,7 +4,9 @@ import itertools
 import os
 import re
 from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -158,6 +160,16 @@ def test_flags_reach_the_key(flags, key, script):
     assert tune("--heads", "4/1", "--q-len", "3", "--kv-len", "4000", *flags.split()) == 0
     (entry,) = entries_of(TABLE)
     assert (key | {"group": 4, "queries": 4}).items() <= entry["key"].items()
+
+
+def test_fresh_latents_hold_their_values_as_cached_ones_do(script, monkeypatch):
+    """With V apart, a GPU would time another kernel than the one that the entry is for."""
+    script(lambda *_: 1)
+    run = Mock(wraps=rapt.Plan.run)
+    monkeypatch.setattr(rapt.Plan, "run", partialmethod(run))
+    assert tune("--heads", "4/1", "--dim", "576/512", "--fresh", "--q-len", "2", "--kv-len", "40") == 0
+    options = run.call_args.kwargs
+    assert options["fresh_v"].data_ptr() == options["fresh_k"].data_ptr()
 
 
 def test_each_tunes_every_combination(script):

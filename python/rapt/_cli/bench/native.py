@@ -70,7 +70,10 @@ def _split_off_fresh_keys(work: Workload) -> tuple[rapt.PageList, list[Tensor], 
     slots = work.page_ids.split_with_sizes(counts)
     cached_slots, fresh_slots = torch.cat(slots[::2]), torch.cat(slots[1::2])
     fresh_k = [layer.k[fresh_slots, 0].to(work.case.dtype) for layer in work.layers]
-    fresh_v = [layer.v[fresh_slots, 0].to(work.case.dtype) for layer in work.layers]
+    if work.case.latent:
+        fresh_v = [k[..., : work.case.v_dim] for k in fresh_k]
+    else:
+        fresh_v = [layer.v[fresh_slots, 0].to(work.case.dtype) for layer in work.layers]
     return rapt.PageList(work.indptr(counts[::2]), cached_slots), fresh_k, fresh_v
 
 
