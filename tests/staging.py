@@ -5,7 +5,8 @@ import copy
 import torch
 
 import rapt
-from cases import Problem, offsets_of, poisoned
+from cases import Problem, captured, offsets_of, poisoned
+from problems import assert_same_results
 from reference import bits_of
 
 
@@ -55,3 +56,42 @@ def occupy_stream() -> torch.cuda.Event:
     """Queues about 100 ms of work, and returns the event of its end."""
     torch.cuda._sleep(200_000_000)
     return torch.cuda.current_stream().record_event()
+
+
+def verify_on_streams(problems: list[Problem], streams: list[torch.cuda.Stream]) -> None:
+    """Each problem runs ten times on its own stream, and all calls are queued before any starts."""
+    results = [[problem.new_result() for _ in range(10)] for problem in problems]
+    problems[0].attention()  # CUDA loads a kernel at its first launch, and that synchronises
+    start = occupy_stream()
+    for problem, stream, own_results in zip(problems, streams, results, strict=True):
+        stream.wait_event(start)
+        with torch.cuda.stream(stream):
+            for result in own_results:
+                problem.attention(result, scratch=None)
+    torch.cuda.synchronize()
+    for problem, own_results in zip(problems, results, strict=True):
+        for result in own_results:
+            problem.verify(result)
+
+
+def verify_repeats_and_replays(problem: Problem, planned: bool) -> None:
+    """Calls back to back, eager and from a graph, all give the bits of the first."""
+    plan, scratch = problem.plan(), problem.new_scratch()
+
+    def call(result):
+        return problem.run(plan, result) if planned else problem.attention(result, scratch=scratch)
+
+    first, *repeats = [problem.new_result() for _ in range(6)]
+    problem.verify(call(first))
+
+    def back_to_back():
+        for result in repeats:
+            call(result)
+
+    graph = captured(back_to_back)
+    for launch in (back_to_back, graph.replay, graph.replay) * 4:
+        launch()
+        for result in repeats:
+            assert_same_results(result, first)
+            for part in result:
+                bits_of(part).fill_(-1)

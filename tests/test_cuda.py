@@ -9,7 +9,7 @@ import rapt
 from cases import Case, Problem, captured, over, uneven
 from reference import assert_same_bits, bits_of
 from routes import GPU_KERNELS, along
-from staging import Stage, occupy_stream
+from staging import Stage, occupy_stream, verify_on_streams
 
 pytestmark = pytest.mark.gpu
 
@@ -180,20 +180,7 @@ def test_calls_run_on_the_current_stream():
 
 @over({"split keys": STEPS[1:], "queued tiles": [Case((n,) * 9, (n,) * 9, kv_heads=8) for n in (130, 170)]}, "cases")
 def test_calls_on_two_streams_do_not_disturb_each_other(kernel, cases):
-    problems = [Problem(case, "cuda") for case in cases]
-    streams = [torch.cuda.Stream() for _ in problems]
-    results = [[problem.new_result() for _ in range(10)] for problem in problems]
-    problems[0].attention()
-    start = occupy_stream()
-    for problem, stream, own_results in zip(problems, streams, results, strict=True):
-        stream.wait_event(start)
-        with torch.cuda.stream(stream):
-            for result in own_results:
-                problem.attention(result, scratch=None)
-    torch.cuda.synchronize()
-    for problem, own_results in zip(problems, results, strict=True):
-        for result in own_results:
-            problem.verify(result)
+    verify_on_streams([Problem(case, "cuda") for case in cases], [torch.cuda.Stream() for _ in cases])
 
 
 def test_a_cache_beyond_32_bit_offsets(kernel):

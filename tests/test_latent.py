@@ -10,6 +10,7 @@ import torch
 import rapt
 from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, is_poisoned, over, poisoned, uneven
 from reference import assert_lse_close, assert_rows_close, assert_same_bits, attend, bits_of
+from staging import verify_on_streams, verify_repeats_and_replays
 
 # Each variant cuts 40 heads differently, and none into slices that fill a tile.
 MLA = Case(
@@ -308,26 +309,7 @@ def test_a_call_on_nan_leaves_nothing_behind(latent_kernel, page_size):
 @pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
 @over({"split": SPLIT, "300 requests": crowd(300, longest=1500)})
 def test_repeats_and_replays_give_the_same_bits(latent_kernel, case, planned):
-    problem = draw(case, latent_kernel)
-    plan, scratch = problem.plan(), problem.new_scratch()
-
-    def call(result):
-        return problem.run(plan, result) if planned else problem.attention(result, scratch=scratch)
-
-    first, *repeats = [problem.new_result() for _ in range(6)]
-    problem.verify(call(first))
-
-    def back_to_back():
-        for result in repeats:
-            call(result)
-
-    graph = captured(back_to_back)
-    for launch in (back_to_back, graph.replay, graph.replay) * 4:
-        launch()
-        for result in repeats:
-            for got, want in zip(result, first, strict=True):
-                assert_same_bits(got, want)
-                bits_of(got).fill_(-1)
+    verify_repeats_and_replays(draw(case, latent_kernel), planned)
 
 
 def test_a_graph_of_run_follows_updates(latent_kernel):
@@ -371,20 +353,7 @@ def test_split_keys_while_another_stream_holds_most_sms(latent_kernel):
 def test_split_calls_on_several_streams_do_not_wait_for_each_other(latent_kernel):
     """Each call wants every SM, so each may start with only some of its blocks."""
     problems = [draw(LONG.but(key_lengths=(20_000,), seed=seed), latent_kernel) for seed in range(3)]
-    results = [[problem.new_result() for _ in range(10)] for problem in problems]
-    problems[0].attention()
-    torch.cuda._sleep(100_000_000)  # so that all streams have their calls queued before any starts
-    start = torch.cuda.current_stream().record_event()
-    for priority, (problem, own_results) in enumerate(zip(problems, results, strict=True)):
-        stream = torch.cuda.Stream(priority=-priority)
-        stream.wait_event(start)
-        with torch.cuda.stream(stream):
-            for result in own_results:
-                problem.attention(result, scratch=None)
-    torch.cuda.synchronize()
-    for problem, own_results in zip(problems, results, strict=True):
-        for result in own_results:
-            problem.verify(result)
+    verify_on_streams(problems, [torch.cuda.Stream(priority=-priority) for priority in range(3)])
 
 
 @pytest.mark.gpu

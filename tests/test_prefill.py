@@ -1,14 +1,15 @@
 """The prefill kernel at the edges of its own design: tile shapes, ways of loading, the queue, and lazy rescaling.
 
-A tile is 128 packed rows (192 at dim 64) in warpgroups of 64, and a step is 128 keys (80 at dim 256).
+A tile is 128 packed rows (192 at dim 64) in warpgroups of 64, and a step is 128 keys (96 at dim 64, 80 at 256).
 """
 
 import pytest
 import torch
 
 import rapt
-from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, over, uneven
-from reference import assert_lse_close, assert_rows_close, assert_same_bits, attend, bits_of
+from cases import E4M3, E5M2, WILD_ID, Case, Problem, over, uneven
+from reference import assert_lse_close, assert_rows_close, attend
+from staging import verify_repeats_and_replays
 
 pytestmark = [
     pytest.mark.gpu,
@@ -167,23 +168,4 @@ def test_a_bad_id_among_whole_pages_spoils_only_its_request(case, page_id):
 @pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
 @over({"queued": MANY_TILES, "split": FEW_TILES, "300 requests": crowd(300)})
 def test_repeats_and_replays_give_the_same_bits(case, planned):
-    problem = Problem(case, "cuda")
-    plan, scratch = problem.plan(), problem.new_scratch()
-
-    def call(result):
-        return problem.run(plan, result) if planned else problem.attention(result, scratch=scratch)
-
-    first, *repeats = [problem.new_result() for _ in range(4)]
-    problem.verify(call(first))
-
-    def back_to_back():
-        for result in repeats:
-            call(result)
-
-    graph = captured(back_to_back)
-    for launch in (back_to_back, graph.replay, graph.replay, back_to_back, graph.replay):
-        launch()
-        for result in repeats:
-            for got, want in zip(result, first, strict=True):
-                assert_same_bits(got, want)
-                bits_of(got).fill_(-1)
+    verify_repeats_and_replays(Problem(case, "cuda"), planned)
