@@ -44,7 +44,7 @@ Resources to_resources(nb::handle scratch, nb::handle max_sms, nb::handle batch_
   resources.batch_invariant = static_cast<bool>(nb::bool_(batch_invariant));
   if (max_sms.is_none()) return resources;
   resources.max_sms = to_value<int>(max_sms, "max_sms", "an integer");
-  core::require_range("max_sms", resources.max_sms, 1, INT32_MAX);
+  core::require_range("max_sms", resources.max_sms, 1, INT32_MAX);  // 0 means all in C++, and None does here
   return resources;
 }
 

@@ -98,7 +98,4 @@ def cpu_description() -> str:
     """The vector instructions and thread count that the CPU back end uses here."""
 
 def force_kernel(name: str | None) -> None:
-    """For tests and measurements: the named kernel serves every GPU call that it can.
-
-    The names are "decode", "decode-wide", "prefill", "mixed", "latent", "latent-32", "latent-16" and "general".
-    """
+    """For tests and measurements: the kernel, named as in a tuning table, serves every GPU call that it can."""
