@@ -24,8 +24,12 @@ struct IndexArray {
     int high;
   };
 
+  RAPT_SHARED const int* address(int64_t offset) const {
+    return static_cast<const int*>(data) + (wide ? 2 * offset : offset);
+  }
+
   RAPT_SHARED Fetched fetch(int64_t offset) const {
-    const int* words = static_cast<const int*>(data) + (wide ? 2 * offset : offset);
+    const int* words = address(offset);
 #ifdef __CUDA_ARCH__
     // Past L1, which may hold what was read, for prefetching, before the previous kernel had ended.
     return {__ldcg(words), wide ? __ldcg(words + 1) : 0};
@@ -204,9 +208,13 @@ struct KeyPlace {
   int slot;
 };
 
+RAPT_SHARED int64_t page_id_offset(const Lookup& lookup, int64_t page_begin, int key) {
+  return page_begin + int64_t{lookup.page_size.quotient(key)} * lookup.page_ids.stride;
+}
+
 RAPT_SHARED IndexArray::Fetched fetch_page_id(const Lookup& lookup, int64_t page_begin, int key) {
   if (!lookup.page_ids) return {};
-  return lookup.page_ids.fetch(page_begin + int64_t{lookup.page_size.quotient(key)} * lookup.page_ids.stride);
+  return lookup.page_ids.fetch(page_id_offset(lookup, page_begin, key));
 }
 
 RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key, IndexArray::Fetched page_id) {
@@ -216,6 +224,12 @@ RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int ke
 
 RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {
   return locate_key(lookup, page_begin, key, fetch_page_id(lookup, page_begin, key));
+}
+
+// Of a key of either source.
+RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, const Request& request, int key, IndexArray::Fetched page_id) {
+  if (key >= request.cached_count) return {request.fresh_begin + key - request.cached_count, 0};
+  return locate_key(lookup, request.page_begin, key, page_id);
 }
 
 RAPT_SHARED bool is_in_pool(int64_t page, int64_t pool_pages) {

@@ -9,6 +9,7 @@ set(instantiations
   mixed_BFloat16_64    mixed_BFloat16_128    mixed_BFloat16_256
   mixed_Float16_64     mixed_Float16_128     mixed_Float16_256
   latent_BFloat16_576  latent_BFloat16_1088  latent_Float16_576    latent_Float16_1088
+  striped_BFloat16_576 striped_BFloat16_1088 striped_Float16_576   striped_Float16_1088
   general_BFloat16_64  general_BFloat16_128  general_BFloat16_256  general_BFloat16_576
   general_Float16_64   general_Float16_128   general_Float16_256   general_Float16_576)
 
@@ -24,7 +25,7 @@ if(NOT RAPT_HOPPER)
   if(NOT RAPT_PORTABLE)
     message(FATAL_ERROR "RAPT_HOPPER and RAPT_PORTABLE are both off, which leaves no GPU to build for")
   endif()
-  list(FILTER instantiations INCLUDE REGEX "^(decode|general)")
+  list(FILTER instantiations INCLUDE REGEX "^(decode|striped|general)")
 endif()
 set(kernel_sources kernels/append.cu kernels/merge.cu kernels/planner.cu)
 if(RAPT_PORTABLE)
@@ -40,7 +41,7 @@ foreach(name IN LISTS instantiations)
   if(NOT family STREQUAL "general")
     list(APPEND options -Xptxas=--verbose)  # for check_ptxas.sh
   endif()
-  if(family MATCHES "decode|general")
+  if(family MATCHES "decode|striped|general")
     list(APPEND options ${portable})
   endif()
   set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${name}.cu PROPERTIES COMPILE_OPTIONS "${options}")

@@ -7,7 +7,9 @@
 
 namespace rapt::gpu {
 
-enum class Family : core::uint8_t { decode, prefill, mixed, latent, general };
+enum class Family : core::uint8_t { decode, prefill, mixed, latent, striped, general };
+
+constexpr bool has_latent_rows(Family family) { return family == Family::latent || family == Family::striped; }
 
 struct KernelEntry {
   Family family;

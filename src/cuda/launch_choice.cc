@@ -42,18 +42,22 @@ std::array<Variant, 4> preferences(const DeviceState& device, const core::Checke
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
 }
 
-// What a block of the latent kernel would take. Tiles of fewer heads mean more steps, but less of Q and of partial
-// results for each SM to move; and the more blocks read the same keys side by side, the less comes from DRAM.
-double latent_clocks(const core::Tiling& tiling, const core::CheckedBatch& batch, const core::Problem& problem) {
+// What a block of the latent or striped kernel would take. Tiles of fewer heads mean more steps, but less of Q and of
+// partial results for each SM to move; and the more blocks read the same keys side by side, the less comes from DRAM.
+double latent_clocks(const Launch& launch, const core::CheckedBatch& batch, const core::Problem& problem) {
   constexpr double kClocksPerRow = 80;
   constexpr double kDramClocksPerKey = 84;
+  constexpr double kLatentStartClocks = 4000;  // which a striped block spends under the previous kernel
+  const core::Tiling& tiling = launch.all_programs[0].tiling;
   const int64_t tokens = std::max<int64_t>(typical_tokens(batch, problem), 1);
   const auto tiles = static_cast<double>(core::ceil_div<int64_t>(tokens, tiling.tile_tokens));
   const double keys = most_cached_and_fresh_keys(batch.view, problem);
-  const double steps = std::ceil(keys / latent::kStepKeys * tiles * tiling.rounds / tiling.parts);
-  const double per_key = std::max<double>(kLatentKeyClocks, steps > 2 ? kDramClocksPerKey / tiling.team : 0);
+  const double own_keys = std::ceil(keys / tiling.step_keys * tiles * tiling.rounds / tiling.parts) * tiling.step_keys;
+  const bool is_striped = launch.variant == Variant::kStriped;
+  const double per_key = std::max<double>(tiling.costs.per_key_load * (is_striped ? 3 : 1),
+                                          own_keys > 2 * latent::kStepKeys ? kDramClocksPerKey / tiling.team : 0);
   const auto rows = static_cast<double>(std::min<int64_t>(tokens, tiling.tile_tokens) * tiling.slice_heads);
-  return steps * latent::kStepKeys * per_key + rows * kClocksPerRow;
+  return own_keys * per_key + rows * kClocksPerRow + (is_striped ? 0 : kLatentStartClocks);
 }
 
 bool has_latent_tails(const core::Problem& problem) {
@@ -93,8 +97,7 @@ double rank_by_speed(const Launch& launch, const std::array<Variant, 4>& order, 
     const auto place = static_cast<double>(std::ranges::find(order, Variant::kPrefill) - order.begin());
     return has_short_tiles_for_one_wave(launch.all_programs[0].tiling, call) ? place - 0.5 : core::kInfinity;
   }
-  if (launch.kernel->family == Family::latent)
-    return -1 / latent_clocks(launch.all_programs[0].tiling, call.batch, call.problem);
+  if (has_latent_rows(launch.kernel->family)) return -1 / latent_clocks(launch, call.batch, call.problem);
   return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());
 }
 
@@ -108,7 +111,7 @@ double rank_for_invariance(const Launch& launch, bool is_mixed_able, const Call&
   return static_cast<double>(std::ranges::find(kOrder, launch.variant) - kOrder.begin());
 }
 
-bool decode_can_serve(const core::KeyForm& form, const core::Problem& problem) {
+bool has_like_sources(const core::KeyForm& form, const core::Problem& problem) {
   return !form.has_fresh ||
          (problem.dims.kv_dtype == problem.dims.dtype && problem.fresh.k_scale == problem.cached.k_scale &&
           problem.fresh.v_scale == problem.cached.v_scale);
@@ -118,9 +121,15 @@ bool can_serve(Family family, const core::KeyForm& form, const core::Problem& pr
   if (family == Family::general) return true;
   if (!inputs_are_aligned(problem) || problem.score.has_rope) return false;
   const bool has_plain_output = problem.out.dtype == problem.dims.dtype && problem.out.rows.is_aligned_to(16);
-  if (family == Family::latent) return has_plain_output && has_latent_tails(problem);
-  return problem.main_dim == problem.dims.head_dim && (family == Family::prefill || decode_can_serve(form, problem)) &&
-         (family == Family::decode || (has_plain_output && can_map_queries(problem)));
+  if (family == Family::striped)
+    return has_plain_output && has_latent_tails(problem) && has_like_sources(form, problem);
+  const bool is_whole = problem.main_dim == problem.dims.head_dim;
+  if (family == Family::decode) return is_whole && has_like_sources(form, problem);
+  if (!has_plain_output || !can_map_packed(problem, problem.q)) return false;
+  if (family == Family::latent)
+    return has_latent_tails(problem) && (is_whole || can_map_packed(problem, problem.q_tail));
+  return is_whole && can_map_packed(problem, problem.out.rows) &&
+         (family == Family::prefill || has_like_sources(form, problem));
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "cuda/kernels/latent/layout.h"
 #include "cuda/kernels/mixed/layout.h"
 #include "cuda/kernels/prefill/layout.h"
+#include "cuda/kernels/striped/layout.h"
 
 namespace rapt::gpu {
 namespace {
@@ -116,27 +117,50 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
   return launch;
 }
 
-std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
+const KernelEntry* find_latent_kernel(Family family, const core::Dims& dims) {
   constexpr int kLargestOtherDim = 256;
-  const int slice_heads = latent::kRows >> (static_cast<int>(variant) - static_cast<int>(Variant::kLatent));
-  if (!device.is_hopper() || dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 ||
-      dims.v_dim > latent::kMainChannels || (variant != Variant::kLatent && dims.group <= slice_heads)) {
-    return std::nullopt;
+  if (dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 ||
+      dims.v_dim > latent::kMainChannels) {
+    return nullptr;
   }
-  const KernelEntry* kernel =
-      find_kernel(Family::latent, dims.dtype, [](int dim) { return dim == latent::kDimWithViewedValues; });
-  if (kernel == nullptr) return std::nullopt;
+  return find_kernel(family, dims.dtype, [](int dim) { return dim == latent::kDimWithViewedValues; });
+}
+
+std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
+  const KernelEntry* kernel = find_latent_kernel(Family::latent, dims);
+  const int slice_heads = variant == Variant::kLatent ? latent::kRows : latent::kRows / 2;
+  if (kernel == nullptr || !device.is_hopper() || (variant != Variant::kLatent && dims.group <= slice_heads))
+    return std::nullopt;
+  constexpr int kKeyClocks = 46;
   const core::Costs costs{.per_unit = 2000,
-                          .per_key_load = kLatentKeyClocks,
+                          .per_key_load = kKeyClocks,
                           .rows_per_block = latent::kRows,
                           .per_split = 6000,
                           .per_piece = 1,  // all of a unit's blocks share its merge
-                          .least_share = latent::kStepKeys * kLatentKeyClocks,
+                          .least_share = latent::kStepKeys * kKeyClocks,
                           .slack_percent = 4};
   const int workers = std::min(sms, latent::kMaxPieces);
   const auto tiling = core::Tiling::of(dims, latent::kRows, latent::kStepKeys, workers, kMaxTeam, costs, slice_heads);
   const LaunchShape shape{tiling.workers(), latent::kThreads, latent::kSharedBytes};
   return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = latent::kPartialFloats}}}}};
+}
+
+std::optional<Launch> striped_launch(const DeviceState& device, int sms, const core::Dims& dims) {
+  const KernelEntry* kernel = find_latent_kernel(Family::striped, dims);
+  if (kernel == nullptr || core::is_fp8(dims.kv_dtype) || device.max_shared_bytes() < striped::kSharedBytes)
+    return std::nullopt;
+  constexpr int kKeyClocks = 32;
+  const core::Costs costs{.per_unit = 500,
+                          .per_key_load = kKeyClocks,
+                          .rows_per_block = striped::kRows,
+                          .per_split = 2500,
+                          .per_piece = 20,
+                          .least_share = striped::kStepKeys * kKeyClocks,
+                          .slack_percent = 10};
+  const int workers = std::min(sms, striped::kMaxPieces);
+  const auto tiling = core::Tiling::of(dims, striped::kRows, striped::kStepKeys, workers, kMaxTeam, costs);
+  const LaunchShape shape{tiling.workers(), striped::kThreads, striped::kSharedBytes};
+  return Launch{Variant::kStriped, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = striped::kPartialFloats}}}}};
 }
 
 std::optional<Launch> general_launch(const DeviceState& device, int sms, const core::Dims& dims) {
@@ -189,9 +213,9 @@ void Launch::limit_scratch(size_t bytes) {
 }
 
 const KernelEntry& Launch::kernel_for(const core::Problem& problem) const {
-  if (kernel->family != Family::latent || !latent::has_own_values(problem)) return *kernel;
+  if (!has_latent_rows(kernel->family) || !latent::has_own_values(problem)) return *kernel;
   const KernelEntry* own =
-      find_kernel(Family::latent, kernel->dtype, [](int dim) { return dim == latent::kDimWithOwnValues; });
+      find_kernel(kernel->family, kernel->dtype, [](int dim) { return dim == latent::kDimWithOwnValues; });
   if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for V apart from K");
   return *own;
 }
@@ -241,7 +265,8 @@ std::vector<Launch> possible_launches(const DeviceState& device, const core::Dim
                 "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
   if (const auto mixed = mixed_launch(prefill, policy.is_batch_invariant ? narrow : wide, dims))
     launches.push_back(*mixed);
-  for (const Variant variant : {kLatent, kLatent32, kLatent16}) add(latent_launch(variant, device, sms, dims));
+  for (const Variant variant : {kLatent, kLatent32}) add(latent_launch(variant, device, sms, dims));
+  if (!policy.is_batch_invariant) add(striped_launch(device, sms, dims));
   add(general_launch(device, sms, dims));
   // The blocks of an early launch would wait on the SMs that are meant to stay free.
   for (Launch& launch : launches) launch.may_start_early = sms == device.sms();

@@ -22,14 +22,12 @@ enum class Variant : core::uint8_t {
   kMixed,      // prefill blocks beside wide decode blocks
   kLatent,
   kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
-  kLatent16,
+  kStriped,   // 16 rows and half an SM, for the shortest latent calls
   kGeneral,
 };
 
 inline constexpr auto kVariantNames = std::to_array<std::string_view>(
-    {"decode", "decode-wide", "prefill", "prefill-64", "mixed", "latent", "latent-32", "latent-16", "general"});
-
-inline constexpr int kLatentKeyClocks = 46;
+    {"decode", "decode-wide", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general"});
 
 // What runs on a launch's blocks, or in a mixed launch on some of them. Each has a schedule of its own.
 struct Program {
@@ -54,7 +52,7 @@ struct Launch {
   size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
   bool is_batch_invariant() const { return all_programs[0].tiling.most_chunks > 0; }
   void limit_scratch(size_t bytes);
-  const KernelEntry& kernel_for(const core::Problem& problem) const;  // the latent kernel has a second form
+  const KernelEntry& kernel_for(const core::Problem& problem) const;  // latent rows have a second form
   std::string describe() const;
 };
 

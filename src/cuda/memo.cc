@@ -15,6 +15,7 @@ class MemoMaker {
     // Unknown outside the process, so that nobody can choose lengths whose checksums meet.
     static const uint64_t seed = uint64_t{std::random_device{}()} << 32 | std::random_device{}();
     memo_.key = seed;
+    memo_.log2_pitch = std::bit_width(static_cast<uint32_t>(requests));
   }
 
   template <class... Numbers>

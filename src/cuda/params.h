@@ -37,6 +37,7 @@ struct Memo {
   uint64_t key;  // of all that the plan follows from, except for what these hold:
   core::IndexArray watched[kMaxWatched];
   uint32_t watched_count;
+  uint32_t log2_pitch;  // none has more entries than two to the power of this
 };
 
 // A term of a checksum: 64 well mixed bits that depend on a value and its place.

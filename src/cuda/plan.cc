@@ -191,13 +191,13 @@ class Schedules {
       queue.launch_early(function, launch.shape, {&params, &more...}, launch.may_start_early);
     };
     const Family family = launch.kernel->family;
-    if (family == Family::decode || family == Family::general) return start();
+    if (family == Family::decode) return start();
     if (family == Family::mixed)
       return start(make_prefill_maps(problem, form, first.tiling), for_second_program(index, params));
     if (params.assignments == nullptr) params.memo = memo_for(*device_, params, function);
     if (family == Family::prefill) return start(make_prefill_maps(problem, form, first.tiling));
-    latent::split_off_tails(params.problem);
-    start(make_latent_maps(params.problem, form));
+    if (has_latent_rows(family)) latent::split_off_tails(params.problem);
+    family == Family::latent ? start(make_latent_maps(params.problem, form, first.tiling)) : start();
   }
 
  private:

@@ -62,8 +62,8 @@ struct Mapping {
 Mapping map_rows(const core::RowsView& view, int channels, int64_t rows, int box, Axis heads, bool heads_first) {
   const int64_t stride = rows == 1 ? 16 : view.page_stride;
   constexpr int64_t kWrappingStride = int64_t{1} << 34;  // 2^64 / kClippingRows
-  const Axis clip{prefill::kClippingRows, stride, box}, end{rows > 0 ? rows + 1 : 0, stride, 1};
-  const Axis back{prefill::kClippingRows + 1, kWrappingStride - stride, 1};
+  const Axis clip{tile::kClippingRows, stride, box}, end{rows > 0 ? rows + 1 : 0, stride, 1};
+  const Axis back{tile::kClippingRows + 1, kWrappingStride - stride, 1};
   return {view.data, channels, {heads_first ? heads : clip, heads_first ? clip : heads, end, back}, 5};
 }
 
@@ -103,19 +103,23 @@ bool number_rows(prefill::RowNumbering& numbering, const core::RowsView& rows, i
 
 }  // namespace
 
-bool can_map_queries(const core::Problem& problem) {
-  return map_packed(problem, problem.q, 1, 1, 1).is_possible() &&
-         map_packed(problem, problem.out.rows, 1, 1, 1).is_possible();
+bool can_map_packed(const core::Problem& problem, const core::RowsView& rows) {
+  return map_packed(problem, rows, 1, 1, 1).is_possible();
 }
 
-latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form) {
+latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form,
+                                    const core::Tiling& tiling) {
   latent::TensorMaps maps{};
+  const int tail_dim = problem.dims.head_dim - problem.main_dim;
+  map_packed(problem, problem.q, problem.main_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.q);
+  maps.q_tail = maps.q;
+  if (tail_dim > 0)
+    map_packed(problem, problem.q_tail, tail_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.q_tail);
   if (form.page_size % latent::kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype) || latent::has_own_values(problem))
     return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels, form.page_size, problem.dims.kv_heads, problem.cached.pages, latent::kPageRun);
   };
-  const int tail_dim = problem.dims.head_dim - problem.main_dim;
   const Mapping main = mapping(problem.cached.k, problem.main_dim);
   const Mapping tail = tail_dim > 0 ? mapping(problem.cached.k_tail, tail_dim) : main;
   maps.has_keys = main.is_possible() && tail.is_possible();
@@ -129,7 +133,8 @@ prefill::TensorMaps make_prefill_maps(const core::Problem& problem, const core::
   prefill::TensorMaps maps{};
   const core::Dims& dims = problem.dims;
   map_packed(problem, problem.q, dims.head_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.q);
-  map_packed(problem, problem.out.rows, dims.v_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.out);
+  if (dims.head_dim <= prefill::kLargestStagedDim && dims.v_dim <= prefill::kLargestStagedDim)
+    map_packed(problem, problem.out.rows, dims.v_dim, tiling.slice_heads, tiling.tile_tokens).encode(maps.out);
   maps.has_keys[kCached] = !core::is_fp8(problem.dims.kv_dtype) &&
                            map_source(maps.keys[kCached], problem.cached, problem.dims, form, tiling.step_keys);
   maps.has_keys[kFresh] =

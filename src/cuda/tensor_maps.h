@@ -7,10 +7,11 @@
 
 namespace rapt::gpu {
 
-// The prefill kernel has no other way to load Q.
-bool can_map_queries(const core::Problem& problem);
+// Whether the strides of Q, its tail or the output suit tensor copies.
+bool can_map_packed(const core::Problem& problem, const core::RowsView& rows);
 
-latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form);
+latent::TensorMaps make_latent_maps(const core::Problem& problem, const core::KeyForm& form,
+                                    const core::Tiling& tiling);
 prefill::TensorMaps make_prefill_maps(const core::Problem& problem, const core::KeyForm& form,
                                       const core::Tiling& tiling);
 

@@ -1,4 +1,4 @@
-// How a block that has a whole SM learns its part. It cannot start beside the previous kernel, so all of this counts.
+// How a block learns its part and its first item, which everything else waits for.
 //
 // Planning takes a warp some 4 us, and a model makes the same call for layer after layer. So a block that has planned
 // for itself leaves the result in a memo, under a checksum of all that the result follows from, and of the result. The
@@ -6,106 +6,132 @@
 #pragma once
 
 #include "cuda/parts/assignment.cuh"
-#include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu {
 
-// Shared memory that planning fills, in words of 8 bytes.
-template <int kWords>
+// A block's way through the batch, in shared memory.
+struct Course {
+  uint2 checksums[2][kMaxBlockWarps];
+  Assignment assignment;    // the memo holds all from its part on
+  core::Fault first_fault;  // which every call must report
+  core::Walk walk;
+  bool has_first_item;
+
+  // By one thread, after `start_block`.
+  __device__ __forceinline__ bool advance(const AttentionParams& params, int worker) {
+    return walk.advance(params.extents, params.tiling, assignment.lookup,
+                        RequestSource{params.batch, assignment.requests}, assignment.part, worker,
+                        [&](core::Fault fault) { report(params.fault_word, fault); });
+  }
+
+  __device__ void report_first_fault(const AttentionParams& params) const {
+    if (first_fault) report(params.fault_word, first_fault);
+  }
+};
+
+// What else of shared memory the memo holds.
+template <int kBytes>
 struct Remembered {
   void* data;
 };
 
-struct StartSpace {
-  uint2 sums[2][kMaxBlockWarps];
-};
-
-// Sums over the block, which meets here. The halves add up separately.
-__device__ __forceinline__ uint2 sum_of_block(uint64_t own, uint2* sums) {
-  const auto sum_of_warp = [](uint2 x) {
-    return uint2{__reduce_add_sync(kAllLanes, x.x), __reduce_add_sync(kAllLanes, x.y)};
+// Combines the terms of a checksum over the block, which meets here.
+__device__ __forceinline__ uint64_t checksum_of_block(uint64_t own, uint2* of_warps) {
+  const auto of_warp = [](uint2 x) {
+    return uint2{__reduce_xor_sync(kAllLanes, x.x), __reduce_xor_sync(kAllLanes, x.y)};
   };
   const uint32_t thread = ptx::thread_index(), lane = thread % kWarpSize;
-  const uint2 of_warp = sum_of_warp({static_cast<uint32_t>(own), static_cast<uint32_t>(own >> 32)});
-  if (lane == 0) sums[thread / kWarpSize] = of_warp;
+  const uint2 own_warp = of_warp({static_cast<uint32_t>(own), static_cast<uint32_t>(own >> 32)});
+  if (lane == 0) of_warps[thread / kWarpSize] = own_warp;
   __syncthreads();
-  return sum_of_warp(lane < blockDim.x / kWarpSize ? sums[lane] : uint2{});
+  const uint2 all = of_warp(lane < blockDim.x / kWarpSize ? of_warps[lane] : uint2{});
+  return uint64_t{all.y} << 32 | all.x;
 }
 
-// A warp looks at each index tensor.
-__device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo) {
-  const uint32_t warp = ptx::thread_index() / kWarpSize;
-  if (warp >= memo.watched_count) return 0;
-  const core::IndexArray& array = memo.watched[warp];
-  const int count = static_cast<int>(array.size);
-  constexpr int kAtOnce = 3;
+// A term for what the index tensors hold, by each of the block's first `threads`.
+__device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo, uint32_t threads) {
+  const uint32_t thread = ptx::thread_index();
+  const uint32_t end = thread < threads ? memo.watched_count << memo.log2_pitch : 0;
   uint64_t digest = 0;
 #pragma unroll 1
-  for (int first = ptx::thread_index() % kWarpSize; first < count; first += kAtOnce * kWarpSize) {
-    core::IndexArray::Fetched entries[kAtOnce];
-#pragma unroll
-    for (int k = 0; k < kAtOnce; ++k)
-      entries[k] = array.fetch(int64_t{min(first + k * kWarpSize, count - 1)} * array.stride);
-#pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      // The last entry may count several times, under different places.
-      digest += digest_of(memo.key, array.value_of(entries[k]), (warp + 1) << 16 | first + k * kWarpSize);
-    }
+  for (uint32_t place = thread; place < end; place += threads) {
+    const core::IndexArray& array = memo.watched[place >> memo.log2_pitch];
+    const uint32_t index = place & ((1 << memo.log2_pitch) - 1);
+    if (index < static_cast<uint32_t>(array.size)) digest ^= digest_of(memo.key, array[index], kMemoWords + place);
   }
   return digest;
 }
 
-// By the whole block, which meets at the end. The first warp calls prepare() once it has the assignment, unless the
-// memo has what that would leave in `extra`. See plan_own_part for `entries_before`, which `extra` must then cover.
-template <class Entries, int kExtraWords, class Prepare>
-__device__ __forceinline__ void start_block(const AttentionParams& params, PlanningSpace& planning, StartSpace& space,
-                                            Assignment& assignment, Entries entries_before,
-                                            Remembered<kExtraWords> extra, Prepare prepare) {
+// By the whole block, which meets at the end. One thread calls prepare() once the course is at its first item, unless
+// the memo has what that would leave in `extra`. See plan_own_part for `entries_before`, which `extra` must then cover.
+//
+// With `may_guess`, the memo is tried before the previous kernel has ended. Once it has, the first warp must find
+// that digest_of_indices() still gives each lane what this returned.
+template <int kBlocksPerSm = 1, class Entries, int kExtraBytes, class Prepare>
+__device__ __forceinline__ uint64_t start_block(const AttentionParams& params, int worker, bool may_guess,
+                                                PlanningSpace& planning, Course& course, Entries entries_before,
+                                                Remembered<kExtraBytes> extra, Prepare prepare) {
   const Memo& memo = params.memo;
+  Assignment& assignment = course.assignment;
   const int thread = ptx::thread_index();
-  const int part = params.tiling.by_team.quotient(blockIdx.x);
   const bool plans = params.assignments == nullptr;
 
-  constexpr int kOwnWords = (sizeof(Assignment) - offsetof(Assignment, part)) / 8;
-  static_assert(kOwnWords + kExtraWords < kMemoWords);
-  const bool has_word = thread < kOwnWords + kExtraWords;
+  constexpr int kOwnWords = (sizeof(Course) - offsetof(Course, assignment) - offsetof(Assignment, part)) / 8;
+  constexpr int kWords = kOwnWords + kExtraBytes / 8;
+  constexpr int kEntryWords = kMemoWords / kBlocksPerSm;
+  static_assert(kExtraBytes % 8 == 0 && kWords < kEntryWords);
+  const bool has_word = thread < kWords;
   uint64_t* own_word = thread < kOwnWords ? reinterpret_cast<uint64_t*>(&assignment.part) + thread
                                           : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords);
-  uint64_t* entry = memo.entries + blockIdx.x * kMemoWords;
-  // The last thread has no other term. It adds the entry's last word, which brings a right checksum to zero.
-  const bool has_balance = thread == blockDim.x - 1;
-  uint64_t* stored_word = entry + min(thread, kMemoWords - 1);
+  const bool has_checksum = thread == kWords;
+  uint64_t* stored_word = memo.entries + (worker * kEntryWords + thread);
+  const uint32_t watchers = may_guess ? kWarpSize : blockDim.x;
   uint64_t of_indices = 0;
   if (plans) {
-    const uint64_t word = has_word || has_balance ? __ldcg(stored_word) : 0;
+    const uint64_t word = has_word || has_checksum ? __ldcg(stored_word) : 0;
     if (thread == blockDim.x - kWarpSize - 1)
       assignment.lookup = params.batch.lookup, assignment.requests = nullptr,
       assignment.entries_before = entries_before;
-    ptx::wait_for_previous_kernel();
-    of_indices = digest_of_indices(memo);
-    if (has_word) memcpy(own_word, &word, sizeof word);
-    const uint2 sum = sum_of_block(of_indices + (has_word ? digest_of(memo.key, word, thread) : word), space.sums[0]);
-    if ((sum.x | sum.y) == 0) return;
-
-    if (thread < params.batch.requests) planning.requests[thread] = core::resolve_request(params.batch, thread);
+#pragma unroll 1
+    for (;; may_guess = false) {
+      if (!may_guess) ptx::wait_for_previous_kernel();
+      of_indices = digest_of_indices(memo, watchers);
+      if (has_word) memcpy(own_word, &word, sizeof word);
+      const uint64_t own = of_indices ^ (has_word ? digest_of(memo.key, word, thread) : word);
+      if (checksum_of_block(own, course.checksums[may_guess]) == 0) return of_indices;
+      if (!may_guess) break;
+    }
+#pragma unroll 1
+    for (int index = thread; index < params.batch.requests; index += blockDim.x)
+      planning.requests[index] = core::resolve_request(params.batch, index);
     __syncthreads();
   }
   if (thread < kWarpSize) {
+    const int part = params.tiling.by_team.quotient(worker);
     plans ? plan_own_part(params, part, planning, assignment, entries_before)
           : read_assignment(params.assignments + part, assignment);
     __syncwarp();
-    prepare();
+    if (thread == 0) {
+      course.first_fault = {};
+      course.walk.start(assignment.part);
+      course.has_first_item = course.walk.advance(params.extents, params.tiling, assignment.lookup,
+                                                  KnownRequests{assignment.requests, planning}, assignment.part, worker,
+                                                  [&](core::Fault fault) { course.first_fault = fault; });
+      prepare();
+    }
   }
-  if (plans) ptx::fence_async_proxy();  // tensor copies will overwrite the planning space
+  if (plans) ptx::fence_async_proxy();  // tensor copies may overwrite the planning space
   __syncthreads();
-  if (!plans) return;
+  if (!plans) return of_indices;
 
   // A caller whose other stream writes the lengths meanwhile has spoilt this call, but must not spoil later ones.
-  if (__syncthreads_or(digest_of_indices(memo) != of_indices)) return;
   uint64_t word = 0;
   if (has_word) memcpy(&word, own_word, sizeof word);
-  const uint2 sum = sum_of_block(of_indices + (has_word ? digest_of(memo.key, word, thread) : 0), space.sums[1]);
-  if (has_word || has_balance) *stored_word = has_word ? word : uint64_t{-sum.y} << 32 | -sum.x;
+  if (__syncthreads_or(digest_of_indices(memo, watchers) != of_indices)) return of_indices;
+  const uint64_t checksum =
+      checksum_of_block(of_indices ^ (has_word ? digest_of(memo.key, word, thread) : 0), course.checksums[1]);
+  if (has_word || has_checksum) *stored_word = has_word ? word : checksum;
+  return of_indices;
 }
 
 }  // namespace rapt::gpu

@@ -12,7 +12,6 @@ namespace rapt::gpu {
 // Eight channels of a row's accumulator.
 struct Strip {
   static constexpr int kChannels = 8;
-  static constexpr uint32_t kPendingBits = ~0U;
 
   core::SoftmaxState state;
   float4 low;
@@ -20,7 +19,6 @@ struct Strip {
 
   static __device__ Strip empty() { return {core::SoftmaxState::empty(), {}, {}}; }
 
-  // Holds the place of a partial result that is yet to come. No arithmetic gives these bits: its NaN has no sign.
   static __device__ Strip pending() {
     const float x = __uint_as_float(kPendingBits);
     return {{x, x}, {x, x, x, x}, {x, x, x, x}};

@@ -15,6 +15,7 @@ enum NamedBarrier {
   kDecodeMath,
   kLatentScores,
   kLatentMerge,
+  kStripedMath,
   kPrefillTurn,
   kPrefillGroup = kPrefillTurn + 3
 };
@@ -23,6 +24,10 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
 // Tells the compiler that all lanes have the same value, so that what follows from it can use the uniform datapath.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The worker of a block that leaves room for one of the next launch. The last workers may be idle, and leave their SMs
+// empty, where the next launch puts its first blocks, two each. So those first blocks must be the idle ones again.
+__device__ __forceinline__ int idle_workers_first() { return gridDim.x - 1 - blockIdx.x; }
 
 // Whole warps that meet at a named barrier.
 template <NamedBarrier kBarrier>

@@ -24,10 +24,11 @@ class Tracer {
     if (is_on(params) && is_keeper) writer_.end(ptx::unhoisted(params).problem.trace, now());
   }
 
- private:
   static __device__ bool is_on(const AttentionParams& params) {
     return __builtin_expect(params.problem.trace.words != nullptr, false);
   }
+
+ private:
   static __device__ core::Stamp now() {
     return {ptx::block_index(), ptx::block_count(), ptx::sm_index(), ptx::nanoseconds()};
   }

@@ -24,6 +24,12 @@ __device__ __forceinline__ int unhoisted_value(int value) {
   return value;
 }
 
+// ptxas moves waits and loads above all arithmetic, but not above a sleep. No result has the bits that start this one.
+__device__ __forceinline__ void compute_first(float result) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(__float_as_uint(result))
+               : "memory");
+}
+
 #ifdef RAPT_BOUNDED_WAITS
 static __device__ volatile int any_wait_timed_out;
 __device__ __forceinline__ bool timed_out() { return any_wait_timed_out != 0; }
@@ -119,6 +125,13 @@ __device__ __forceinline__ bool sync_threads_or(int id, int threads, bool vote) 
   return any != 0;
 }
 
+// Orders ordinary accesses to shared memory, cp.async's too, with those of wgmma and tensor copies.
+__device__ __forceinline__ void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // Returns the value before. Whoever comes later sees what this thread's block wrote, and it sees what they did.
 __device__ __forceinline__ uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
   uint32_t before;
@@ -138,6 +151,11 @@ __device__ __forceinline__ void store_polled(float4* to, float4 x) {
                "f"(x.w));
 }
 
+__device__ __forceinline__ void store_polled(uint4* to, uint4 x) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z),
+               "r"(x.w));
+}
+
 __device__ __forceinline__ void store_polled(float2* to, float2 x) {
   asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x.x), "f"(x.y));
 }
@@ -146,6 +164,14 @@ __device__ __forceinline__ float4 poll(const float4* from) {
   float4 x;
   asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+               : "l"(from));
+  return x;
+}
+
+__device__ __forceinline__ uint4 poll(const uint4* from) {
+  uint4 x;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
                : "l"(from));
   return x;
 }
@@ -159,6 +185,13 @@ __device__ __forceinline__ float2 poll(const float2* from) {
 // Returns how many came before. The last of `claims` leaves the counter at zero.
 __device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t claims) {
   return atomicInc(counter, claims - 1);
+}
+
+// Unlike threadIdx.x, nothing that is computed from this is moved out of a loop.
+__device__ __forceinline__ uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
 }
 
 // Unlike blockIdx.x and gridDim.x, these are not kept in registers from one use to the next.

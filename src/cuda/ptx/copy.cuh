@@ -53,6 +53,8 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
 // Closes a group of copies, and waits until at most kGroups groups are in flight.
 template <int kGroups>
 __device__ __forceinline__ void limit_copies_in_flight() {

@@ -1,4 +1,4 @@
-// Tensor copies, warpgroup registers and the async proxy: sm_90a only.
+// Tensor copies and warpgroup registers: sm_90a only.
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -59,20 +59,10 @@ __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// Orders ordinary accesses to shared memory, cp.async's too, with those of wgmma and tensor copies.
-__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 __device__ __forceinline__ bool is_elected_lane() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
-}
-
-// Unlike threadIdx.x, nothing that is computed from this is moved out of a loop.
-__device__ __forceinline__ uint32_t thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
 }
 
 template <int kRegisters>

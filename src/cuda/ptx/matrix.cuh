@@ -59,6 +59,21 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], uint4 a, uint2 b) {
 #undef RAPT_MMA
 }
 
+// The same over 8 columns of A: the first halves of both operands.
+template <DType kType>
+__device__ __forceinline__ void multiply_add(float (&c)[4], uint2 a, uint32_t b) {
+#define RAPT_MMA(type)                                                                                                 \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                                 \
+      : "r"(a.x), "r"(a.y), "r"(b))
+  if constexpr (kType == DType::kFloat16) {
+    RAPT_MMA("f16");
+  } else {
+    RAPT_MMA("bf16");
+  }
+#undef RAPT_MMA
+}
+
 template <DType kType>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
   uint32_t pair;

@@ -30,12 +30,6 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// ptxas moves a wait above all arithmetic, but not above a sleep. No result has the bits that would start this one.
-__device__ __forceinline__ void compute_first(float result) {
-  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(__float_as_uint(result))
-               : "memory");
-}
-
 // The compiler sees no link between a fence or a wait and the registers that it guards. This makes one.
 template <int kCount>
 __device__ __forceinline__ void pin(float (&registers)[kCount]) {
@@ -47,6 +41,11 @@ template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// In place. A plain assignment lets ptxas move it before the wait that frees the register, and then serialise.
+__device__ __forceinline__ void overwrite(uint32_t& operand, uint32_t value) {
+  asm volatile("prmt.b32 %0, %1, %0, 0x3210;" : "+r"(operand) : "r"(value));
 }
 
 // Plain zeros would be stored by a memset, which keeps a large array out of registers.

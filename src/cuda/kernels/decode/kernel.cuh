@@ -47,7 +47,7 @@ __device__ __forceinline__ void prefetch_page_ids(const core::Lookup& lookup, co
   const int page = lookup.page_size.quotient(item.keys.begin) + 8 * lane_index();
   if (ids && item.keys.size() > 0 && page <= lookup.page_size.quotient(item.keys.end - 1)) {
     const int64_t offset = item.request.page_begin + int64_t{page} * ids.stride;
-    ptx::prefetch_line(static_cast<const char*>(ids.data) + offset * (ids.wide ? 8 : 4));
+    ptx::prefetch_line(ids.address(offset));
   }
 }
 
@@ -113,9 +113,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
 template <DType kCache, int kDim>
 __global__ void __maxnreg__(kDim <= 128 ? 128 : 168) kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
-  // The last workers may be idle, and leave their SMs empty, where the next launch puts its first blocks. If it can put
-  // a second one there too, those first blocks must be the idle ones again.
-  const int worker = params.decode.shares_sm ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int worker = params.decode.shares_sm ? idle_workers_first() : blockIdx.x;
   if (threadIdx.x < params.decode.threads()) run<Config<kCache, kDim>>(params, worker, memory, threadIdx.x);
 }
 

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "cuda/kernels/general/loader.cuh"
-#include "cuda/parts/assignment.cuh"
+#include "cuda/parts/block_start.cuh"
 #include "cuda/parts/completion.cuh"
 
 namespace rapt::gpu::general {
@@ -38,9 +38,8 @@ class Program {
 
  public:
   struct Shared {
-    Assignment assignment;
+    Course course;
     Tracer tracer;
-    core::Item item;
     KeyRows key_rows[2][kKeys];
     core::SoftmaxState states[kRows];
     float4 scores[Layout{kDim}.shared_scores() / 4];  // each column warp's share of the dot products
@@ -57,7 +56,7 @@ class Program {
   static_assert(sizeof(Shared) <= Layout{kDim}.total_bytes());
 
   __device__ Program(const AttentionParams& params, Shared& shared)
-      : params_(params), problem_(params.problem), shared_(shared), item_(shared.item) {}
+      : params_(params), problem_(params.problem), shared_(shared), item_(shared.course.walk.item) {}
 
   __device__ void run_item() {
     load_tile<kType, kThreads>(shared_.tiles.q, kRows, kRowBytes, format_of_keys(kType), [&](int row) {
@@ -107,7 +106,7 @@ class Program {
   }
 
  private:
-  __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
+  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
   __device__ const core::SourceView& source_of(Step step) const {
     return step.is_fresh ? problem_.fresh : problem_.cached;
   }
@@ -129,10 +128,8 @@ class Program {
 
   __device__ KeyRows find_rows(Step step, int key, core::IndexArray::Fetched page_id) const {
     if (key >= step.end) return {};
-    const core::Request& request = item_.request;
     const core::SourceView& source = source_of(step);
-    const core::KeyPlace place = step.is_fresh ? core::KeyPlace{request.fresh_begin + key - request.cached_count, 0}
-                                               : core::locate_key(lookup(), request.page_begin, key, page_id);
+    const core::KeyPlace place = core::locate_key(lookup(), item_.request, key, page_id);
     if (!core::is_in_pool(place.page, source.pages)) {
       report(params_.fault_word, core::page_fault(lookup(), item_.request.index, place.page));
       return {params_.nan_row, params_.nan_row, nullptr};
@@ -324,20 +321,22 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
     kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<typename Program<kType, kDim>::Shared*>(memory);
-  if (threadIdx.x < kWarpSize) fetch_assignment(params, blockIdx.x, shared.planning, shared.assignment);
+  Course& course = shared.course;
   if (threadIdx.x == 0) shared.tracer.init();
+  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, false, shared.planning, course, nullptr,
+                                            Remembered<0>{}, [] {});
   ptx::wait_for_previous_kernel();
-  __syncthreads();
-  core::Walk walk;
-  walk_items(params, shared.assignment, blockIdx.x, walk, [&](const core::Item& item) {
-    if (threadIdx.x == 0) shared.item = item;
-    __syncthreads();
-    if (item.is_final) ptx::let_next_kernel_start();
+  if (threadIdx.x == 0) course.report_first_fault(params);
+  for (bool has_item = course.has_first_item; has_item;) {
+    const core::Item& item = course.walk.item;
+    const bool is_final = item.is_final;
+    if (is_final) ptx::let_next_kernel_start();
     shared.tracer.begin(params, threadIdx.x == 0, item);
     Program<kType, kDim>(params, shared).run_item();
     __syncthreads();
     shared.tracer.end(params, threadIdx.x == 0);
-  });
+    has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && course.advance(params, blockIdx.x));
+  }
 }
 
 }  // namespace rapt::gpu::general

@@ -6,7 +6,7 @@
 namespace rapt::gpu::general {
 
 inline constexpr int kWarpRows = 16;
-inline constexpr int kControlBytes = 4096;
+inline constexpr int kControlBytes = 4608;
 
 struct Layout {
   int dim;

@@ -11,6 +11,8 @@
 // job empty      one per warp        all warps                        the first loader warp
 // half full      128, and the bytes  the loaders' lanes               its first readers, and the loaders for pacing
 // half empty     4                   the warps that read it last      the loaders
+// Q full         4, and the bytes    the loader warps                 the scorer
+// Q empty        4                   the scorer's warps               the loaders
 // probabilities  4                   the scorer's warps               one output warpgroup
 // ending full    4                   the scorer's warps               both output warpgroups
 // ending empty   8                   the outputs' warps               the scorer
@@ -27,11 +29,11 @@ inline constexpr int kProducerRegisters = 48;
 inline constexpr int kOutputRegisters = 160;
 inline constexpr int kScorerRegisters = 512 - kProducerRegisters - 2 * kOutputRegisters;
 
-__device__ __forceinline__ void prepare_block(const TensorMaps& maps, Shared& shared) {
-  if (maps.has_keys) ptx::prefetch_tensor_map(&maps.main), ptx::prefetch_tensor_map(&maps.tail);
+__device__ __forceinline__ void prepare_block(Shared& shared) {
   shared.jobs.init(kThreads / kWarpSize);
   for (int slot = 0; slot < kHalfSlots; ++slot) shared.halves.init_stage(slot, kGroupThreads, kGroupWarps);
   shared.jobs.publish_first();
+  shared.queries.init_stage(0, kGroupWarps, kGroupWarps);
   for (auto& barriers : shared.has_probabilities) {
     for (ptx::Barrier& barrier : barriers) barrier.init(kGroupWarps);
   }
@@ -42,6 +44,19 @@ __device__ __forceinline__ void prepare_block(const TensorMaps& maps, Shared& sh
   ptx::fence_async_proxy();
 }
 
+__device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
+  ptx::prefetch_tensor_map(&maps.q), ptx::prefetch_tensor_map(&maps.q_tail);
+  if (maps.has_keys) ptx::prefetch_tensor_map(&maps.main), ptx::prefetch_tensor_map(&maps.tail);
+}
+
+// Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
+__device__ __forceinline__ void clear_queries(Tiles& tiles) {
+#pragma unroll 1
+  for (int chunk = threadIdx.x; chunk < sizeof tiles.q_rest / 16; chunk += kThreads)
+    reinterpret_cast<uint4*>(tiles.q_rest)[chunk] = {};
+  ptx::fence_async_proxy();
+}
+
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
@@ -49,12 +64,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   static_assert(kHasOwnValues || kDim == kDimWithViewedValues);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == kThreads - 1) prepare_block(maps, shared);
-  constexpr int kRememberedWords = (offsetof(Shared, jobs) + sizeof(Job) - offsetof(Shared, first_fault)) / 8;
-  start_block(params, ptx::unhoisted(shared.planning), shared.start, shared.assignment, nullptr,
-              Remembered<kRememberedWords>{&shared.first_fault}, [&] {
-                if (lane_index() == 0) find_first_job(params, shared);
-              });
+  if (threadIdx.x == kThreads - 1) prepare_block(shared);
+  if (threadIdx.x == kThreads / 2) prefetch_maps(maps);
+  if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
+  start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.course, nullptr,
+              Remembered<sizeof(Job)>{&shared.jobs.first()},
+              [&] { fill_job(shared.jobs.first(), shared.course, shared.course.has_first_item, 0); });
   ptx::let_next_kernel_start();
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
@@ -65,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::wait_for_previous_kernel();
     if (warp < 2 * kGroupWarps) {
       ptx::grow_registers<kScorerRegisters>();
-      if (has_simple_scores(params, shared.assignment.lookup)) {
+      if (has_simple_scores(params, shared.course.assignment.lookup)) {
         Scorer<kType, kHasOwnValues, true>(params, maps, shared).run();
       } else {
         Scorer<kType, kHasOwnValues, false>(params, maps, shared).run();
@@ -74,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       ptx::grow_registers<kOutputRegisters>();
       OutputHalf<kType, kHasOwnValues>(params, shared, warp / kGroupWarps - 2).run();
     }
-    if (threadIdx.x == kThreads - 1 && shared.first_fault) report(params.fault_word, shared.first_fault);
+    if (threadIdx.x == kThreads - 1) shared.course.report_first_fault(params);
     Merger<kType>(params, shared).run();
   }
   if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));

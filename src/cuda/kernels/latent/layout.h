@@ -57,8 +57,10 @@ inline void split_off_tails(core::Problem& problem) {
   problem.fresh.k_tail = tail_of(problem.fresh.k, problem.dims.dtype);
 }
 
-// Both have the axes (channel, slot, head, page), and a box of one panel by kPageRun keys.
+// A map's box is one panel. Q's are clipped. K's have the axes (channel, slot, head, page), and a box of kPageRun keys.
 struct TensorMaps {
+  CUtensorMap q;
+  CUtensorMap q_tail;
   CUtensorMap main;
   CUtensorMap tail;
   bool has_keys;  // if not, threads copy the cached rows

@@ -31,11 +31,15 @@ class Loader {
   };
 
   static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
-  __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
+  static __device__ bool is_first(const Job& job) { return job.outline.q_count == 0; }
+  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
   __device__ int tail_channels() const { return params_.problem.dims.head_dim - params_.problem.main_dim; }
 
   __device__ __forceinline__ void load(const Job& job) {
     auto id = fetch_page_id(job, 0);
+    load_left_queries(job);
+    // Until the scorer has finished the job before, there is no place for the rest.
+    if (is_first(job)) load_rest_of_queries(job);
 #pragma unroll 1
     for (int step = 0; step < job.steps(); ++step) {
       if constexpr (kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
@@ -48,21 +52,48 @@ class Loader {
         load_rows(job, step, place, kHasOwnValues ? kValues : kKeys, is_mapped);
       }
       tail_.advance(1, kTailSlots);
-      if (step == 0 && first_row_ == kStepKeys - kPageRun) prefetch_queries(job);
+      if (step == 0 && !is_first(job)) load_rest_of_queries(job);
     }
   }
 
-  // Once the first keys are on their way. The scorer is still busy with the job before.
-  __device__ __forceinline__ void prefetch_queries(const Job& job) const {
-    if (shared_.jobs.number_of(job) == 0) return;
-    const AttentionParams& params = ptx::unhoisted(params_);
-    const core::Problem& problem = params.problem;
-#pragma unroll 1
-    for (int row = own_lane(); row < job.item.rows(); row += kWarpSize) {
-      const RowIndex index = job.row(params.tiling, row);
-      prefetch({index.in(problem.q, job.item), index.in(problem.q_tail, job.item)}, 2 * problem.main_dim);
+  // A panel for each warp.
+  __device__ __forceinline__ void load_left_queries(const Job& job) {
+    const RingPosition at = take_slot();
+    const int panel = first_row_ / kPageRun;
+    if (ptx::is_elected_lane()) {
+      ptx::Barrier& full = shared_.halves.full_barrier(at);
+      const int4 box = box_of(job.item);
+      ptx::expect_bytes(full, params_.tiling.tile_rows() * kPanelRowBytes);
+      ptx::copy_box(ptx::shared_address(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.q,
+                    ragged_corner(panel, box), full, query_policy());
+      if (!is_first(job)) ptx::prefetch_box(&maps_.q, ragged_corner(kHalfPanels + panel, box));
     }
+    __syncwarp();
+    shared_.halves.publish(at);
   }
+
+  __device__ __forceinline__ void load_rest_of_queries(const Job& job) {
+    shared_.queries.wait_until_empty(query_stage(job));
+    const int panel = first_row_ / kPageRun;
+    if (ptx::is_elected_lane()) {
+      ptx::Barrier& full = shared_.queries.full_barrier(query_stage(job));
+      const int4 box = box_of(job.item);
+      const uint32_t to = ptx::shared_address(shared_.tiles.q_rest);
+      const bool brings_tail = panel == kHalfPanels - 1;
+      ptx::expect_bytes(full, (1 + brings_tail) * params_.tiling.tile_rows() * kPanelRowBytes);
+      ptx::copy_box(to + panel * kPanelBytes, &maps_.q, ragged_corner(kHalfPanels + panel, box), full, query_policy());
+      if (brings_tail) {
+        ptx::copy_box(to + kHalfPanels * kPanelBytes, &maps_.q_tail, ragged_corner(tail_panel(), box), full,
+                      query_policy());
+      }
+      shared_.queries.publish(query_stage(job));
+    }
+    __syncwarp();
+  }
+
+  static __device__ ptx::CachePolicy query_policy() { return ptx::CachePolicy::of(true); }
+  // An absent tail is read from beyond its tensor, as zeros.
+  __device__ int tail_panel() const { return tail_channels() > 0 ? 0 : kMainChannels / kPanelChannels; }
 
   static __device__ void prefetch(Row row, int main_bytes) {
     ptx::prefetch_line(row.tail);
@@ -90,10 +121,7 @@ class Loader {
   }
 
   __device__ core::KeyPlace locate(const Job& job, int step, core::IndexArray::Fetched id) const {
-    const core::Request& request = job.item.request;
-    const int key = own_key(job, step);
-    if (step >= job.cached_steps) return {request.fresh_begin + key - request.cached_count, 0};
-    return core::locate_key(lookup(), request.page_begin, key, id);
+    return core::locate_key(lookup(), job.item.request, own_key(job, step), id);
   }
 
   // Copies a half, and the tail if it has a place, from the row that each lane points to. Channels that the rows lack
@@ -136,13 +164,13 @@ class Loader {
   // Whether keys should leave L2 first. That spares the partial results, but slows a long stream by up to 3%.
   __device__ bool leaves_first(const Job& job) const { return job.steps() < 48 || params_.tiling.team > 1; }
 
-  __device__ int4 box_of(const Job& job, core::KeyPlace place) const {
+  __device__ int4 box_of_run(const Job& job, core::KeyPlace place) const {
     return {0, __shfl_sync(kAllLanes, place.slot, 0), job.item.kv_head,
             __shfl_sync(kAllLanes, static_cast<int>(place.page), 0)};
   }
 
   __device__ void load_boxes(const Job& job, int step, core::KeyPlace place) {
-    const int4 box = box_of(job, place);
+    const int4 box = box_of_run(job, place);
     const bool has_keys = keys_left(job, step) > 0;
     const auto policy = ptx::CachePolicy::of(leaves_first(job));
 #pragma unroll
@@ -157,9 +185,8 @@ class Loader {
                         int4{half * kHalfChannels + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
         if (half == kLeft) {
-          // An absent tail is read from beyond its tensor, as zeros.
           ptx::copy_box(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
-                        int4{tail_channels() > 0 ? 0 : kMainChannels, box.y, box.z, box.w}, full, policy);
+                        int4{tail_panel() * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
       }
       __syncwarp();

@@ -1,11 +1,10 @@
 // The merge of a split unit. Its partial results are too large for one SM to read, so each piece's block merges one
 // slice of the rows from all of them.
-//
-// Blocks therefore wait for each other, but not for long: one that is not resident may never come. If any has given up,
-// the last to arrive merges every slice. A slice has the same bits whoever merges it.
+// A slice has the same bits whoever merges it.
 #pragma once
 
 #include "cuda/kernels/latent/partial.cuh"
+#include "cuda/parts/arrival.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -50,33 +49,21 @@ class Merger {
     if (count == 0) return;
     threads_.sync();
     // A warp each, so that both arrivals are out before either wait.
-    const bool counts = threads_.index % kWarpSize == 0 && threads_.index / kWarpSize < count;
-    uint32_t* own_counter = counts ? counter_of(shared_.split_items[threads_.index / kWarpSize]) : nullptr;
-    uint32_t seen = counts ? ptx::add_in_order(own_counter, kArrival) + kArrival : 0;
+    Meeting meeting;
+    if (threads_.index % kWarpSize == 0 && threads_.index / kWarpSize < count) {
+      const core::Item& item = shared_.split_items[threads_.index / kWarpSize];
+      meeting = Meeting(params_.partials.arrivals + item.first_worker, item.pieces);
+    }
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
       const core::Item& item = shared_.split_items[index];
       const auto is_own = [&] { return Place::own().thread == index * kWarpSize; };
-      const uint32_t pieces = item.pieces;
-      uint32_t before_leaving = 0;
       const Share share = share_of(item);
-      // Nobody leaves before the last arrival, except by giving up.
-      const bool inherits =
-          ptx::sync_threads_or(kLatentMerge, kMathThreads, is_own() && arrivals(seen) == pieces && seen >= kDeparture);
+      const bool inherits = ptx::sync_threads_or(kLatentMerge, kMathThreads, is_own() && meeting.inherits());
       const int first = inherits ? 0 : item.piece, end = inherits ? item.pieces : item.piece + 1;
-      if (is_own()) {
-        // Blocks that started together end further apart the longer they ran.
-        const long long now = clock64(), deadline = now + kPatienceClocks + (now - shared_.start_clock) / 4;
-        while (arrivals(seen) < pieces && clock64() < deadline) {
-          seen = ptx::load_in_order(own_counter);
-        }
-        if (arrivals(seen) == pieces) {
-          before_leaving = atomicAdd(own_counter, kDeparture);
-        } else {
-          seen = before_leaving = ptx::add_in_order(own_counter, kDeparture);
-        }
-      }
-      const bool is_complete = ptx::sync_threads_or(kLatentMerge, kMathThreads, is_own() && arrivals(seen) == pieces);
+      const long long deadline = Meeting::deadline_of_block_since(shared_.start_clock);
+      const bool is_complete = ptx::sync_threads_or(
+          kLatentMerge, kMathThreads, is_own() && meeting.wait_and_leave([&] { return clock64() < deadline; }));
       shared_.tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
 #pragma unroll 1
       for (int slice = is_complete ? first : end; slice < end; ++slice) {
@@ -84,20 +71,11 @@ class Merger {
         merge_slice(item, share, slice);
       }
       shared_.tracer.end(params_, threads_.index == 0);
-      if (is_own() && before_leaving / kDeparture == pieces - 1) *own_counter = 0;
+      if (is_own()) meeting.end();
     }
   }
 
  private:
-  static constexpr uint32_t kArrival = 1;
-  static constexpr uint32_t kDeparture = 1 << 16;
-  static constexpr int kPatienceClocks = 50'000;
-
-  static __device__ uint32_t arrivals(uint32_t counter) { return counter % kDeparture; }
-  __device__ uint32_t* counter_of(const core::Item& item) const {
-    return params_.partials.arrivals + item.first_worker;
-  }
-
   // A thread's place in any slice of a unit.
   struct Share {
     SliceShape shape;
@@ -140,8 +118,7 @@ class Merger {
     }
     meanwhile();
     if (warp_row > last_row) return;
-    const RowIndex index = RowIndex::of(params_.tiling, item, row);
-    auto* destination = reinterpret_cast<uint32_t*>(index.in(problem.out.rows, item));
+    const auto [index, destination] = Destination::of(params_, item, row);
     const float unit = partial_unit(problem, item);
 
     auto state = core::SoftmaxState::empty();

@@ -16,8 +16,10 @@ class OutputHalf {
     shared_.jobs.for_each([&](const Job& job) {
       Output o;
       ptx::clear(o[0]), ptx::clear(o[1]);
+      const int steps = uniform(job.steps());
+      halves_ += steps > 0;  // Q's
 #pragma unroll 1
-      for (int left = uniform(job.steps()); left > 0; --left) add_step(o);
+      for (int left = steps; left > 0; --left) add_step(o);
       store(job, o);
     });
   }
@@ -31,8 +33,8 @@ class OutputHalf {
 
   __device__ __forceinline__ void add_step(Output& o) {
     Tiles& tiles = shared_.tiles;
-    const RingPosition tail{static_cast<int>(steps_ % kTailSlots), steps_ / kTailSlots % 2};
-    const uint32_t halves = (kHasOwnValues ? 4 * steps_ + 2 : 2 * steps_) + half_;
+    const RingPosition tail{static_cast<int>(steps_ % kTailSlots), steps_ / kTailSlots};
+    const uint32_t halves = halves_ + (kHasOwnValues ? 2 : 0) + half_;
     const RingPosition slot{static_cast<int>(halves % kHalfSlots), halves / kHalfSlots % 2};
     const ptx::Operand p = operand(tiles.tails, tail.stage * kPanelBytes);
     const ptx::Operand v = operand(tiles.halves, slot.stage * sizeof tiles.halves[0], kPanelBytes);
@@ -53,7 +55,8 @@ class OutputHalf {
     ptx::wgmma_wait<0>();
     ptx::pin(o[0]), ptx::pin(o[1]);
     if (ptx::is_elected_lane()) shared_.halves.release(slot);
-    if (++steps_ == 2 * kTailSlots * kHalfSlots) steps_ = 0;
+    if (++steps_ == 2 * kTailSlots) steps_ = 0;
+    halves_ = (halves_ + (kHasOwnValues ? 4 : 2)) % (2 * kHalfSlots);
   }
 
   static __device__ __forceinline__ void store_partial(const Output& o, int r, float factor, uint4* to) {
@@ -98,7 +101,9 @@ class OutputHalf {
   const AttentionParams& params_;
   Shared& shared_;
   int half_;
-  uint32_t steps_ = 0;  // of all jobs, modulo a whole number of laps of both rings
+  // Of all jobs, modulo two laps of their rings.
+  uint32_t steps_ = 0;
+  uint32_t halves_ = 0;
 };
 
 }  // namespace rapt::gpu::latent

@@ -18,6 +18,8 @@ __device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const 
   return maps.has_keys && job.item.keys.begin % kPageRun == 0 ? job.cached_steps : 0;
 }
 
+__device__ __forceinline__ RingPosition query_stage(const Job& job) { return RingCounter<1>{job.outline.q_count}; }
+
 // One slice of a merge. Each thread copies the same vector of several pieces, for each of its vectors.
 struct MergeSpace {
   static constexpr int kCopies = 24;
@@ -27,13 +29,12 @@ struct MergeSpace {
 };
 
 struct Tiles {
-  // Each step's left and right half of K, and then of V if that is apart.
+  // A job's left half of Q, on its way to registers. Then each step's halves of K, and of V if that is apart.
   char halves[kHalfSlots][kHalfPanels * kPanelBytes];
   // A step's tail of K, and once that has been scored, its probabilities. A slot is free when the loaders have got a
   // place for the left half three steps on, so it needs no barriers of its own.
   char tails[kTailSlots][kPanelBytes];
-  char q_right[kHalfPanels * kPanelBytes];
-  char q_tail[kPanelBytes];
+  char q_rest[kHalfPanels + 1][kPanelBytes];  // its right half and its tail
 };
 static_assert(2 * kTailSlots > kHalfSlots && sizeof(Tiles) == kTileBytes);
 
@@ -44,18 +45,15 @@ struct Shared {
     MergeSpace merge;  // after the last one
   };
   Ring<kHalfSlots> halves;
+  Ring<1> queries;                                // the rest of Q
   ptx::Barrier has_probabilities[2][kTailSlots];  // by half
   float2 step_factors[kTailSlots][kRows / 2];     // for a thread's two rows, before a step is added
   Ring<1> endings;
   uint4* destinations[kRows];  // null for rows that the job lacks
   float final_factors[kRows];
-  // From here to the queue's first job, all is part of the memo.
-  core::Fault first_fault;
-  core::Walk walk;
   JobQueue<Job, 2> jobs;
   Tracer tracer;
-  StartSpace start;
-  Assignment assignment;
+  Course course;
   core::Item split_items[2];  // only a part's first and last can be
   int split_count;
   long long start_clock;

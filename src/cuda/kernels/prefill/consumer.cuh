@@ -35,6 +35,7 @@ class Consumer {
  private:
   // Work under the products holds registers, which not every form has.
   static constexpr bool kWorksEarly = kIsSimple && C::kHasSpareRegisters;
+  static constexpr bool kHasPlainLoop = kIsSimple && C::kDim == 128;  // elsewhere its code costs more than it saves
   static constexpr bool kLooksAheadEarly = C::kVDim <= 128;
   using Softmax = tile::Softmax<C, kIsSimple, kWorksEarly ? C::kStepKeys / 8 : 0>;
   using Scores = typename Softmax::Scores;
@@ -58,7 +59,7 @@ class Consumer {
   // Loaders that publish copies while those are in flight cannot fence them.
   __device__ __forceinline__ void wait_for(Side side, RingPosition at) const {
     shared_.rings[side].wait_until_full(at);
-    if (maps_.streams_cached_rows) ptx::fence_async_proxy();
+    if (__builtin_expect(maps_.streams_cached_rows, false)) ptx::fence_async_proxy();
   }
 
   template <class AnyRing>
@@ -110,31 +111,17 @@ class Consumer {
     const ptx::Operand own_q = queries(q_stage);
     ptx::Operand q = made_uniform(own_q), k = made_uniform(keys(at_));
     Scores s;
-    const auto take_scores = [&](int step) {
+    const auto take_scores = [&](int step, bool is_plain) {
       ptx::pin(s);
       release(shared_.rings[kKeys], at_);
       if (!C::kStagesOutput) release(shared_.q_ring, {}, step == steps - 1);
-      if (kWorksEarly && step > 0) softmax.prepare(step);
-      if (kWorksEarly) softmax.apply_rules(s, step);
+      if (!kWorksEarly || is_plain) return;
+      if (step > 0) softmax.prepare(step);
+      softmax.apply_rules(s, step);
     };
-    shared_.q_ring.wait_until_full(q_stage);
-    wait_for(kKeys, at_);
-    if (takes_turns) wait_for_turn();
-    issue_scores(s, q, k);
-    if (takes_turns) pass_turn();
-    if (kWorksEarly) softmax.prepare(0);
-    ptx::wgmma_wait<0>();
-    take_scores(0);
-    softmax.start_step(p, s, true, [] {});
-
-#pragma unroll 1
-    for (int step = 0;;) {
-      if (!kWorksEarly) softmax.prepare(step), softmax.apply_rules(s, step);
-      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) { rescale(o, factors); });
+    const auto multiply = [&](int step, bool is_plain) {
       ptx::pin(p);
       ptx::pin(o);
-      if (++step == steps) break;
-
       ++at_;
       q = made_uniform(own_q), k = made_uniform(keys(at_));
       ptx::Operand v;
@@ -152,13 +139,37 @@ class Consumer {
       issue_output(o, p, v);
       if (takes_turns) pass_turn();
       ptx::wgmma_wait<1>();
-      take_scores(step);
+      take_scores(step, is_plain);
       softmax.start_step(p, s, false, [&] { finish_output(o, p, at_.previous()); });
+    };
+    shared_.q_ring.wait_until_full(q_stage);
+    wait_for(kKeys, at_);
+    if (takes_turns) wait_for_turn();
+    issue_scores(s, q, k);
+    if (takes_turns) pass_turn();
+    if (kWorksEarly) softmax.prepare(0);
+    ptx::wgmma_wait<0>();
+    take_scores(0, false);
+    softmax.start_step(p, s, true, [] {});
+
+#pragma unroll 1
+    for (int step = 0;;) {
+      if (!kWorksEarly) softmax.prepare(step), softmax.apply_rules(s, step);
+      if constexpr (kHasPlainLoop) {
+        // Most steps of a long job. Every jump would delay the warpgroup's next products.
+#pragma unroll 1
+        while (step > 0 && softmax.plain_steps_after(step) > 0 && softmax.try_plain_step(p, s)) multiply(++step, true);
+      }
+      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) { rescale(o, factors); });
+      if (++step == steps) break;
+      multiply(step, false);
     }
+    ptx::pin(p);
+    ptx::pin(o);
   }
 
   __device__ __forceinline__ void attend(const Job& job) {
-    Softmax softmax(params_, shared_.assignment.lookup, job);
+    Softmax softmax(params_, shared_.course.assignment.lookup, job);
     Epilogue<C> epilogue(params_, job);
     const auto prepare_epilogue = [&](bool is_staged) {
       epilogue.prepare({softmax.final_state(0), softmax.final_state(1)}, softmax.output_unit(), is_staged);

@@ -34,13 +34,14 @@ __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   }
 }
 
+template <class C>
 __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
   ptx::prefetch_tensor_map(&maps.q);
   for (const Source source : {kCached, kFresh}) {
     if (maps.has_keys[source])
       ptx::prefetch_tensor_map(&maps.keys[source][kKeys]), ptx::prefetch_tensor_map(&maps.keys[source][kValues]);
   }
-  ptx::prefetch_tensor_map(&maps.out);
+  if (C::kStagesOutput) ptx::prefetch_tensor_map(&maps.out);
 }
 
 // By the whole block, whose index is its worker's. `memory` starts at a multiple of 1024.
@@ -50,7 +51,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
-  if (threadIdx.x == kWarpSize) prefetch_maps(maps);
+  if (threadIdx.x == kWarpSize) prefetch_maps<C>(maps);
   if (threadIdx.x >= kGroupThreads) {
     // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
     const int chunks = params.tiling.tile_rows() < C::kRows ? sizeof shared.q / 16 : 0;
@@ -59,11 +60,9 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     ptx::fence_async_proxy();
   }
   // Planning comes first, while the scheduler still has the registers for it.
-  constexpr int kRememberedWords = (offsetof(Shared<C>, jobs) + sizeof(Job) - offsetof(Shared<C>, entries_before)) / 8;
-  start_block(params, ptx::unhoisted(shared.planning), shared.start, shared.assignment, +shared.entries_before,
-              Remembered<kRememberedWords>{shared.entries_before}, [&] {
-                if (lane_index() == 0) find_first_job(params, shared);
-              });
+  constexpr int kRememberedBytes = offsetof(Shared<C>, jobs) + sizeof(Job) - offsetof(Shared<C>, entries_before);
+  start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.course, +shared.entries_before,
+              Remembered<kRememberedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
@@ -77,7 +76,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     }
   } else {
     ptx::grow_registers<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
-    if (has_simple_scores(params, shared.assignment.lookup)) {
+    if (has_simple_scores(params, shared.course.assignment.lookup)) {
       Consumer<C, true>(params, maps, shared, warp / 4 - 1).run();
     } else {
       Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();

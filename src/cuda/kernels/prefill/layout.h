@@ -11,6 +11,8 @@ using namespace tile;
 
 inline constexpr int kPageRun = 16;  // the keys of one tensor copy from a page
 inline constexpr int kControlBytes = 3072;
+// Up to here the output leaves by tensor copies, from a second stage of Q.
+inline constexpr int kLargestStagedDim = 128;
 
 struct Layout {
   int dim;
@@ -21,7 +23,7 @@ struct Layout {
   // The most that registers and shared memory hold.
   RAPT_SHARED constexpr int step_keys() const { return dim == 256 ? 80 : (dim == 64 ? 96 : 128); }
   RAPT_SHARED constexpr int stages() const { return dim == 64 ? 4 : 2; }
-  RAPT_SHARED constexpr int q_stages() const { return dim <= 128 ? 2 : 1; }
+  RAPT_SHARED constexpr int q_stages() const { return dim <= kLargestStagedDim ? 2 : 1; }
 
   RAPT_SHARED constexpr int rows() const { return groups() * kGroupRows; }
   RAPT_SHARED constexpr int threads() const { return (groups() + 1) * kGroupThreads; }
@@ -41,15 +43,8 @@ struct RowNumbering {
   uint32_t per_slot;
 };
 
-inline constexpr int kClippingRows = 1 << 30;
-
 // A map's box is one panel. Paged K and V have the axes (channel, slot, head, page), and a box of kPageRun keys.
-//
-// The others' box is a tile of rows, of which only the first n may be the job's. So they have three axes for the row.
-// In `clip`, of size kClippingRows, the box starts n rows before the end. `end` is the row after those n. `back` is
-// always at kClippingRows, and its stride makes that as many rows backwards, modulo 2^64. The map's address cannot be
-// moved back instead: it must be valid memory. Q and the output are (channel, head, clip, end, back), and ragged K
-// and V (channel, clip, head, end, back).
+// The others are clipped, as geometry.h describes.
 struct TensorMaps {
   CUtensorMap q;
   CUtensorMap out;

@@ -51,7 +51,7 @@ class KeyLoader {
   __device__ int channels() const { return side_ == kKeys ? C::kDim : C::kVDim; }
   __device__ bool has_panel(int panel) const { return panel < C::kVDim / kPanelChannels || side_ == kKeys; }
   __device__ int tile_bytes() const { return 2 * C::kStepKeys * channels(); }
-  __device__ const core::Lookup& lookup() const { return shared_.assignment.lookup; }
+  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
   __device__ Ring<C::kStages>& ring() const { return shared_.rings[side_]; }
   __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * tile_bytes(); }
   __device__ int dim() const { return side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim; }

@@ -40,26 +40,17 @@ __device__ __forceinline__ int claim_part(const AttentionParams& params, Assignm
 }
 
 template <class C>
-__device__ __forceinline__ void fill_job(Job& job, const AttentionParams& params, Shared<C>& shared, uint32_t q_count) {
+__device__ __forceinline__ void fill_job(Job& job, const Course& course, uint32_t q_count) {
   job.outline.q_count = q_count;
-  job.lay_out<C::kStepKeys>(shared.assignment.lookup, shared.walk.item);
+  job.lay_out<C::kStepKeys>(course.assignment.lookup, course.walk.item);
 }
 
-// Everything waits for this one, so it is part of the memo. So is its fault, which every call must report. If the part
-// has no item, it is a job without rows.
+// If the part has no item, the first job has no rows, as the queue may yet have more.
 template <class C>
-__device__ __forceinline__ void find_first_job(const AttentionParams& params, Shared<C>& shared) {
-  const Assignment& assignment = shared.assignment;
-  shared.first_fault = {};
-  shared.walk.start(assignment.part);
-  if (shared.walk.advance(params.extents, params.tiling, assignment.lookup,
-                          KnownRequests{assignment.requests, shared.planning}, assignment.part, blockIdx.x,
-                          [&](core::Fault fault) { shared.first_fault = fault; })) {
-    fill_job(shared.jobs.first(), params, shared, 0);
-  } else {
-    shared.jobs.first() = {};
-    shared.walk.has_ended = true;
-  }
+__device__ __forceinline__ void fill_first_job(Shared<C>& shared) {
+  if (shared.course.has_first_item) return fill_job<C>(shared.jobs.first(), shared.course, 0);
+  shared.jobs.first() = {};
+  shared.course.walk.has_ended = true;
 }
 
 template <class C>
@@ -67,18 +58,16 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   // Finding a job and bringing its Q take some five steps, two of which are in the ring, and a run of short jobs needs
   // more. But near the queue's end, an entry claimed early may be one that an idle worker could have run.
   constexpr uint32_t kStepsAhead = 6, kStepsAheadNearEnd = 3;
-  Assignment& assignment = shared.assignment;
+  Assignment& assignment = shared.course.assignment;
   typename decltype(shared.jobs)::Position slot{1};
   uint32_t queued_steps = shared.jobs.first().steps();
   uint32_t q_count = queued_steps > 0;
-  if (lane_index() == 0 && shared.first_fault) report(params.fault_word, shared.first_fault);
+  if (lane_index() == 0) shared.course.report_first_fault(params);
   for (int entries_left = assignment.queue_entries - assignment.workers;;) {
     if (lane_index() == 0) {
-      while (shared.walk.advance(params.extents, params.tiling, assignment.lookup,
-                                 RequestSource{params.batch, assignment.requests}, assignment.part, blockIdx.x,
-                                 [&](core::Fault fault) { report(params.fault_word, fault); })) {
+      while (shared.course.advance(params, blockIdx.x)) {
         shared.jobs.push(slot, [&](Job& job) {
-          fill_job(job, params, shared, q_count);
+          fill_job<C>(job, shared.course, q_count);
           q_count += job.steps() > 0;
           queued_steps += job.steps();
         });
@@ -91,7 +80,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
     __syncwarp();
     entries_left = claim_part(params, assignment);
     if (entries_left < 0 || ptx::timed_out()) break;
-    if (lane_index() == 0) shared.walk.start(assignment.part);
+    if (lane_index() == 0) shared.course.walk.start(assignment.part);
   }
   if (lane_index() == 0) shared.jobs.close(slot);
   ptx::let_next_kernel_start();

@@ -27,15 +27,6 @@ struct Config {
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
 
-// Of Q or the output.
-__device__ __forceinline__ int4 box_of(const core::Item& item) {
-  return {0, item.first_head, kClippingRows - item.tokens, item.request.q_begin + item.first_token + item.tokens};
-}
-
-__device__ __forceinline__ ptx::Corner ragged_corner(int panel, int4 box) {
-  return {{panel * kPanelChannels, box.y, box.z, box.w}, kClippingRows};
-}
-
 template <class C>
 struct Shared {
   char q[C::kQStages][2 * C::kRows * C::kDim];
@@ -49,13 +40,10 @@ struct Shared {
   ptx::Barrier has_first_keys_on_way;
   volatile uint32_t loaded_steps;  // by the K loader, of all jobs. It only times the scheduler's claims
   // From here to the queue's first job, all is part of the memo.
-  alignas(8) uint32_t entries_before[kMaxSelfPlannedRequests + 2];
-  core::Fault first_fault;
-  core::Walk walk;
+  alignas(16) uint32_t entries_before[kMaxSelfPlannedRequests + 4];
   JobQueue<Job, 4> jobs;
-  Assignment assignment;
+  Course course;
   Tracer tracer;
-  StartSpace start;
 };
 
 // The arrival counters of a worker: one per consumer warpgroup, and in worker 0's last the head of the queue.

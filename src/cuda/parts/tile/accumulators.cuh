@@ -17,10 +17,14 @@ __device__ __forceinline__ ptx::Operand operand(const void* tile, uint32_t offse
   return made_uniform(ptx::Operand::at(ptx::shared_address(tile), panel_bytes) + offset);
 }
 
-// Where stmatrix finds this lane's row of a tile's first 16 channels. The next ones of a panel are 32 bytes on, by XOR.
-__device__ __forceinline__ uint32_t fragment_address(const char* tile, uint32_t thread) {
-  const uint32_t row = thread / kWarpSize * 16 + thread % 16;
+// Where ldmatrix or stmatrix finds a lane's row of a tile's first 16 channels. The next ones of a panel are 32 bytes
+// on, by XOR.
+__device__ __forceinline__ uint32_t fragment_address(const char* tile, uint32_t row, uint32_t thread) {
   return ptx::shared_address(tile) + row * kPanelRowBytes + 16 * (thread / 16 % 2 ^ row % 8);
+}
+
+__device__ __forceinline__ uint32_t fragment_address(const char* tile, uint32_t thread) {
+  return fragment_address(tile, thread / kWarpSize * 16 + thread % 16, thread);
 }
 
 template <int kCount>
@@ -33,7 +37,7 @@ __device__ __forceinline__ void rescale(float (&o)[kCount], const float (&factor
 __device__ __forceinline__ void transpose_in_quad(uint32_t (&pairs)[4]) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool is_upper = (lane_index() & bit) != 0;
+    const bool is_upper = (ptx::thread_index() & bit) != 0;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       if ((k & bit) != 0) continue;

@@ -18,7 +18,7 @@ struct alignas(16) Segment {
 struct alignas(16) Outline {
   int steps;  // -1 after the last job
   int rows;
-  uint32_t q_count;  // in the prefill kernel, how many jobs before it had steps: its place in the ring of Q
+  uint32_t q_count;  // how many jobs before it had steps: its place in the ring of Q
   int is_whole;      // and not one piece of a unit
 };
 
@@ -33,8 +33,13 @@ struct Job {
 
   template <int kStepKeys>
   __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::Item& next) {
-    item = next;
-    ptx::forget_memory();  // the scheduler has too few registers to hold the item meanwhile
+    // The scheduler has too few registers for a whole item.
+#pragma unroll
+    for (int word = 0; word < sizeof item / 8; ++word) {
+      if (word % 8 == 0) ptx::forget_memory();
+      reinterpret_cast<uint64_t*>(&item)[word] = reinterpret_cast<const uint64_t*>(&next)[word];
+    }
+    ptx::forget_memory();
     const core::KeyRange keys = item.keys, unmasked = unmasked_keys(lookup, item);
     const auto segment = [&](int first, int end) {
       const auto whole_steps_before = [&](int key) {
@@ -63,6 +68,15 @@ struct Job {
 
   __device__ RowIndex row(const core::Tiling& tiling, int index) const { return RowIndex::of(tiling, item, index); }
 };
+
+// Of Q or the output.
+__device__ __forceinline__ int4 box_of(const core::Item& item) {
+  return {0, item.first_head, kClippingRows - item.tokens, item.request.q_begin + item.first_token + item.tokens};
+}
+
+__device__ __forceinline__ ptx::Corner ragged_corner(int panel, int4 box) {
+  return {{panel * kPanelChannels, box.y, box.z, box.w}, kClippingRows};
+}
 
 // A thread after the producer warpgroup, and the first of its two rows of the tile. Read anew each time: the registers
 // are needed elsewhere.

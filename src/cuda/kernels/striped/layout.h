@@ -1,0 +1,26 @@
+// The striped kernel's tiles, for the host and the device. Its rows are those of the latent kernel.
+#pragma once
+
+#include "cuda/kernels/latent/layout.h"
+
+namespace rapt::gpu::striped {
+
+using latent::kMaxPieces, latent::kRowVectors;
+
+inline constexpr int kRows = 16;
+inline constexpr int kStepKeys = kWarpSize;
+inline constexpr int kStages = 2;
+
+// Each math warp has a stripe of the main channels, and one of the tail.
+inline constexpr int kMathWarps = 8;
+inline constexpr int kStripeChannels = latent::kMainChannels / kMathWarps;
+inline constexpr int kTailStripeChannels = latent::kTailChannels / kMathWarps;
+inline constexpr int kMathThreads = kMathWarps * kWarpSize;
+inline constexpr int kThreads = kMathThreads + kWarpSize;
+inline constexpr int kSharedBytes = 111 * 1024;
+
+// A partial result's vectors are like the latent kernel's. The states of all a unit's pieces follow its first piece,
+// as [row][piece].
+inline constexpr int kPartialFloats = kRows * (4 * kRowVectors + 2 * kMaxPieces);
+
+}  // namespace rapt::gpu::striped

@@ -1,0 +1,161 @@
+// How the striped kernel's math warps bring Q, K and V. Each thread finds one key of a batch, for all warps; each warp
+// copies its own channels of every row.
+#pragma once
+
+#include "cuda/kernels/striped/shared.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace rapt::gpu::striped {
+
+template <bool kHasOwnValues>
+class Loader {
+ public:
+  __device__ Loader(const AttentionParams& params, Shared& shared, uint32_t thread)
+      : params_(params),
+        problem_(params.problem),
+        shared_(shared),
+        item_(shared.jobs.first().item),
+        lane_(thread % kWarpSize),
+        warp_(thread / kWarpSize) {}
+
+  // Requests Q and the first keys. While the previous kernel runs, the page ids that it may yet write are a guess.
+  // Returns whether this thread's was wrong.
+  template <bool kIsFirstJob>
+  __device__ __forceinline__ bool start() const {
+    constexpr int kPrefetchedKeys = 64;
+    const auto guess = fetch_page_id(0);
+    find_queries();
+    find_keys(0, guess);
+    if (kIsFirstJob) prefetch_keys(kPrefetchedKeys);
+    sync_math();
+    ptx::wait_for_previous_kernel();
+    copy_keys(0);
+    copy_queries();
+    ptx::close_copy_group();
+    const auto page_id = kIsFirstJob ? fetch_page_id(0) : guess;
+    if (kHasOwnValues) {
+      copy_values(0);
+    } else if (item_.keys.size() > kStepKeys) {
+      copy_keys(1);
+    }
+    return page_id.low != guess.low || page_id.high != guess.high;
+  }
+
+  __device__ __forceinline__ core::IndexArray::Fetched fetch_page_id(int first_step) const {
+    const int key = own_key(first_step);
+    if (key >= min(item_.keys.end, item_.request.cached_count)) return {};
+    return core::fetch_page_id(lookup(), item_.request.page_begin, key);
+  }
+
+  __device__ __forceinline__ void prefetch_page_id(int first_step) const {
+    const int key = own_key(first_step);
+    if (key < min(item_.keys.end, item_.request.cached_count) && lookup().page_ids)
+      ptx::prefetch_line(lookup().page_ids.address(core::page_id_offset(lookup(), item_.request.page_begin, key)));
+  }
+
+  __device__ __forceinline__ void find_keys(int first_step, core::IndexArray::Fetched page_id) const {
+    const int key = own_key(first_step);
+    const char *main = zeros(), *tail = zeros(), *value = zeros();
+    if (key < item_.keys.end) {
+      const core::SourceView& view = key < item_.request.cached_count ? problem_.cached : problem_.fresh;
+      const core::KeyPlace place = core::locate_key(lookup(), item_.request, key, page_id);
+      if (core::is_in_pool(place.page, view.pages)) {
+        main = view.k.row(place, item_.kv_head), tail = view.k_tail.row(place, item_.kv_head);
+        value = view.v.row(place, item_.kv_head);
+      } else {
+        shared_.page_fault = core::page_fault(lookup(), item_.request.index, place.page);
+        main = tail = params_.nan_row;
+      }
+    }
+    const uint32_t thread = math_thread();
+    shared_.key_rows.main[thread] = main, shared_.key_rows.tail[thread] = tail;
+    if (kHasOwnValues) shared_.value_rows[thread] = value;
+  }
+
+  // By the threads that are least likely to have a key.
+  __device__ __forceinline__ void find_queries() const {
+    const int row = kMathThreads - 1 - math_thread();
+    if (row >= kRows) return;
+    const char *main = zeros(), *tail = zeros();
+    if (row < item_.rows()) {
+      const RowIndex index = RowIndex::of(params_.tiling, item_, row);
+      main = index.in(problem_.q, item_), tail = index.in(problem_.q_tail, item_);
+      prefetch(main, problem_.main_dim), prefetch(tail, tail_dim());
+    }
+    shared_.query_rows.main[row] = main, shared_.query_rows.tail[row] = tail;
+  }
+
+  // After the thread has found its key.
+  __device__ __forceinline__ void prefetch_keys(int count) const {
+    const int thread = math_thread();
+    if (thread >= min(count, item_.keys.size())) return;
+    prefetch(shared_.key_rows.main[thread], problem_.main_dim), prefetch(shared_.key_rows.tail[thread], tail_dim());
+    if (kHasOwnValues) prefetch(shared_.value_rows[thread], problem_.dims.v_dim);
+  }
+
+  __device__ __forceinline__ void copy_queries() const {
+    copy_main<kRows>(queries(), shared_.query_rows.main, problem_.main_dim);
+    if (lane_ < kRows) copy_tail(queries(), shared_.query_rows.tail);
+  }
+
+  __device__ __forceinline__ void copy_keys(uint32_t step) const {
+    copy_main<kStepKeys>(keys(step), shared_.key_rows.main + step % kBatchSteps * kStepKeys, problem_.main_dim);
+    copy_tail(keys(step), shared_.key_rows.tail + step % kBatchSteps * kStepKeys);
+  }
+
+  __device__ __forceinline__ void copy_values(uint32_t step) const {
+    copy_main<kStepKeys>(values(step), shared_.value_rows + step % kBatchSteps * kStepKeys, problem_.dims.v_dim);
+  }
+
+  // With V apart, K has one stage and V the other.
+  __device__ uint32_t keys(uint32_t step) const { return stage(kHasOwnValues ? 0 : step % kStages); }
+  __device__ uint32_t values(uint32_t step) const { return stage(kHasOwnValues ? 1 : step % kStages); }
+  __device__ uint32_t queries() const { return ptx::shared_address(shared_.scores[warp_]); }
+
+ private:
+  __device__ uint32_t stage(uint32_t index) const { return ptx::shared_address(shared_.stages[index][warp_]); }
+  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
+  __device__ const char* zeros() const { return params_.nan_row + kNanRowBytes; }
+  __device__ int tail_dim() const { return problem_.dims.head_dim - problem_.main_dim; }
+  __device__ int own_key(int first_step) const {
+    return item_.keys.begin + first_step * kStepKeys + static_cast<int>(math_thread());
+  }
+
+  static __device__ __forceinline__ void prefetch(const char* row, int channels) {
+#pragma unroll 1
+    for (int byte = 0; byte < 2 * channels; byte += 128) ptx::prefetch_line(row + byte);
+  }
+
+  // A lane takes the same chunk of consecutive rows. Channels from `dim` on become zeros.
+  template <int kCount>
+  __device__ __forceinline__ void copy_main(uint32_t to, const char* const* rows, int dim) const {
+    constexpr uint32_t kLanesPerRow = kStripeChannels / 8, kOwnRows = kCount * kLanesPerRow / kWarpSize;
+    const uint32_t first_row = lane_ / kLanesPerRow * kOwnRows, own_byte = lane_ % kLanesPerRow * 16;
+    const uint32_t byte = warp_ * kTailOffset + own_byte;
+    struct alignas(16) Four {
+      const char* rows[4];
+    };
+#pragma unroll
+    for (uint32_t first = 0; first < kOwnRows; first += 4) {
+      const Four four = *reinterpret_cast<const Four*>(rows + first_row + first);
+#pragma unroll
+      for (uint32_t k = 0; k < 4; ++k)
+        ptx::copy_16(to + (first_row * kRowBytes + own_byte) + (first + k) * kRowBytes, four.rows[k] + byte,
+                     byte < 2 * dim);
+    }
+  }
+
+  __device__ __forceinline__ void copy_tail(uint32_t to, const char* const* rows) const {
+    const uint32_t channel = warp_ * kTailStripeChannels;
+    ptx::copy_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 2 * channel, channel < tail_dim());
+  }
+
+  const AttentionParams& params_;
+  const core::Problem& problem_;
+  Shared& shared_;
+  const core::Item& item_;
+  uint32_t lane_;
+  uint32_t warp_;
+};
+
+}  // namespace rapt::gpu::striped
