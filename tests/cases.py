@@ -31,9 +31,10 @@ KERNEL_NAMES = (
     "mixed",
     "latent",
     "latent-32",
-    "latent-16",
+    "striped",
     "general",
 )
+MLA_KERNELS = ("latent", "latent-32", "striped")
 ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
 PAGED_FORMS = ("page list", "last page", "full pages", "table")
 KEY_FORMS = (*PAGED_FORMS, "ragged", "gaps", "uniform")
@@ -101,6 +102,11 @@ def without_defaults(record) -> str:
     values = {field: getattr(record, field.name) for field in dataclasses.fields(record)}
     given = (f"{field.name}={value!r}" for field, value in values.items() if value != field.default)
     return f"{type(record).__name__}({', '.join(given)})"
+
+
+def for_striped(case: Case) -> Case:
+    """Without what the striped kernel cannot serve: an FP8 cache, and scales that differ by source."""
+    return case.but(kv_dtype=None, kv_scales=case.kv_scales if case.fresh_lengths is None else None)
 
 
 class Result(NamedTuple):

@@ -8,13 +8,14 @@ import rapt
 pytest.register_assert_rewrite("cases", "reference", "sweep")
 pytest_plugins = ["sweep.plugin"]
 
-from cases import KERNEL_NAMES, forcing  # noqa: E402
+from cases import KERNEL_NAMES, MLA_KERNELS, forcing  # noqa: E402
 
 HOPPER_FAMILIES = ("prefill", "mixed", "latent")
+TOO_SMALL_FOR_STRIPED = ((8, 6), (8, 9), (12, 0), (12, 1))  # a block gets 99 KB of shared memory
 DECODE_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode", "decode-wide")]
 TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
 KERNELS = DECODE_KERNELS + TILED_KERNELS
-LATENT_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("latent", "latent-32", "latent-16")]
+LATENT_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in MLA_KERNELS]
 MIXED_KERNEL, DEFAULT_KERNEL = (pytest.param(name, marks=pytest.mark.gpu) for name in ("mixed", "default"))
 
 
@@ -45,6 +46,8 @@ def runnable_kernels():
     families = {name.split("-")[0] for name in rapt._core.cuda_kernels()}
     if torch.cuda.get_device_capability() != (9, 0):
         families -= set(HOPPER_FAMILIES)
+    if torch.cuda.get_device_capability() in TOO_SMALL_FOR_STRIPED:
+        families.discard("striped")
     return tuple(name for name in KERNEL_NAMES if name.split("-")[0] in families)
 
 
@@ -82,7 +85,7 @@ def tiled_backend(request):
 
 @pytest.fixture(params=LATENT_KERNELS)
 def latent_kernel(request):
-    """Like `kernel`, for the latent kernel with slices of at most 64, 32 and 16 heads."""
+    """Like `kernel`, for the latent kernel with slices of at most 64 and 32 heads, and for the striped kernel."""
     yield from _forcing(request, request.param)
 
 

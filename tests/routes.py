@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import pytest
 
 import doors
-from cases import Case, Problem, Result
+from cases import Case, Problem, Result, for_striped
 
 _SERVED_DIMS = {
     **dict.fromkeys(("decode", "decode-wide", "mixed"), (64, 128, 256)),
@@ -33,6 +33,8 @@ class Route:
 
     def fit(self, case: Case) -> Case | None:
         """The case in the form that this route takes, if it has one."""
+        if self.kernel == "striped" and case != for_striped(case):
+            return None
         if self.is_mla and case.v_place != "in k":
             case = case.but(kv_heads=1, group=case.kv_heads * case.group, dim=576, v_dim=512, v_place="in k")
         return self.door.fit(case) if case.dim in _SERVED_DIMS.get(self.kernel, [case.dim]) else None
@@ -57,7 +59,7 @@ class Route:
 
 def _native(door: doors.Door) -> list[Route]:
     plain = [Route(door, kernel) for kernel in ("cpu", "decode", "decode-wide", "prefill", "mixed", "general")]
-    return [*plain, *(Route(door, kernel, is_mla=True) for kernel in ("cpu", "latent"))]
+    return [*plain, *(Route(door, kernel, is_mla=True) for kernel in ("cpu", "latent", "striped"))]
 
 
 def _on_both_devices(*entries: doors.Door, is_mla: bool = False) -> list[Route]:

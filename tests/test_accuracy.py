@@ -47,7 +47,10 @@ def plain_attention(q, k, v):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @along(KERNELS)
 def test_error_is_within_twice_that_of_plain_attention(route, dtype, kv_dtype, is_split, key_lengths, craft):
-    problem = route.draw(BASE.but(key_lengths=key_lengths, dtype=dtype, kv_dtype=kv_dtype), Crafted, craft=craft)
+    case = BASE.but(key_lengths=key_lengths, dtype=dtype, kv_dtype=kv_dtype)
+    if not route.fit(case):
+        pytest.skip(f"{route.kernel} has no FP8")
+    problem = route.draw(case, Crafted, craft=craft)
     if route.device == "cpu":
         plan = problem.plan(max_sms=1)  # four parts, on any machine
     else:

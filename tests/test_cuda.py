@@ -81,14 +81,10 @@ def test_a_fault_in_a_graph_is_reported_and_the_graph_lives_on():
     stage.verify_replays(graph, result)
 
 
-@pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
-@pytest.mark.parametrize("writer", ["torch", "append"])
-@along(GPU_KERNELS)
-def test_the_previous_kernel_may_write_every_input(route, writer, planned):
-    """Kernels are launched before the previous one has ended, and must read nothing until it has."""
-    stage = Stage([route.fit(case) for case in STEPS])
+def verify_calls_right_after_writes(route, steps, writer: str, call: str) -> None:
+    stage = Stage([route.fit(case) for case in steps])
     route.confirm(stage.fixed)
-    plan, results = stage.fixed.plan(), [stage.fixed.new_result() for _ in STEPS]
+    plan, results = stage.fixed.plan(), [stage.fixed.new_result() for _ in steps]
     scratch = stage.fixed.new_scratch()
     buffer, *images = (memory.view(torch.bfloat16).view(-1, 2, 1, 128) for memory in (stage.buffer, *stage.images))
     slots = torch.arange(len(buffer), device="cuda")
@@ -99,11 +95,12 @@ def test_the_previous_kernel_may_write_every_input(route, writer, planned):
                 rapt.append(*images[step].unbind(1), buffer, None, slots)
             else:
                 stage.load(step)
-            if planned:
+            if call == "update and run":
                 stage.fixed.update(plan)
-                stage.fixed.run(plan, result)
-            else:
+            if call == "attention":
                 stage.fixed.attention(result, scratch=scratch)
+            else:
+                stage.fixed.run(plan, result)
 
     graph = captured(all_steps)
     graph.replay()
@@ -111,10 +108,25 @@ def test_the_previous_kernel_may_write_every_input(route, writer, planned):
         problem.verify(result)
     first = torch.cat([result.out for result in results])
     differs = torch.zeros_like(first, dtype=torch.bool)
-    for _ in range(1000 // len(STEPS)):
+    for _ in range(1000 // len(steps)):
         graph.replay()
         differs |= bits_of(torch.cat([result.out for result in results])) != bits_of(first)
     assert not differs.any()
+
+
+@pytest.mark.parametrize("call", ["attention", "update and run"])
+@pytest.mark.parametrize("writer", ["torch", "append"])
+@along(GPU_KERNELS)
+def test_the_previous_kernel_may_write_every_input(route, writer, call):
+    """Kernels are launched before the previous one has ended, and must trust nothing that they read until it has."""
+    verify_calls_right_after_writes(route, STEPS, writer, call)
+
+
+@pytest.mark.parametrize("call", ["attention", "run"])
+@along(GPU_KERNELS)
+def test_the_previous_kernel_may_move_the_pages_of_the_same_lengths(route, call):
+    """The plan or the memo still holds, so only the page ids themselves show that a guess was wrong."""
+    verify_calls_right_after_writes(route, [STEPS[1].but(seed=seed) for seed in range(3)], "append", call)
 
 
 def test_one_run_may_write_the_queries_of_the_next(kernel):
@@ -195,13 +207,14 @@ def test_a_cache_beyond_32_bit_offsets(kernel):
     problem.verify(problem.attention(k=cache))
 
 
-# Without a plan, the blocks of these two kernels remember their parts from one call to the next.
+# Without a plan, the blocks of these kernels remember their parts from one call to the next.
 REMEMBERED = Case(q_lengths=(2, 2, 1, 40), key_lengths=(1500,) * 4, key_form="table")
+REMEMBERED_MLA = REMEMBERED.but(kv_heads=1, group=16, dim=576, v_dim=512, v_place="in k")
 memo_kernels = pytest.mark.parametrize(
     "kernel, case",
-    [("prefill", REMEMBERED), ("latent", REMEMBERED.but(kv_heads=1, group=16, dim=576, v_dim=512, v_place="in k"))],
+    [("prefill", REMEMBERED), ("latent", REMEMBERED_MLA), ("striped", REMEMBERED_MLA), ("general", REMEMBERED)],
     indirect=["kernel"],
-    ids=["prefill", "latent"],
+    ids=["prefill", "latent", "striped", "general"],
 )
 
 
@@ -212,7 +225,7 @@ def verify_repeats(problem, expected, **changes):
 
 
 @memo_kernels
-def test_repeated_calls_follow_lengths_that_change_in_place(hopper, kernel, case):
+def test_repeated_calls_follow_lengths_that_change_in_place(kernel, case):
     """Where positions do not matter, a shorter request is one whose last keys are hidden."""
     problem = Problem(case, "cuda")
     assert problem.kernel() == kernel
@@ -223,7 +236,7 @@ def test_repeated_calls_follow_lengths_that_change_in_place(hopper, kernel, case
 
 
 @memo_kernels
-def test_repeated_calls_follow_scalar_arguments(hopper, kernel, case):
+def test_repeated_calls_follow_scalar_arguments(kernel, case):
     problem = Problem(case, "cuda")
     for change in ({}, {"window_left": 99}, {"window_left": 900}, {"causal": True}, {"window_right": 1}, {}):
         verify_repeats(problem, Problem(case.but(**change), "cuda"), **change)
@@ -232,7 +245,7 @@ def test_repeated_calls_follow_scalar_arguments(hopper, kernel, case):
 
 
 @memo_kernels
-def test_every_repeat_reports_a_faulty_first_request(hopper, kernel, case):
+def test_every_repeat_reports_a_faulty_first_request(kernel, case):
     problem = Problem(case, "cuda")
     verify_repeats(problem, problem)
     for entries, message in (

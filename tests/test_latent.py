@@ -1,16 +1,19 @@
-"""The latent kernel at the edges of its own design: slices of heads, ways of loading, split keys and rescaling.
+"""The latent and striped kernels at the edges of their designs: slices of heads, loading, split keys and rescaling.
 
-A tile is 64 packed rows, from a slice of at most 64, 32 or 16 heads, and a step is 64 keys. Pages that
+A latent tile is 64 packed rows, from a slice of at most 64 or 32 heads, and a step is 64 keys. Pages that
 are multiples of 16 come by TMA, unless the visible keys start off a multiple of 16. All others come by `cp.async`.
+
+A striped tile is 16 packed rows, a step is 32 keys, and page ids are looked up for batches of 256 keys.
 """
 
 import pytest
 import torch
 
 import rapt
-from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, is_poisoned, over, poisoned, uneven
+from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, for_striped, is_poisoned, over, poisoned, uneven
 from reference import assert_lse_close, assert_rows_close, assert_same_bits, attend, bits_of
 from staging import verify_on_streams, verify_repeats_and_replays
+from traces import planned_items
 
 # Each variant cuts 40 heads differently, and none into slices that fill a tile.
 MLA = Case(
@@ -29,8 +32,9 @@ EXTEND = MLA.but(fresh_lengths=MLA.q_lengths)
 LONG = MLA.but(q_lengths=(1,), key_lengths=(8192,))
 SPLIT = MLA.but(q_lengths=(1, 2, 1, 4), key_lengths=(5000, 0, 17, 2500))
 EDGES = (0, 1, 2, 31, 32, 33, 63, 64, 65, 95, 96, 97, 127, 128, 129, 191, 192, 193)
+BATCH_EDGES = tuple(edge + by for edge in (32, 64, 224, 256, 288, 320, 512, 544) for by in (-1, 0, 1))
 
-HEADS_PER_SLICE = {"latent-32": 32, "latent-16": 16}
+on_striped = pytest.mark.parametrize("latent_kernel", [pytest.param("striped", marks=pytest.mark.gpu)], indirect=True)
 
 
 def crowd(requests: int, longest: int) -> Case:
@@ -39,18 +43,27 @@ def crowd(requests: int, longest: int) -> Case:
 
 
 def draw(case: Case, backend: str) -> Problem:
-    """On a GPU, makes sure of the kernel. A variant exists only if it would cut the heads finer than a wider one."""
-    problem = Problem(case, "cpu" if backend == "cpu" else "cuda")
-    if backend != "cpu":
-        exists = case.group > HEADS_PER_SLICE.get(backend, 0)
-        assert problem.kernel() == backend if exists else problem.kernel().startswith("latent")
+    """On a GPU, makes sure of the kernel. The striped one gets the nearest case that it can serve."""
+    if backend == "latent-32" and case.group <= 32:
+        pytest.skip("narrow slices exist only for groups that are wider")
+    problem = Problem(for_striped(case) if backend == "striped" else case, "cpu" if backend == "cpu" else "cuda")
+    assert backend == "cpu" or problem.kernel() == backend
     return problem
 
 
+def verify_both_calls(problem: Problem, **resources) -> rapt.Plan:
+    problem.verify(problem.attention(**resources))
+    plan = problem.plan(**resources)
+    problem.verify(problem.run(plan))
+    return plan
+
+
 def verify_on(backend: str, case: Case) -> None:
-    problem = draw(case, backend)
-    problem.verify(problem.attention())
-    problem.verify(problem.run(problem.plan()))
+    verify_both_calls(draw(case, backend))
+
+
+def reductions(problem: Problem, plan: rapt.Plan) -> int:
+    return planned_items(problem.describe(plan))["reduction"]
 
 
 @pytest.mark.parametrize(
@@ -119,6 +132,41 @@ def test_channels(latent_backend, dim, tail_dim, v_dim):
 )
 def test_lengths_around_boxes_and_steps(latent_backend, case):
     verify_on(latent_backend, case.but(q_lengths=(1, 2) * 9, key_lengths=EDGES))
+
+
+@on_striped
+@over(
+    {
+        "pages of 64": MLA,
+        "pages of 1, float16": MLA.but(page_size=1, dtype=torch.float16, index_dtype=torch.int64),
+        "V apart": MLA.but(v_place="apart", page_size=3),
+        "mask": MLA.but(mask="bits", key_form="table"),
+        "from the second key on": MLA.but(first_keys=(1,) * len(BATCH_EDGES)),
+        "then fresh keys": MLA.but(fresh_lengths=(1, 33, 256, 2) * 6, page_size=5),
+    }
+)
+def test_unsplit_lengths_around_batches_of_page_ids(latent_kernel, case):
+    """On all SMs, most items are their block's first, which starts from a guess. On two, most follow another."""
+    problem = draw(case.but(q_lengths=(1, 2) * 12, key_lengths=BATCH_EDGES, group=8), latent_kernel)
+    too_small_to_split = torch.empty(16, dtype=torch.uint8, device="cuda")
+    for max_sms in (None, 2):
+        assert reductions(problem, verify_both_calls(problem, scratch=too_small_to_split, max_sms=max_sms)) == 0
+
+
+@over(
+    {
+        "pages of 64": MLA,
+        "pages of 1, float16": MLA.but(page_size=1, dtype=torch.float16),
+        "e4m3, sinks": FP8.but(sinks=torch.float32),
+        "V apart": MLA.but(v_place="apart"),
+    }
+)
+def test_jobs_without_keys_between_jobs_with_keys(latent_kernel, case):
+    """Only a latent job with steps takes a slot of the ring for its Q. Three tokens over one key begin without any."""
+    key_lengths = (0, 1, 0, 0, 64, 65, 0, 200, 7, 130, 0) * 3
+    problem = draw(case.but(q_lengths=(1, 3, 1) * 11, key_lengths=key_lengths), latent_kernel)
+    for max_sms in (1, 3):
+        verify_both_calls(problem, max_sms=max_sms)
 
 
 @over(
@@ -199,6 +247,22 @@ def test_options(latent_backend, case):
 )
 def test_split_keys(latent_kernel, case):
     verify_on(latent_kernel, case)
+
+
+@on_striped
+@over({"16 rows": LONG.but(group=16), "3 rows, sinks": LONG.but(group=3, sinks=torch.float32, dtype=torch.float16)})
+def test_few_and_many_pieces(latent_kernel, case):
+    """From 8 pieces on, and at each doubling, twice as many lanes share a vector of the merge."""
+    problem = draw(case.but(key_lengths=(14_000,)), latent_kernel)
+    for max_sms in (2, 7, 9, 17, 33, 65, None):
+        assert reductions(problem, verify_both_calls(problem, max_sms=max_sms)) > 1
+
+
+@over({"V in K": MLA, "V apart, window": MLA.but(v_place="apart", window_left=1200)})
+def test_whole_units_between_the_pieces_of_two_others(latent_kernel, case):
+    problem = draw(case.but(q_lengths=(1,) * 20, key_lengths=(1500, 40, 0, 300) * 5), latent_kernel)
+    for max_sms in (4, 9, 12):
+        verify_both_calls(problem, max_sms=max_sms)
 
 
 # `rapt.attention` plans up to 256 requests inside the kernel.
@@ -340,8 +404,9 @@ def test_split_keys_while_another_stream_holds_most_sms(latent_kernel):
     q, k = problem.q.new_zeros(requests, 16, 576), problem.k.new_zeros(1, 64, 1, 576)
     keys = rapt.BlockTable(problem.index([[0] * pages]).repeat(requests, 1), problem.index([64 * pages] * requests), 64)
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        rapt.attention(q, k, k[..., :512], rapt.Uniform(requests, 1), keys, scratch=scratch[:0])
+    for _ in range(2 if latent_kernel == "striped" else 1):  # so many blocks fill an SM
+        with torch.cuda.stream(torch.cuda.Stream()):
+            rapt.attention(q, k, k[..., :512], rapt.Uniform(requests, 1), keys, scratch=scratch[:0])
     for result in results:
         problem.attention(result, scratch=scratch)
     torch.cuda.synchronize()
@@ -359,19 +424,41 @@ def test_split_calls_on_several_streams_do_not_wait_for_each_other(latent_kernel
 @pytest.mark.gpu
 @over(
     {
-        "16 heads": LONG.but(group=16),
-        "128 heads, table": MLA.but(group=128, key_form="table"),
+        "16 heads, drafts": MLA.but(q_lengths=(4,) * 32, key_lengths=(2048,) * 32, group=16),
+        "128 heads, table": MLA.but(q_lengths=(1,) * 32, key_lengths=(2048,) * 32, group=128, key_form="table"),
         "tails, e4m3, pages of 1": FP8.but(tail_dim=64, page_size=1),
         "a long extend": MLA.but(q_lengths=(500,), fresh_lengths=(500,), key_lengths=(100,), group=16),
-        "300 requests": crowd(300, longest=100),
+        "300 requests": crowd(300, longest=1000).but(group=128),
     }
 )
-def test_mla_goes_to_the_latent_kernel_by_default(hopper, case):
+def test_large_or_fp8_mla_goes_to_the_latent_kernel_by_default(hopper, case):
     assert Problem(case, "cuda").kernel().startswith("latent")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("latent_kernel", ["latent"], indirect=True)
+def test_tiny_mla_goes_to_the_striped_kernel_by_default(runnable_kernels):
+    if "striped" not in runnable_kernels:
+        pytest.skip("this build has no striped kernel for this GPU")
+    assert Problem(LONG.but(key_lengths=(30,), group=16, page_size=16, padding_rows=0), "cuda").kernel() == "striped"
+
+
+@on_striped
+@over(
+    {
+        "e4m3": (FP8, False),
+        "scales by source": (EXTEND.but(kv_scales="float"), False),
+        "batch-invariant": (MLA, True),
+    },
+    "case, batch_invariant",
+)
+def test_what_the_striped_kernel_cannot_serve_goes_to_another(latent_kernel, case, batch_invariant):
+    problem = Problem(case, "cuda")
+    plan = verify_both_calls(problem, batch_invariant=batch_invariant)
+    assert problem.describe(plan).startswith(("latent", "general"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("latent_kernel", ["latent", "striped"], indirect=True)
 @over(
     {
         "V of 576": MLA.but(v_dim=576),
@@ -382,7 +469,7 @@ def test_mla_goes_to_the_latent_kernel_by_default(hopper, case):
         "rope": MLA.but(rope=rapt.Rope(), dtype=torch.float16),
     }
 )
-def test_what_it_cannot_serve_goes_to_the_general_kernel(latent_kernel, case):
+def test_what_neither_can_serve_goes_to_the_general_kernel(latent_kernel, case):
     problem = Problem(case, "cuda")
     assert problem.kernel() == "general"
     problem.verify(problem.attention())

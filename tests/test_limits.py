@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rapt
-from cases import Case, over
+from cases import MLA_KERNELS, Case, over
 from problems import Stretched, Tiled
 from routes import DOORS, KERNELS, PLANS, ROUTES, along, taking
 
@@ -20,7 +20,7 @@ LONG = Case((1,), (1,), kv_heads=1, group=2, dim=64, page_size=256, causal=True)
 
 def with_few_channels(route, case: Case) -> Case:
     dim = 8 if route.device == "cpu" else 64
-    if route.kernel == "latent":
+    if route.kernel in MLA_KERNELS:
         return case.but(dim=264, v_dim=dim, v_place="in k")
     return case.but(dim=dim, v_dim=dim, v_place="in k" if route.is_mla else "apart")
 

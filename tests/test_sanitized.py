@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rapt
-from cases import E4M3, KERNEL_NAMES, WILD_ID, Case, Problem, Result, captured, over, poisoned, uneven
+from cases import E4M3, KERNEL_NAMES, MLA_KERNELS, WILD_ID, Case, Problem, Result, captured, over, poisoned, uneven
 from reference import assert_rows_close, assert_same_bits
 from sweep.trial import Served
 
@@ -23,6 +23,8 @@ MLA = {"q_lengths": (1, 1, 0, 2), "group": 40, "dim": 576, "v_dim": 512, "v_plac
 QUEUED = SHORT.but(q_lengths=(130, 1, 0, 70), key_lengths=(130, 200, 7, 90), dim=64)
 CROWD = SHORT.but(q_lengths=(1, 0, 0, 0, 0, 0) * 43, key_lengths=uneven(258, 40), dim=64)
 AWKWARD = SHORT.but(dim=34, v_dim=27, views="unaligned", rope=rapt.Rope(), dtype=torch.float16)
+OPTIONS = LONG.but(kv_scales="request", mask="bits", sinks=torch.float32, key_form="table")
+APART = LONG.but(**MLA).but(v_place="apart")
 FEW_SMS = 6  # so that short keys are split, and each block has several items
 TOO_SMALL_TO_SPLIT = 16
 
@@ -44,12 +46,7 @@ FOR_EVERY_VARIANT = {
     ),
 }
 FOR_EVERY_FAMILY = {
-    "FP8, options, traced": Call(
-        LONG.but(kv_dtype=E4M3, kv_scales="request", mask="bits", sinks=torch.float32, key_form="table"),
-        is_split=True,
-        planned=False,
-        traced=True,
-    ),
+    "FP8, options, traced": Call(OPTIONS.but(kv_dtype=E4M3), is_split=True, planned=False, traced=True),
     "batch-invariant chunks": Call(
         LONG.but(key_lengths=(600, 2100, 7, 40), key_form="ragged"), is_split=True, planned=True, batch_invariant=True
     ),
@@ -62,7 +59,8 @@ CALLS = [
     *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
     ("prefill", "tiles from the queue", Call(QUEUED, is_split=False, planned=True, max_sms=2)),
     ("decode", "planner kernel", Call(CROWD, is_split=False, planned=False)),
-    ("latent", "V apart", Call(LONG.but(**MLA).but(v_place="apart"), is_split=True, planned=False)),
+    *((kernel, "V apart", Call(APART, is_split=True, planned=False)) for kernel in ("latent", "striped")),
+    ("striped", "options, traced", Call(OPTIONS, is_split=True, planned=False, traced=True)),
     ("general", "unaligned, RoPE", Call(AWKWARD, is_split=False, planned=False)),
 ]
 every_call = pytest.mark.parametrize(
@@ -74,7 +72,7 @@ every_call = pytest.mark.parametrize(
 
 def draw(case: Case, kernel: str) -> tuple[Problem, Problem]:
     """The problem that verifies, and its copy for the calls."""
-    problem = Problem(case.but(**MLA) if kernel.startswith("latent") and case.dim != MLA["dim"] else case, "cpu")
+    problem = Problem(case.but(**MLA) if kernel in MLA_KERNELS and case.dim != MLA["dim"] else case, "cpu")
     return problem, problem.copied_to("cuda")
 
 
@@ -116,7 +114,7 @@ def test_attention(kernel, call):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("kernel", FAMILIES, indirect=True)
+@pytest.mark.parametrize("kernel", [*FAMILIES, "striped"], indirect=True)
 def test_bad_page_ids(kernel):
     problem, twin = draw(SHORT, kernel)
     problem.keys.indices[0], problem.keys.indices[problem.keys.indptr[1] + 2] = len(problem.k), WILD_ID

@@ -16,7 +16,7 @@ SPLIT = Case(q_lengths=(1, 19, 0, 4, 1), key_lengths=(9000, 2500, 7, 300, 0), gr
 UNSPLIT = SPLIT.but(key_lengths=(12, 16, 7, 9, 0))
 LATENT = {"kv_heads": 1, "dim": 576, "v_dim": 512, "v_place": "in k"}
 # Narrow slices exist only for groups that are wider.
-CHANGES = {"latent": LATENT, "latent-32": LATENT | {"group": 40}, "latent-16": LATENT | {"group": 24}}
+CHANGES = {"latent": LATENT, "latent-32": LATENT | {"group": 40}, "striped": LATENT}
 
 
 def draw(case: Case, backend: str) -> Problem:

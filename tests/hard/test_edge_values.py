@@ -164,7 +164,7 @@ def test_a_prefix_and_a_suffix_merge_into_the_whole(route):
 
 
 @pytest.mark.parametrize("queries", [1, 128])
-@along(KERNELS)
+@along(taking(BASE.but(kv_dtype=E4M3), KERNELS))
 def test_sums_over_an_fp8_cache_do_not_drift(route, queries):
     """With Q = 0 the output is the mean of V, and stays so however often the same pages are listed."""
 

@@ -8,13 +8,24 @@ from collections.abc import Sequence
 import torch
 
 import rapt
-from cases import E4M3, E5M2, KERNEL_NAMES, KEY_FORMS, PAGED_FORMS, ROW_FORMS, SCALE_FORMS, Case
+from cases import (
+    E4M3,
+    E5M2,
+    KERNEL_NAMES,
+    KEY_FORMS,
+    MLA_KERNELS,
+    PAGED_FORMS,
+    ROW_FORMS,
+    SCALE_FORMS,
+    Case,
+    for_striped,
+)
 from sweep.trial import Trial
 
 AIMS = (*KERNEL_NAMES, "prefill", "general", "general")  # these two serve the most shapes
 GROUPS = (1, 1, 2, 3, 4, 5, 7, 8, 12, 16, 33, 64)
 LATENT_GROUPS = (1, 5, 16, 17, 24, 32, 33, 40, 64, 65, 100, 128)
-NARROWEST_GROUP = {"latent-32": 33, "latent-16": 17}
+NARROWEST_GROUP = {"latent-32": 33}
 EDGES = (16, 32, 64, 80, 96, 128, 192, 256)  # of tiles and steps
 
 
@@ -46,7 +57,7 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
         views=dice.choice(["contiguous", "strided"]),
     )
     unit = 16 if case.kv_dtype else 8  # rows of a multiple of 16 bytes
-    if aim.startswith("latent"):
+    if aim in MLA_KERNELS:
         main_dim = dice.choice([512, dice.randrange(272, 513, unit)])
         rest = dice.choice([64, dice.randrange(0, 65, unit)])
         case = case.but(
@@ -179,7 +190,7 @@ def _draw_options(dice: Dice, case: Case, aim: str) -> Case:
         case = case.but(q_magnitudes=dice.rarely((4.0, 0.0, 1.0), otherwise=(1.0,)))
     if case.fresh_lengths and aim.startswith(("decode", "mixed")):
         return case.but(kv_dtype=None, kv_scales=None)
-    return case
+    return for_striped(case) if aim == "striped" else case
 
 
 def draw_trial(dice: Dice, device: str, kernels: Sequence[str]) -> Trial:
@@ -193,7 +204,7 @@ def draw_trial(dice: Dice, device: str, kernels: Sequence[str]) -> Trial:
         scratch_bytes=dice.choice([None, None, 0, 16 * dice.randrange(1 << 14), 16 * dice.randrange(1 << 19)]),
         max_sms=dice.choice([None, None, 1, dice.randint(2, 9), dice.randint(2, 140 if device == "cuda" else 9)]),
         max_q_len=dice.rarely(max(case.q_lengths), 1000),
-        batch_invariant=dice.chance(0.25),
+        batch_invariant=dice.chance(0.25) and aim != "striped",
     )
     needs_two_sms = trial.batch_invariant and trial.max_sms == 1 and device == "cuda"
     return dataclasses.replace(trial, max_sms=2) if needs_two_sms else trial
