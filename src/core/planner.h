@@ -120,16 +120,20 @@ RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const Coste
     return at - unit.begin <= unit.end - at ? cut : start_of_next_unit(tiling, cut, tiles);
   }
 
-  // Two cuts may round to one step. The empty piece between them still counts, so this needs no other cut.
-  const int keys = tiling.tile_keys(lookup, request, cut.tile).size();
-  const int steps = ceil_div(keys, tiling.keys_between_cuts(request, keys));
-  const float fraction = static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
-  cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   const auto part_at = [&](int64_t cost) {
     return static_cast<int>(lesser<int64_t>(cost / division.share, tiling.parts - 1));
   };
   cut.first_part = part_at(unit.begin + division.snap);
   cut.pieces = part_at(unit.end - division.snap - 1) - cut.first_part + 1;
+  // With the widest snap, both edges of the unit have drawn a cut, and its parts may as well be equal.
+  const bool has_own_parts = division.snap == division.share / 2;
+  const float fraction = has_own_parts
+                             ? static_cast<float>(part - cut.first_part) / static_cast<float>(cut.pieces)
+                             : static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
+  // Two cuts may round to one step. The empty piece between them still counts, so this needs no other cut.
+  const int keys = tiling.tile_keys(lookup, request, cut.tile).size();
+  const int steps = ceil_div(keys, tiling.keys_between_cuts(request, keys));
+  cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   return cut;
 }
 

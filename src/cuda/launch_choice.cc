@@ -42,22 +42,29 @@ std::array<Variant, 4> preferences(const DeviceState& device, const core::Checke
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
 }
 
-// What a block of the latent or striped kernel would take. Tiles of fewer heads mean more steps, but less of Q and of
-// partial results for each SM to move; and the more blocks read the same keys side by side, the less comes from DRAM.
-double latent_clocks(const Launch& launch, const core::CheckedBatch& batch, const core::Problem& problem) {
+// What each block would get, in whole steps.
+double keys_per_block(const core::Tiling& tiling, const Call& call) {
+  const int64_t tokens = std::max<int64_t>(typical_tokens(call.batch, call.problem), 1);
+  const auto tiles = static_cast<double>(core::ceil_div<int64_t>(tokens, tiling.tile_tokens));
+  const double keys = most_cached_and_fresh_keys(call.batch.view, call.problem);
+  return std::ceil(keys / tiling.step_keys * tiles * tiling.rounds / tiling.parts) * tiling.step_keys;
+}
+
+// What a block of the latent kernel would take. Tiles of fewer heads mean more steps, but less of Q and of partial
+// results for each SM to move; and the more blocks read the same keys side by side, the less comes from DRAM.
+double latent_clocks(const core::Tiling& tiling, const Call& call) {
   constexpr double kClocksPerRow = 80;
   constexpr double kDramClocksPerKey = 84;
-  constexpr double kLatentStartClocks = 4000;  // which a striped block spends under the previous kernel
-  const core::Tiling& tiling = launch.all_programs[0].tiling;
-  const int64_t tokens = std::max<int64_t>(typical_tokens(batch, problem), 1);
-  const auto tiles = static_cast<double>(core::ceil_div<int64_t>(tokens, tiling.tile_tokens));
-  const double keys = most_cached_and_fresh_keys(batch.view, problem);
-  const double own_keys = std::ceil(keys / tiling.step_keys * tiles * tiling.rounds / tiling.parts) * tiling.step_keys;
-  const bool is_striped = launch.variant == Variant::kStriped;
-  const double per_key = std::max<double>(tiling.costs.per_key_load * (is_striped ? 3 : 1),
-                                          own_keys > 2 * latent::kStepKeys ? kDramClocksPerKey / tiling.team : 0);
-  const auto rows = static_cast<double>(std::min<int64_t>(tokens, tiling.tile_tokens) * tiling.slice_heads);
-  return own_keys * per_key + rows * kClocksPerRow + (is_striped ? 0 : kLatentStartClocks);
+  const double keys = keys_per_block(tiling, call);
+  const double per_key =
+      std::max<double>(tiling.costs.per_key_load, keys > 2 * latent::kStepKeys ? kDramClocksPerKey / tiling.team : 0);
+  const int64_t tokens = std::clamp<int64_t>(typical_tokens(call.batch, call.problem), 1, tiling.tile_tokens);
+  return keys * per_key + static_cast<double>(tokens * tiling.slice_heads) * kClocksPerRow;
+}
+
+// The striped kernel starts and ends some 5 us sooner than the latent kernel, and takes longer over each key.
+bool is_short_for_striped(const core::Tiling& tiling, const Call& call) {
+  return keys_per_block(tiling, call) <= (latent::has_own_values(call.problem) ? 128 : 192);
 }
 
 bool has_latent_tails(const core::Problem& problem) {
@@ -92,13 +99,25 @@ bool has_short_tiles_for_one_wave(const core::Tiling& tiling, const Call& call) 
 
 // The least comes first.
 double rank_by_speed(const Launch& launch, const std::array<Variant, 4>& order, const Call& call) {
-  if (launch.variant == Variant::kMixed) return may_be_mixed(call) ? -1 : core::kInfinity;
-  if (launch.variant == Variant::kPrefill64) {
-    const auto place = static_cast<double>(std::ranges::find(order, Variant::kPrefill) - order.begin());
-    return has_short_tiles_for_one_wave(launch.all_programs[0].tiling, call) ? place - 0.5 : core::kInfinity;
+  using enum Variant;
+  const core::Tiling& tiling = launch.all_programs[0].tiling;
+  const auto place_of = [&](Variant variant) {
+    return static_cast<double>(std::ranges::find(order, variant) - order.begin());
+  };
+  constexpr double kFirst = -1, kAfterLatent = 0, kJustBefore = -0.5;
+  switch (launch.variant) {
+    case kMixed:
+      return may_be_mixed(call) ? kFirst : core::kInfinity;
+    case kPrefill64:
+      return has_short_tiles_for_one_wave(tiling, call) ? place_of(kPrefill) + kJustBefore : core::kInfinity;
+    case kStriped:
+      return is_short_for_striped(tiling, call) ? kFirst : kAfterLatent;
+    case kLatent:
+    case kLatent32:
+      return -1 / latent_clocks(tiling, call);
+    default:
+      return place_of(launch.variant);
   }
-  if (has_latent_rows(launch.kernel->family)) return -1 / latent_clocks(launch, call.batch, call.problem);
-  return static_cast<double>(std::ranges::find(order, launch.variant) - order.begin());
 }
 
 // A request must meet the same program in any batch. So where the mixed kernel can serve, it does, or for uniform

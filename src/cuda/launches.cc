@@ -175,10 +175,10 @@ std::optional<Launch> general_launch(const DeviceState& device, int sms, const c
   }
   // Warps work side by side on their own rows, so a key costs the same however many the tile has.
   const int merge_clocks = 200 + layout.rows() * dims.v_dim / 8;
-  const core::Costs costs{.per_unit = 3000 + merge_clocks,
+  const core::Costs costs{.per_unit = 1000 + merge_clocks,
                           .per_key_load = 5000 / layout.step_keys() + (dims.head_dim + dims.v_dim) / 16,
                           .rows_per_block = general::kWarpRows,
-                          .per_split = 3000 + merge_clocks,
+                          .per_split = 7000 + merge_clocks,
                           .per_piece = merge_clocks,
                           .least_share = 6000};
   const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * sms, kMaxTeam, costs);

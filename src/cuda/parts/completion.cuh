@@ -1,6 +1,8 @@
 // The end of an item: its rows are stored, or left as a partial result for one of the unit's blocks to merge.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/parts/arrival.cuh"
 #include "cuda/parts/row_rule.cuh"
 #include "cuda/parts/team.cuh"
@@ -190,6 +192,18 @@ class Completion {
     return {{state.x, state.y}, ptx::poll(from), ptx::poll(from + strips_per_row_)};
   }
 
+  template <class Element, class... Vectors>
+  __device__ void store_elements(const StripPlace& place, Vectors... vectors) const {
+    const std::common_type_t<Vectors...> all[] = {vectors...};
+    Element elements[Strip::kChannels];
+    memcpy(elements, all, sizeof elements);
+    const int count = params_.problem.dims.v_dim - place.channel;
+#pragma unroll
+    for (int k = 0; k < Strip::kChannels; ++k) {
+      if (k < count) __stwb(reinterpret_cast<Element*>(place.out) + place.channel + k, elements[k]);
+    }
+  }
+
   __device__ void store_result(const StripPlace& place, Strip strip) const {
     const core::Problem& problem = params_.problem;
     const core::OutputView& out = problem.out;
@@ -199,16 +213,13 @@ class Completion {
     const bool is_plain = !problem.score.sinks && !item_.request.fault;
     const float factor = is_plain ? strip.state.normaliser() : finish(RowIndex::of(item_, place.row)).factor;
     strip.scale(factor);
+    const uint4 pairs = out.dtype == DType::kFloat16 ? packed<DType::kFloat16>(strip) : packed<DType::kBFloat16>(strip);
     if (params_.output_is_aligned) {
-      *reinterpret_cast<uint4*>(place.out + 2 * place.channel) =
-          out.dtype == DType::kFloat16 ? packed<DType::kFloat16>(strip) : packed<DType::kBFloat16>(strip);
+      *reinterpret_cast<uint4*>(place.out + 2 * place.channel) = pairs;
+    } else if (out.dtype == DType::kFloat32) {
+      store_elements<uint32_t>(place, strip.low, strip.high);
     } else {
-#pragma unroll 1
-      for (int k = place.channel; k < min(place.channel + Strip::kChannels, problem.dims.v_dim); ++k) {
-        core::store_wide_number(place.out, out.dtype, k, strip.low.x);
-        strip.low = {strip.low.y, strip.low.z, strip.low.w, strip.high.x};
-        strip.high = {strip.high.y, strip.high.z, strip.high.w, 0};
-      }
+      store_elements<uint16_t>(place, pairs);
     }
     if (out.lse == nullptr || place.channel > 0) return;
     const RowIndex index = RowIndex::of(item_, place.row);

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/kernels/general/loader.cuh"
+#include "cuda/kernels/general/narrow_rows.cuh"
 #include "cuda/parts/block_start.cuh"
 #include "cuda/parts/completion.cuh"
 
@@ -59,21 +60,32 @@ class Program {
       : params_(params), problem_(params.problem), shared_(shared), item_(shared.course.walk.item) {}
 
   __device__ void run_item() {
+    if constexpr (kDim == 2 * kNarrowChannels) {
+      has_narrow_rows() ? attend_to_narrow_rows() : attend();
+    } else {
+      attend();
+    }
+    complete();
+  }
+
+ private:
+  __device__ void load_queries() const {
     load_tile<kType, kThreads>(shared_.tiles.q, kRows, kRowBytes, format_of_keys(kType), [&](int row) {
       const RowIndex index = RowIndex::of(item_, row);
       return RowSource{row < item_.rows() ? index.in(problem_.q, item_) : nullptr, index.in(problem_.q_tail, item_),
                        item_.request.position(index.token)};
     });
+  }
 
+  __device__ void attend() {
+    load_queries();
     // The first pass only starts the loads of the first step.
     Step step{item_.keys.begin, item_.keys.begin, false};
     for (int buffer = 0;; buffer ^= 1) {
       const bool has_keys = step.end > step.begin;
       const Step next = step_from(step.end);
       const int own_key = next.begin + threadIdx.x;
-      const bool fetches = own_key < next.end && !next.is_fresh;
-      const auto page_id =
-          fetches ? core::fetch_page_id(lookup(), item_.request.page_begin, own_key) : core::IndexArray::Fetched{};
+      const auto page_id = fetch_page_id(next, own_key);
       float s[kKeys / 8][4] = {};
       uint4 p[kKeys / 16] = {};
       if (has_keys) {
@@ -102,10 +114,51 @@ class Program {
       if (!has_keys || next.is_fresh != step.is_fresh) enter_source(source_of(next));
       step = next;
     }
-    complete();
   }
 
- private:
+  __device__ bool has_narrow_rows() const {
+    const core::Dims& dims = problem_.dims;
+    return !params_.inputs_are_aligned && dims.kv_dtype == kType && !problem_.score.has_rope &&
+           problem_.main_dim == dims.head_dim && max(dims.head_dim, dims.v_dim) <= kNarrowChannels &&
+           min(dims.head_dim, dims.v_dim) >= 2;
+  }
+
+  // Steps take turns on the two halves of the tiles' rows. A warp's lower lanes bring K, and its upper lanes V.
+  __device__ void attend_to_narrow_rows() {
+    const bool brings_values = lane_index() >= NarrowRows::kRows;
+    const int own_first_row = threadIdx.x / kWarpSize * NarrowRows::kRows;
+    const int own_row = own_first_row + lane_index() % NarrowRows::kRows;
+    char* own_part = (brings_values ? shared_.tiles.v : shared_.tiles.k) + own_first_row * kRowBytes;
+    NarrowRows rows(brings_values ? problem_.dims.v_dim : problem_.dims.head_dim);
+    Step step{item_.keys.begin, item_.keys.begin, false}, next = step_from(step.end);
+    auto page_id = fetch_page_id(next, next.begin + own_row);
+    load_queries();
+    // The first pass only starts the loads of the first step.
+#pragma unroll 1
+    for (int byte = 0;; byte ^= 2 * kNarrowChannels) {
+      const bool has_keys = step.end > step.begin;
+      const Step after_next = step_from(next.end);
+      if (next.end > next.begin) {
+        const KeyRows found = find_rows(next, next.begin + own_row, page_id);
+        const char* from = brings_values ? found.v : found.k;
+        page_id = fetch_page_id(after_next, after_next.begin + own_row);  // first, or ptxas waits for the rows here
+        rows.request(from != nullptr ? from : params_.nan_row + kNanRowBytes);
+      }
+      if (has_keys && has_rows()) {
+        float s[kKeys / 8][4] = {};
+        uint4 p[kKeys / 16];
+        multiply_keys<kNarrowChannels>(s, byte);
+        compute_probabilities<kNarrowChannels>(p, s, step);
+        multiply_values<kNarrowChannels>(p, byte);
+      }
+      if (next.end == next.begin) break;
+      if (!has_keys || next.is_fresh != step.is_fresh) enter_source(source_of(next));
+      rows.store(own_part + (byte ^ 2 * kNarrowChannels), kRowBytes);
+      __syncthreads();
+      step = next, next = after_next;
+    }
+  }
+
   __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
   __device__ const core::SourceView& source_of(Step step) const {
     return step.is_fresh ? problem_.fresh : problem_.cached;
@@ -126,11 +179,16 @@ class Program {
     return {key, min(key + kKeys, is_fresh ? item_.keys.end : min(item_.keys.end, cached_end)), is_fresh};
   }
 
+  __device__ core::IndexArray::Fetched fetch_page_id(Step step, int key) const {
+    if (key >= step.end || step.is_fresh) return {};
+    return core::fetch_page_id(lookup(), item_.request.page_begin, key);
+  }
+
   __device__ KeyRows find_rows(Step step, int key, core::IndexArray::Fetched page_id) const {
     if (key >= step.end) return {};
     const core::SourceView& source = source_of(step);
     const core::KeyPlace place = core::locate_key(lookup(), item_.request, key, page_id);
-    if (!core::is_in_pool(place.page, source.pages)) {
+    if (__builtin_expect(!core::is_in_pool(place.page, source.pages), false)) {
       report(params_.fault_word, core::page_fault(lookup(), item_.request.index, place.page));
       return {params_.nan_row, params_.nan_row, nullptr};
     }
@@ -168,9 +226,10 @@ class Program {
     v_unit_ = unit;
   }
 
+  template <int kChannels = kWarpChannels>
   __device__ void rescale(int r, float factor) {
 #pragma unroll
-    for (auto& block : o_) block[2 * r] *= factor, block[2 * r + 1] *= factor;
+    for (int block = 0; block < kChannels / 8; ++block) o_[block][2 * r] *= factor, o_[block][2 * r + 1] *= factor;
   }
 
   template <class Visit>
@@ -182,12 +241,13 @@ class Program {
     }
   }
 
-  __device__ void multiply_keys(float (&s)[kKeys / 8][4]) const {
+  template <int kChannels = kWarpChannels>
+  __device__ void multiply_keys(float (&s)[kKeys / 8][4], int first_byte = 0) const {
     const int lane = lane_index();
     const uint32_t q = ptx::shared_address(shared_.tiles.q) + (first_row() + lane % 16) * kRowBytes + lane / 16 * 16;
     const uint32_t k =
-        ptx::shared_address(shared_.tiles.k) + (lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
-    const int end = 2 * min(problem_.dims.head_dim, first_channel() + kWarpChannels);
+        ptx::shared_address(shared_.tiles.k) + first_byte + (lane % 8 + lane / 16 * 8) * kRowBytes + lane / 8 % 2 * 16;
+    const int end = 2 * min(problem_.dims.head_dim, first_channel() + kChannels);
 #pragma unroll(kColumnWarps > 1 ? 3 : 2)
     for (int byte = 2 * first_channel(); byte < end; byte += 32) {
       const uint4 queries = ptx::load_matrices(q + byte);
@@ -224,18 +284,18 @@ class Program {
 
   __device__ void apply_rules(float (&s)[kKeys / 8][4], Step step) const {
     const int own_key = step.begin + 2 * (lane_index() % 4);
-    if (core::RowScore::is_linear(problem_.score)) {
+    if (__builtin_expect(core::RowScore::is_linear(problem_.score), true)) {
       for_each_score(s, [&](float& score, int r, int) { score *= rules_[r].score.linear_factor(); });
     } else {
       for_each_score(s, [&](float& score, int r, int key) {
         score = rules_[r].score.logit(score, own_key + key, problem_.score.soft_cap);
       });
     }
-    if (step.end - step.begin == kKeys && unmasked_keys(lookup(), item_).covers(step.begin, kKeys)) return;
+    if (step.end - step.begin == kKeys && unmasked_.covers(step.begin, kKeys)) return;
     uint32_t visible[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) visible[r] = entries_within(rules_[r].window, step.end, own_key);
-    if (lookup().mask != nullptr) {
+    if (__builtin_expect(lookup().mask != nullptr, false)) {
       apply_mask<kKeys>(visible, lookup(), item_.request, {rules_[0].token, rules_[1].token}, own_key, step.end);
     }
     for_each_score(s, [&](float& score, int r, int key) {
@@ -243,12 +303,13 @@ class Program {
     });
   }
 
+  template <int kChannels = kWarpChannels>
   __device__ void compute_probabilities(uint4 (&p)[kKeys / 16], float (&s)[kKeys / 8][4], Step step) {
     apply_rules(s, step);
     float largest[2] = {-core::kInfinity, -core::kInfinity};
     for_each_score(s, [&](float score, int r, int) { largest[r] = fmaxf(largest[r], score); });
 #pragma unroll
-    for (int r = 0; r < 2; ++r) rescale(r, states_[r].raise_to(max_of_lanes<1, 2>(largest[r])));
+    for (int r = 0; r < 2; ++r) rescale<kChannels>(r, states_[r].raise_to(max_of_lanes<1, 2>(largest[r])));
     for_each_score(s, [&](float& score, int r, int) {
       score = biased_probability<kType>(score, core::finite_reference(states_[r].reference));
       states_[r].sum += score;
@@ -262,13 +323,14 @@ class Program {
     }
   }
 
-  __device__ void multiply_values(const uint4 (&p)[kKeys / 16]) {
+  template <int kChannels = kWarpChannels>
+  __device__ void multiply_values(const uint4 (&p)[kKeys / 16], int first_byte = 0) {
     const int lane = lane_index();
-    const uint32_t v =
-        ptx::shared_address(shared_.tiles.v) + lane % 16 * kRowBytes + lane / 16 * 16 + 2 * first_channel();
+    const uint32_t v = ptx::shared_address(shared_.tiles.v) + first_byte + lane % 16 * kRowBytes + lane / 16 * 16 +
+                       2 * first_channel();
     const int channels = problem_.dims.v_dim - first_channel();
 #pragma unroll
-    for (int column = 0; column < kWarpChannels / 16; ++column) {
+    for (int column = 0; column < kChannels / 16; ++column) {
       // Channels past the end cost less than a branch each, and are never stored.
       if (column % (kColumnWarps > 1 ? 9 : 2) == 0 && 16 * column >= channels) break;
 #pragma unroll
@@ -312,6 +374,7 @@ class Program {
   const core::Item& item_;
   float o_[kWarpChannels / 8][4] = {};
   float v_unit_ = 1;
+  core::KeyRange unmasked_ = unmasked_keys(lookup(), item_);
   RowRule rules_[2];
   core::SoftmaxState states_[2] = {core::SoftmaxState::empty(), core::SoftmaxState::empty()};
 };

@@ -62,6 +62,14 @@ class Consumer {
     if (__builtin_expect(maps_.streams_cached_rows, false)) ptx::fence_async_proxy();
   }
 
+  // This step's keys and the previous step's values, which are usually there, and then take no jump.
+  __device__ __forceinline__ void wait_for_both() const {
+    const bool are_there = shared_.rings[kKeys].is_full(at_) & shared_.rings[kValues].is_full(at_.previous());
+    if (__builtin_expect(are_there & !maps_.streams_cached_rows, true)) return;
+    shared_.rings[kKeys].wait_until_full(at_);
+    wait_for(kValues, at_.previous());
+  }
+
   template <class AnyRing>
   static __device__ __forceinline__ void release(AnyRing& ring, RingPosition at, bool is_due = true) {
     ring.release_if(ptx::is_elected_lane() & is_due, at);
@@ -125,17 +133,15 @@ class Consumer {
       ++at_;
       q = made_uniform(own_q), k = made_uniform(keys(at_));
       ptx::Operand v;
-      const auto wait_for_values = [&] { v = values(at_.previous()), wait_for(kValues, at_.previous()); };
       // Three warpgroups need short turns, and their ring is deep. Two have time, and their values come late.
       if (C::kGroups > 2) {
-        shared_.rings[kKeys].wait_until_full(at_);
-        wait_for_values();
+        v = values(at_.previous()), wait_for_both();
       } else {
         wait_for(kKeys, at_);
       }
       if (takes_turns) wait_for_turn();
       issue_scores(s, q, k);
-      if (C::kGroups == 2) wait_for_values();
+      if (C::kGroups == 2) v = values(at_.previous()), wait_for(kValues, at_.previous());
       issue_output(o, p, v);
       if (takes_turns) pass_turn();
       ptx::wgmma_wait<1>();

@@ -45,16 +45,12 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     Math<kType, kHasOwnValues> math(params, shared);
     math.attend();
     math.store();
-    if (shared.page_fault && math_thread() == 0) report(params.fault_word, shared.page_fault);
     shared.tracer.end(params, math_thread() == 0);
     if (job.item.is_final) break;
     shared.jobs.release(number = shared.jobs.number_of(job), math_thread() % kWarpSize == 0);
   }
-  shared.splits.for_each_to_merge([&](const core::Item& item, bool takes_all) {
-    shared.tracer.begin(params, math_thread() == 0, core::Event::kReduction);
-    merge_slices<kType>(params, item, takes_all, math_thread());
-    shared.tracer.end(params, math_thread() == 0);
-  });
+  if (math_thread() == 0 && shared.page_fault) report(params.fault_word, shared.page_fault);
+  shared.splits.merge<kType>(params, shared.tracer, math_thread());
 }
 
 template <DType kType, int kDim>

@@ -8,6 +8,7 @@
 #include "cuda/kernels/striped/layout.h"
 #include "cuda/parts/arrival.cuh"
 #include "cuda/parts/team.cuh"
+#include "cuda/parts/tracer.cuh"
 
 namespace rapt::gpu::striped {
 
@@ -118,6 +119,7 @@ class Splits {
 
   // By the scheduler warp, after its last job.
   __device__ __forceinline__ void settle(const Partials& partials) {
+    __syncwarp();
     if (lane_index() >= kEnds) return;
     End& end = ends_[lane_index()];
     if (end.item.pieces == 0) return end.is_settled.arrive();
@@ -125,23 +127,25 @@ class Splits {
     Meeting meeting(partials.arrivals + end.item.first_worker, end.item.pieces);
     end.takes_all = meeting.inherits();
     long long deadline = 0;
-    const bool is_complete = meeting.wait_and_leave([&] {
+    end.is_complete = meeting.wait_and_leave([&] {
       if (deadline == 0 && has_finished_.test(0)) deadline = Meeting::deadline_of_block_since(start);
       return (deadline == 0 || clock64() < deadline) && !ptx::timed_out();
     });
-    if (!is_complete) end.item.pieces = 0;
     end.is_settled.arrive();
     meeting.end();
   }
 
   // By the math warps, after their last job.
-  template <class Merge>
-  __device__ __forceinline__ void for_each_to_merge(Merge merge) {
+  template <DType kType>
+  __device__ __forceinline__ void merge(const AttentionParams& params, Tracer& tracer, uint32_t thread) {
     has_finished_.arrive_if(lane_index() == 0);
 #pragma unroll 1
     for (End& end : ends_) {
       end.is_settled.wait(0);
-      if (end.item.pieces > 0) merge(end.item, end.takes_all);
+      if (end.item.pieces == 0) continue;
+      tracer.begin(params, thread == 0, core::Event::kReduction);
+      if (end.is_complete) merge_slices<kType>(params, end.item, end.takes_all, thread);
+      tracer.end(params, thread == 0);
     }
   }
 
@@ -150,6 +154,7 @@ class Splits {
     core::Item item;
     ptx::Barrier is_marked;
     ptx::Barrier is_settled;
+    bool is_complete;  // if not, the last block to arrive merges this one's share
     bool takes_all;
   };
   static constexpr int kEnds = 2;
