@@ -29,7 +29,7 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
     const std::vector requests = download(first.requests, first.request_count, queue);
     const auto add = [&](const core::Part& part, int worker) {
       counts.add_part(core::Extents::of(problem), tiling, first.lookup, requests.data(), part, worker,
-                      has_latent_rows(family));
+                      has_latent_rows(family) || family == Family::general);
     };
     if (first.queue_entries == 0) {
       for (int worker = 0; worker < first.workers; ++worker) add(assignments[worker / tiling.team].part, worker);

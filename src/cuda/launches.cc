@@ -150,7 +150,8 @@ std::optional<Launch> striped_launch(const DeviceState& device, int sms, const c
   if (kernel == nullptr || core::is_fp8(dims.kv_dtype) || device.max_shared_bytes() < striped::kSharedBytes)
     return std::nullopt;
   constexpr int kKeyClocks = 32;
-  const core::Costs costs{.per_unit = 500,
+  // A short unit so gets a piece for each step that it begins.
+  const core::Costs costs{.per_unit = (striped::kStepKeys - 1) * kKeyClocks,
                           .per_key_load = kKeyClocks,
                           .rows_per_block = striped::kRows,
                           .per_split = 2500,
@@ -175,7 +176,7 @@ std::optional<Launch> general_launch(const DeviceState& device, int sms, const c
   }
   // Warps work side by side on their own rows, so a key costs the same however many the tile has.
   const int merge_clocks = 200 + layout.rows() * dims.v_dim / 8;
-  const core::Costs costs{.per_unit = 1000 + merge_clocks,
+  const core::Costs costs{.per_unit = 500 + merge_clocks,
                           .per_key_load = 5000 / layout.step_keys() + (dims.head_dim + dims.v_dim) / 16,
                           .rows_per_block = general::kWarpRows,
                           .per_split = 7000 + merge_clocks,

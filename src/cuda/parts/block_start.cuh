@@ -48,13 +48,12 @@ __device__ __forceinline__ uint64_t checksum_of_block(uint64_t own, uint2* of_wa
   return uint64_t{all.y} << 32 | all.x;
 }
 
-// A term for what the index tensors hold, by each of the block's first `threads`.
-__device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo, uint32_t threads) {
-  const uint32_t thread = ptx::thread_index();
-  const uint32_t end = thread < threads ? memo.watched_count << memo.log2_pitch : 0;
+// A thread's term for what the index tensors hold.
+__device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo) {
+  const uint32_t end = memo.watched_count << memo.log2_pitch;
   uint64_t digest = 0;
 #pragma unroll 1
-  for (uint32_t place = thread; place < end; place += threads) {
+  for (uint32_t place = ptx::thread_index(); place < end; place += blockDim.x) {
     const core::IndexArray& array = memo.watched[place >> memo.log2_pitch];
     const uint32_t index = place & ((1 << memo.log2_pitch) - 1);
     if (index < static_cast<uint32_t>(array.size)) digest ^= digest_of(memo.key, array[index], kMemoWords + place);
@@ -65,8 +64,8 @@ __device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo, uint32_t
 // By the whole block, which meets at the end. One thread calls prepare() once the course is at its first item, unless
 // the memo has what that would leave in `extra`. See plan_own_part for `entries_before`, which `extra` must then cover.
 //
-// With `may_guess`, the memo is tried before the previous kernel has ended. Once it has, the first warp must find
-// that digest_of_indices() still gives each lane what this returned.
+// With `may_guess`, the memo is tried before the previous kernel has ended. Once it has, every thread must find that
+// digest_of_indices() still gives what this returned.
 template <int kBlocksPerSm = 1, class Entries, int kExtraBytes, class Prepare>
 __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, int worker, bool may_guess,
                                                 PlanningSpace& planning, Course& course, Entries entries_before,
@@ -85,7 +84,6 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
                                           : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords);
   const bool has_checksum = thread == kWords;
   uint64_t* stored_word = memo.entries + (worker * kEntryWords + thread);
-  const uint32_t watchers = may_guess ? kWarpSize : blockDim.x;
   uint64_t of_indices = 0;
   if (plans) {
     const uint64_t word = has_word || has_checksum ? __ldcg(stored_word) : 0;
@@ -95,7 +93,7 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
 #pragma unroll 1
     for (;; may_guess = false) {
       if (!may_guess) ptx::wait_for_previous_kernel();
-      of_indices = digest_of_indices(memo, watchers);
+      of_indices = digest_of_indices(memo);
       if (has_word) memcpy(own_word, &word, sizeof word);
       const uint64_t own = of_indices ^ (has_word ? digest_of(memo.key, word, thread) : word);
       if (checksum_of_block(own, course.checksums[may_guess]) == 0) return of_indices;
@@ -127,7 +125,7 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
   // A caller whose other stream writes the lengths meanwhile has spoilt this call, but must not spoil later ones.
   uint64_t word = 0;
   if (has_word) memcpy(&word, own_word, sizeof word);
-  if (__syncthreads_or(digest_of_indices(memo, watchers) != of_indices)) return of_indices;
+  if (__syncthreads_or(digest_of_indices(memo) != of_indices)) return of_indices;
   const uint64_t checksum =
       checksum_of_block(of_indices ^ (has_word ? digest_of(memo.key, word, thread) : 0), course.checksums[1]);
   if (has_word || has_checksum) *stored_word = has_word ? word : checksum;

@@ -138,25 +138,62 @@ class Completion {
     for_each_place([&](const StripPlace& place) { store_partial(place, Strip::pending()); });
   }
 
-  // A batch costs its whole width, so where time matters, few pieces get a narrow one.
   template <bool kMayBePending, bool kHurries>
   __device__ void merge(Tracer& tracer) const {
     tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
-    for_each_place([&](const StripPlace& place) {
-      const int pieces = item_.pieces;
-      const float4* first = partial_of(place, 0);
-      const uint32_t stride_bytes = item_.slot_stride * params_.partials.slot_floats * sizeof(float);
-      const auto load = [&](uint32_t piece) {
-        return load_partial(place, reinterpret_cast<const float4*>(reinterpret_cast<const char*>(first) +
-                                                                   uint64_t{piece} * stride_bytes));
-      };
-      store_result(place, kHurries && pieces <= 2   ? merge_strips<2, kMayBePending>(pieces, load)
-                          : kHurries && pieces <= 4 ? merge_strips<4, kMayBePending>(pieces, load)
-                                                    : merge_strips<8, kMayBePending>(pieces, load));
-    });
+    for_each_place([&](const StripPlace& place) { merge_strip<kMayBePending, kHurries>(place); });
+  }
+
+  // After `store`, in place of the two above. The unit's blocks each merge a share, if they can wait for each other.
+  __device__ void merge_with_others(Tracer& tracer) const {
+    const int strips = item_.rows() * strips_per_row_, share = core::ceil_div<uint32_t>(strips, item_.pieces);
+    const bool has_chunks = params_.tiling.most_chunks > 0;
+    const Duty duty = has_chunks ? (is_last_to_arrive() ? Duty::kAll : Duty::kNone) : meet_others();
+    if (has_chunks && duty == Duty::kNone) return;
+    tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
+    const int first = duty == Duty::kShare ? item_.piece * share : 0;
+    const int end = duty == Duty::kShare ? min(first + share, strips) : (duty == Duty::kAll ? strips : 0);
+#pragma unroll 1
+    for (int index = first + threads_.index; index < end; index += threads_.count)
+      merge_strip<false, true>(StripPlace::of(params_, item_, index, strips_per_row_));
   }
 
  private:
+  enum class Duty : core::uint8_t { kNone, kShare, kAll };
+
+  // A block with more to do does not wait. The last thread, which does, is the least likely to have a strip.
+  __device__ Duty meet_others() const {
+    threads_.sync();
+    const bool is_delegate = threads_.index == threads_.count - 1;
+    Meeting meeting;
+    bool takes_all = false, is_complete = false;
+    if (is_delegate) {
+      meeting = Meeting(params_.partials.arrivals + item_.first_worker, item_.pieces);
+      takes_all = meeting.inherits();
+      const long long deadline = item_.is_final ? Meeting::deadline_of_block_since(clock64()) : 0;
+      is_complete = meeting.wait_and_leave([&] { return clock64() < deadline; });
+    }
+    takes_all = ptx::sync_threads_or(kBarrier, threads_.count, takes_all);
+    is_complete = ptx::sync_threads_or(kBarrier, threads_.count, is_complete);
+    if (is_delegate) meeting.end();
+    return takes_all ? Duty::kAll : (is_complete ? Duty::kShare : Duty::kNone);
+  }
+
+  // A batch costs its whole width, so where time matters, few pieces get a narrow one.
+  template <bool kMayBePending, bool kHurries>
+  __device__ __forceinline__ void merge_strip(const StripPlace& place) const {
+    const int pieces = item_.pieces;
+    const float4* first = partial_of(place, 0);
+    const uint32_t stride_bytes = item_.slot_stride * params_.partials.slot_floats * sizeof(float);
+    const auto load = [&](uint32_t piece) {
+      return load_partial(place, reinterpret_cast<const float4*>(reinterpret_cast<const char*>(first) +
+                                                                 uint64_t{piece} * stride_bytes));
+    };
+    store_result(place, kHurries && pieces <= 2   ? merge_strips<2, kMayBePending>(pieces, load)
+                        : kHurries && pieces <= 4 ? merge_strips<4, kMayBePending>(pieces, load)
+                                                  : merge_strips<8, kMayBePending>(pieces, load));
+  }
+
   template <class Visit>
   __device__ void for_each_place(Visit visit) const {
     const int strips = item_.rows() * strips_per_row_;

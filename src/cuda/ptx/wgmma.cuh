@@ -1,6 +1,7 @@
 // Warpgroup matrix products, 64 rows by k16, for the widths in use: sm_90a only.
-// Accumulator i of thread t is row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (t % 4) + i
-// % 2.
+// Accumulator i of thread t is row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2 % 2),
+// and column 8 * (i / 4) + 2 * (t % 4) + i % 2.
+// All four warps must run the same copy of an instruction: from different copies they get wrong results.
 #pragma once
 
 #include <cstdint>
@@ -41,11 +42,6 @@ template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
-}
-
-// In place. A plain assignment lets ptxas move it before the wait that frees the register, and then serialise.
-__device__ __forceinline__ void overwrite(uint32_t& operand, uint32_t value) {
-  asm volatile("prmt.b32 %0, %1, %0, 0x3210;" : "+r"(operand) : "r"(value));
 }
 
 // Plain zeros would be stored by a memset, which keeps a large array out of registers.

@@ -69,16 +69,13 @@ class Program {
   }
 
  private:
-  __device__ void load_queries() const {
+  __device__ void attend() {
     load_tile<kType, kThreads>(shared_.tiles.q, kRows, kRowBytes, format_of_keys(kType), [&](int row) {
       const RowIndex index = RowIndex::of(item_, row);
       return RowSource{row < item_.rows() ? index.in(problem_.q, item_) : nullptr, index.in(problem_.q_tail, item_),
                        item_.request.position(index.token)};
     });
-  }
 
-  __device__ void attend() {
-    load_queries();
     // The first pass only starts the loads of the first step.
     Step step{item_.keys.begin, item_.keys.begin, false};
     for (int buffer = 0;; buffer ^= 1) {
@@ -116,35 +113,40 @@ class Program {
     }
   }
 
+  // And simple scores: both sources then have the same rules, which leave registers for the rows.
   __device__ bool has_narrow_rows() const {
     const core::Dims& dims = problem_.dims;
-    return !params_.inputs_are_aligned && dims.kv_dtype == kType && !problem_.score.has_rope &&
-           problem_.main_dim == dims.head_dim && max(dims.head_dim, dims.v_dim) <= kNarrowChannels &&
-           min(dims.head_dim, dims.v_dim) >= 2;
+    return !params_.inputs_are_aligned && params_.simple_scale > 0 && lookup().mask == nullptr &&
+           dims.kv_dtype == kType && !problem_.score.has_rope && problem_.main_dim == dims.head_dim &&
+           max(dims.head_dim, dims.v_dim) <= kNarrowChannels && min(dims.head_dim, dims.v_dim) >= 2;
   }
 
   // Steps take turns on the two halves of the tiles' rows. A warp's lower lanes bring K, and its upper lanes V.
   __device__ void attend_to_narrow_rows() {
     const bool brings_values = lane_index() >= NarrowRows::kRows;
-    const int own_first_row = threadIdx.x / kWarpSize * NarrowRows::kRows;
-    const int own_row = own_first_row + lane_index() % NarrowRows::kRows;
-    char* own_part = (brings_values ? shared_.tiles.v : shared_.tiles.k) + own_first_row * kRowBytes;
-    NarrowRows rows(brings_values ? problem_.dims.v_dim : problem_.dims.head_dim);
+    const int own_row = first_row() + lane_index() % NarrowRows::kRows;
+    const char* zeros = params_.nan_row + kNanRowBytes;
     Step step{item_.keys.begin, item_.keys.begin, false}, next = step_from(step.end);
     auto page_id = fetch_page_id(next, next.begin + own_row);
-    load_queries();
-    // The first pass only starts the loads of the first step.
+    NarrowRows queries(problem_.dims.head_dim);
+    queries.request(own_row < item_.rows() ? RowIndex::of(params_.tiling, item_, own_row).in(problem_.q, item_)
+                                           : zeros);
+    enter_source(source_of(next));
+    if (!brings_values) queries.store(shared_.tiles.q + first_row() * kRowBytes, kRowBytes);
+
+    char* own_part = (brings_values ? shared_.tiles.v : shared_.tiles.k) + first_row() * kRowBytes;
+    // The first pass only loads the first step.
 #pragma unroll 1
     for (int byte = 0;; byte ^= 2 * kNarrowChannels) {
-      const bool has_keys = step.end > step.begin;
       const Step after_next = step_from(next.end);
+      NarrowRows rows(brings_values ? problem_.dims.v_dim : problem_.dims.head_dim);
       if (next.end > next.begin) {
         const KeyRows found = find_rows(next, next.begin + own_row, page_id);
         const char* from = brings_values ? found.v : found.k;
         page_id = fetch_page_id(after_next, after_next.begin + own_row);  // first, or ptxas waits for the rows here
-        rows.request(from != nullptr ? from : params_.nan_row + kNanRowBytes);
+        rows.request(from != nullptr ? from : zeros);
       }
-      if (has_keys && has_rows()) {
+      if (step.end > step.begin && has_rows()) {
         float s[kKeys / 8][4] = {};
         uint4 p[kKeys / 16];
         multiply_keys<kNarrowChannels>(s, byte);
@@ -152,7 +154,6 @@ class Program {
         multiply_values<kNarrowChannels>(p, byte);
       }
       if (next.end == next.begin) break;
-      if (!has_keys || next.is_fresh != step.is_fresh) enter_source(source_of(next));
       rows.store(own_part + (byte ^ 2 * kNarrowChannels), kRowBytes);
       __syncthreads();
       step = next, next = after_next;
@@ -282,9 +283,10 @@ class Program {
     }
   }
 
+  template <bool kIsSimple>
   __device__ void apply_rules(float (&s)[kKeys / 8][4], Step step) const {
     const int own_key = step.begin + 2 * (lane_index() % 4);
-    if (__builtin_expect(core::RowScore::is_linear(problem_.score), true)) {
+    if (kIsSimple || __builtin_expect(core::RowScore::is_linear(problem_.score), true)) {
       for_each_score(s, [&](float& score, int r, int) { score *= rules_[r].score.linear_factor(); });
     } else {
       for_each_score(s, [&](float& score, int r, int key) {
@@ -295,7 +297,7 @@ class Program {
     uint32_t visible[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) visible[r] = entries_within(rules_[r].window, step.end, own_key);
-    if (__builtin_expect(lookup().mask != nullptr, false)) {
+    if (!kIsSimple && __builtin_expect(lookup().mask != nullptr, false)) {
       apply_mask<kKeys>(visible, lookup(), item_.request, {rules_[0].token, rules_[1].token}, own_key, step.end);
     }
     for_each_score(s, [&](float& score, int r, int key) {
@@ -305,7 +307,7 @@ class Program {
 
   template <int kChannels = kWarpChannels>
   __device__ void compute_probabilities(uint4 (&p)[kKeys / 16], float (&s)[kKeys / 8][4], Step step) {
-    apply_rules(s, step);
+    apply_rules<kChannels == kNarrowChannels>(s, step);
     float largest[2] = {-core::kInfinity, -core::kInfinity};
     for_each_score(s, [&](float score, int r, int) { largest[r] = fmaxf(largest[r], score); });
 #pragma unroll
@@ -365,7 +367,7 @@ class Program {
       strip.scale(v_unit_ * kProbabilityUnbias<kType>);
       return strip;
     });
-    if (completion.is_last_to_arrive()) completion.template merge<false, true>(shared_.tracer);
+    if (item_.pieces > 1) completion.merge_with_others(shared_.tracer);
   }
 
   const AttentionParams& params_;

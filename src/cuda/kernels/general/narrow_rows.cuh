@@ -41,7 +41,7 @@ class NarrowRows {
   }
 
  private:
-  uint32_t channels_[kRows][2];
+  uint32_t channels_[kRows][2] = {};  // if a path left them unset, ptxas would keep them alive in all the kernel
   uint32_t own_byte_;
   uint32_t selector_;
 };

@@ -26,24 +26,10 @@ class Scorer {
         receive_queries(job, q);
         const int steps = uniform(job.steps()), mapped_steps = uniform(count_mapped_steps(maps_, job));
         look_ahead();
-
 #pragma unroll 1
         for (int index = 0; index < steps; ++index) {
           Scores s;
-          multiply(s, q, operands(tail_), index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
-          if constexpr (kHasPlainLoop) {
-            // Most steps of a long job, with nothing between two products that could be done elsewhere.
-#pragma unroll 1
-            while (index > 0 && softmax.plain_steps_after(index) > 0) {
-              const Operands next = operands(next_tail());
-              Probabilities p;
-              const bool holds = softmax.try_plain_step(p, s);
-              store(p, {1, 1});
-              if (__builtin_expect(!holds, false)) break;
-              publish();
-              multiply(s, q, next, true, ++index < mapped_steps, [] {});
-            }
-          }
+          multiply(s, q, index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
           weigh(job, softmax, s, index);
         }
         if (!kHasOwnValues) hand_over(kRight, previous_tail());
@@ -56,8 +42,6 @@ class Scorer {
   }
 
  private:
-  // In float16 it would spill.
-  static constexpr bool kHasPlainLoop = kIsSimple && !kHasOwnValues && kType == DType::kBFloat16;
   using Softmax = tile::Softmax<Scorer, kIsSimple>;
   using Scores = float[kStepKeys / 2];
   using Probabilities = uint32_t[kStepKeys / 4];
@@ -128,13 +112,12 @@ class Scorer {
     ptx::Operand k_tail;
   };
 
-  // Of the next step.
-  __device__ __forceinline__ Operands operands(int tail) const {
+  __device__ __forceinline__ Operands next_operands() const {
     // The term that differs by lane is 0 in the one that counts. ptxas drops a shuffle that it can see through, and
     // then moves every descriptor into uniform registers by itself.
     const uint32_t lane = lane_index();
     const ptx::Operand first = operand(&shared_.tiles, 16 * lane);
-    const int slots = uniform(next_half_.stage + (tail << 8) + lane);
+    const int slots = uniform(next_half_.stage + (tail_ << 8) + lane);
     const int left = slots & 0xFF, right = left + 1 == kHalfSlots ? 0 : left + 1;
     const auto at = [&](uint32_t offset, uint32_t slot, uint32_t bytes) {
       return ptx::Operand{first.low + offset / 16 + slot * (bytes / 16)};
@@ -147,9 +130,9 @@ class Scorer {
   // The scorer sets the pace, and shared memory is so busy that each trip there costs a hundred clocks or more. So all
   // that can be is done while products are in flight.
   template <class Meanwhile>
-  __device__ __forceinline__ void multiply(Scores& s, Queries& q, Operands operands, bool has_previous, bool is_mapped,
+  __device__ __forceinline__ void multiply(Scores& s, Queries& q, bool has_previous, bool is_mapped,
                                            Meanwhile meanwhile) {
-    const auto [first, k_left, k_right, k_tail] = operands;
+    const auto [first, k_left, k_right, k_tail] = next_operands();
     const ptx::Operand q_right = first + offsetof(Tiles, q_rest), q_tail = q_right + kHalfPanels * kPanelBytes;
     const auto wait_for_keys = [&](bool are_there) {
       const RingPosition slot = take<kHalfSlots>(next_half_);

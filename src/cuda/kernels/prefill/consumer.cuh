@@ -35,7 +35,6 @@ class Consumer {
  private:
   // Work under the products holds registers, which not every form has.
   static constexpr bool kWorksEarly = kIsSimple && C::kHasSpareRegisters;
-  static constexpr bool kHasPlainLoop = kIsSimple && C::kDim == 128;  // elsewhere its code costs more than it saves
   static constexpr bool kLooksAheadEarly = C::kVDim <= 128;
   using Softmax = tile::Softmax<C, kIsSimple, kWorksEarly ? C::kStepKeys / 8 : 0>;
   using Scores = typename Softmax::Scores;
@@ -119,21 +118,35 @@ class Consumer {
     const ptx::Operand own_q = queries(q_stage);
     ptx::Operand q = made_uniform(own_q), k = made_uniform(keys(at_));
     Scores s;
-    const auto take_scores = [&](int step, bool is_plain) {
+    const auto take_scores = [&](int step) {
       ptx::pin(s);
       release(shared_.rings[kKeys], at_);
       if (!C::kStagesOutput) release(shared_.q_ring, {}, step == steps - 1);
-      if (!kWorksEarly || is_plain) return;
+      if (!kWorksEarly) return;
       if (step > 0) softmax.prepare(step);
       softmax.apply_rules(s, step);
     };
-    const auto multiply = [&](int step, bool is_plain) {
+    shared_.q_ring.wait_until_full(q_stage);
+    wait_for(kKeys, at_);
+    if (takes_turns) wait_for_turn();
+    issue_scores(s, q, k);
+    if (takes_turns) pass_turn();
+    if (kWorksEarly) softmax.prepare(0);
+    ptx::wgmma_wait<0>();
+    take_scores(0);
+    softmax.start_step(p, s, true, [] {});
+
+#pragma unroll 1
+    for (int step = 0;;) {
+      if (!kWorksEarly) softmax.prepare(step), softmax.apply_rules(s, step);
+      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) { rescale(o, factors); });
       ptx::pin(p);
       ptx::pin(o);
+      if (++step == steps) break;
       ++at_;
       q = made_uniform(own_q), k = made_uniform(keys(at_));
       ptx::Operand v;
-      // Three warpgroups need short turns, and their ring is deep. Two have time, and their values come late.
+      // Three warpgroups have short steps, and their ring is deep. Two have time, and their values come late.
       if (C::kGroups > 2) {
         v = values(at_.previous()), wait_for_both();
       } else {
@@ -145,33 +158,9 @@ class Consumer {
       issue_output(o, p, v);
       if (takes_turns) pass_turn();
       ptx::wgmma_wait<1>();
-      take_scores(step, is_plain);
+      take_scores(step);
       softmax.start_step(p, s, false, [&] { finish_output(o, p, at_.previous()); });
-    };
-    shared_.q_ring.wait_until_full(q_stage);
-    wait_for(kKeys, at_);
-    if (takes_turns) wait_for_turn();
-    issue_scores(s, q, k);
-    if (takes_turns) pass_turn();
-    if (kWorksEarly) softmax.prepare(0);
-    ptx::wgmma_wait<0>();
-    take_scores(0, false);
-    softmax.start_step(p, s, true, [] {});
-
-#pragma unroll 1
-    for (int step = 0;;) {
-      if (!kWorksEarly) softmax.prepare(step), softmax.apply_rules(s, step);
-      if constexpr (kHasPlainLoop) {
-        // Most steps of a long job. Every jump would delay the warpgroup's next products.
-#pragma unroll 1
-        while (step > 0 && softmax.plain_steps_after(step) > 0 && softmax.try_plain_step(p, s)) multiply(++step, true);
-      }
-      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) { rescale(o, factors); });
-      if (++step == steps) break;
-      multiply(step, false);
     }
-    ptx::pin(p);
-    ptx::pin(o);
   }
 
   __device__ __forceinline__ void attend(const Job& job) {

@@ -22,8 +22,9 @@ struct Config {
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kStepKeys * kPanelRowBytes;
   static constexpr bool kHasSpareRegisters = kVDim <= 128;  // in a consumer, while both products are in flight
-  static constexpr bool kTakesTurns = kDim < 256;           // there the softmax is short enough to fit anywhere
-  static constexpr bool kStagesOutput = kQStages > 1;       // in the place of the job's Q
+  // Three warpgroups fill each other's gaps anyway, and at dim 256 the softmax is short enough to fit anywhere.
+  static constexpr bool kTakesTurns = kVDim == 128;
+  static constexpr bool kStagesOutput = kQStages > 1;  // in the place of the job's Q
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
 

@@ -71,13 +71,10 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ At
     const uint64_t of_indices = start_block(ptx::unhoisted(params), worker, may_guess, shared.planning, shared.course,
                                             nullptr, Remembered<sizeof(Job)>{&shared.jobs.first()},
                                             [&] { shared.jobs.first().lay_out(shared.course.walk.item); });
-    bool is_wrong = false;
-    if (is_scheduler || !shared.course.has_first_item) {
-      ptx::wait_for_previous_kernel();
-      is_wrong = is_scheduler && digest_of_indices(params.memo, kWarpSize) != of_indices;
-    } else {
-      is_wrong = Loader<kHasOwnValues>(params, shared, math_thread()).template start<true>();
-    }
+    bool is_wrong = !is_scheduler && shared.course.has_first_item &&
+                    Loader<kHasOwnValues>(params, shared, math_thread()).template start<true>();
+    ptx::wait_for_previous_kernel();
+    is_wrong |= digest_of_indices(params.memo) != of_indices;
     if (!__syncthreads_or(is_wrong && may_guess)) break;
     ptx::wait_for_copies();
     __syncthreads();

@@ -29,10 +29,10 @@ class Loader {
     if (kIsFirstJob) prefetch_keys(kPrefetchedKeys);
     sync_math();
     ptx::wait_for_previous_kernel();
+    const auto page_id = kIsFirstJob ? fetch_page_id(0) : guess;  // ahead of the copies, to be back sooner
     copy_keys(0);
     copy_queries();
     ptx::close_copy_group();
-    const auto page_id = kIsFirstJob ? fetch_page_id(0) : guess;
     if (kHasOwnValues) {
       copy_values(0);
     } else if (item_.keys.size() > kStepKeys) {

@@ -50,9 +50,6 @@ class Softmax {
   // Of a step that has been prepared: whether every row sees every key, with a linear score.
   __device__ bool is_plain(int index) const { return index < plain_end_; }
 
-  // After such a step: how many of the next ones are plain as well. They need no preparing.
-  __device__ int plain_steps_after(int index) const { return plain_end_ - 1 - index; }
-
   __device__ __forceinline__ void apply_rules(Scores& s, int index) {
     if (is_plain(index)) return;
     if constexpr (!kIsSimple) apply_rare_rules(s, index);
@@ -76,7 +73,7 @@ class Softmax {
       }
       free_probabilities();
 #pragma unroll
-      for (int i = 0; i < kEarlyPairs; ++i) ptx::overwrite(p[i], early[i]);
+      for (int i = 0; i < kEarlyPairs; ++i) p[i] = early[i];
     }
   }
 
@@ -111,16 +108,6 @@ class Softmax {
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
-  }
-
-  // The same without a jump, for a plain step that is not the first. If it returns false, `step` must follow.
-  __device__ __forceinline__ bool try_plain_step(Probabilities& p, const Scores& s) {
-    static_assert(kIsSimple);
-    float sums[2] = {early_sums_[0], early_sums_[1]};
-    exponentiate<kEarlyPairs, kPairs>(p, s, sums, {scale(0), scale(1)}, offsets_);
-    const bool holds = __all_sync(kAllLanes, sums[0] <= kLargestSum && sums[1] <= kLargestSum);
-    if (holds) states_[0].sum += sums[0], states_[1].sum += sums[1];
-    return holds;
   }
 
   __device__ core::SoftmaxState final_state(int r) const {
