@@ -53,6 +53,11 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ void prefetch_bytes(const char* first, int count) {
+#pragma unroll 1
+  for (int byte = 0; byte < count; byte += 128) prefetch_line(first + byte);
+}
+
 __device__ __forceinline__ void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Closes a group of copies, and waits until at most kGroups groups are in flight.

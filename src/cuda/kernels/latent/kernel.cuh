@@ -57,6 +57,21 @@ __device__ __forceinline__ void clear_queries(Tiles& tiles) {
   ptx::fence_async_proxy();
 }
 
+// The loaders begin with Q, and a short call would leave memory idle meanwhile. The page id may be a guess.
+__device__ __forceinline__ void prefetch_first_key(const core::Problem& problem, Shared& shared, int nth) {
+  const Course& course = shared.course;
+  const core::Item& item = shared.jobs.first().item;
+  const int key = item.keys.begin + nth;
+  if (!course.has_first_item || key >= min(item.keys.end, item.request.cached_count)) return;
+  const core::Lookup& lookup = course.assignment.lookup;
+  const core::KeyPlace place =
+      core::locate_key(lookup, item.request, key, core::fetch_page_id(lookup, item.request.page_begin, key));
+  if (!core::is_in_pool(place.page, problem.cached.pages)) return;
+  ptx::prefetch_bytes(problem.cached.k.row(place, item.kv_head),
+                      problem.main_dim * core::size_of(problem.dims.kv_dtype));
+  ptx::prefetch_line(problem.cached.k_tail.row(place, item.kv_head));
+}
+
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
@@ -77,6 +92,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::shrink_registers<kProducerRegisters>();
     Loader<kType, kHasOwnValues>(params, maps, shared, warp).run();
   } else {
+    if (const int nth = kThreads - 1 - ptx::thread_index(); !kHasOwnValues && nth < kStepKeys)
+      prefetch_first_key(params.problem, shared, nth);
     ptx::wait_for_previous_kernel();
     if (warp < 2 * kGroupWarps) {
       ptx::grow_registers<kScorerRegisters>();

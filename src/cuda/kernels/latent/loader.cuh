@@ -95,12 +95,6 @@ class Loader {
   // An absent tail is read from beyond its tensor, as zeros.
   __device__ int tail_panel() const { return tail_channels() > 0 ? 0 : kMainChannels / kPanelChannels; }
 
-  static __device__ void prefetch(Row row, int main_bytes) {
-    ptx::prefetch_line(row.tail);
-#pragma unroll 1
-    for (int byte = 0; byte < main_bytes; byte += 128) ptx::prefetch_line(row.main + byte);
-  }
-
   __device__ uint32_t own_part(const char* panels) const {
     return ptx::shared_address(panels) + first_row_ * kPanelRowBytes;
   }
@@ -251,7 +245,7 @@ class Loader {
     for (int half = kLeft; half <= kRight; ++half) {
       copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row, main_dim, {});
     }
-    if (own_lane() >= kPageRun) prefetch(row, main_dim);
+    if (own_lane() >= kPageRun) ptx::prefetch_line(row.tail), ptx::prefetch_bytes(row.main, main_dim);
     ptx::wait_for_copies();
     __syncwarp();
 #pragma unroll 1

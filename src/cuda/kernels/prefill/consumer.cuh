@@ -35,6 +35,7 @@ class Consumer {
  private:
   // Work under the products holds registers, which not every form has.
   static constexpr bool kWorksEarly = kIsSimple && C::kHasSpareRegisters;
+  static constexpr int kMostStepsInTurn = 8;  // in a longer job, warpgroups fall into that order by themselves
   static constexpr bool kLooksAheadEarly = C::kVDim <= 128;
   using Softmax = tile::Softmax<C, kIsSimple, kWorksEarly ? C::kStepKeys / 8 : 0>;
   using Scores = typename Softmax::Scores;
@@ -173,7 +174,7 @@ class Consumer {
     Output o;
     ptx::clear(o);
     if (next_.steps > 0) {
-      const bool takes_turns = C::kTakesTurns && next_.rows > C::kRows - kGroupRows;
+      const bool takes_turns = C::kTakesTurns && next_.rows > C::kRows - kGroupRows && next_.steps <= kMostStepsInTurn;
       Probabilities p;
       if (kWorksEarly) ptx::clear(p);  // ptxas keeps a register alive from the start if a path leaves it unset
       attend_to_keys(takes_turns, softmax, o, p);

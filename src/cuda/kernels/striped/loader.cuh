@@ -121,10 +121,7 @@ class Loader {
     return item_.keys.begin + first_step * kStepKeys + static_cast<int>(math_thread());
   }
 
-  static __device__ __forceinline__ void prefetch(const char* row, int channels) {
-#pragma unroll 1
-    for (int byte = 0; byte < 2 * channels; byte += 128) ptx::prefetch_line(row + byte);
-  }
+  static __device__ void prefetch(const char* row, int channels) { ptx::prefetch_bytes(row, 2 * channels); }
 
   // A lane takes the same chunk of consecutive rows. Channels from `dim` on become zeros.
   template <int kCount>
