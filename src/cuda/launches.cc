@@ -149,13 +149,13 @@ std::optional<Launch> striped_launch(const DeviceState& device, int sms, const c
   const KernelEntry* kernel = find_latent_kernel(Family::striped, dims);
   if (kernel == nullptr || core::is_fp8(dims.kv_dtype) || device.max_shared_bytes() < striped::kSharedBytes)
     return std::nullopt;
-  constexpr int kKeyClocks = 32;
+  constexpr int kKeyClocks = 56;
   // A short unit so gets a piece for each step that it begins.
   const core::Costs costs{.per_unit = (striped::kStepKeys - 1) * kKeyClocks,
                           .per_key_load = kKeyClocks,
                           .rows_per_block = striped::kRows,
-                          .per_split = 2500,
-                          .per_piece = 20,
+                          .per_split = 3400,
+                          .per_piece = 35,
                           .least_share = striped::kStepKeys * kKeyClocks,
                           .slack_percent = 10};
   const int workers = std::min(sms, striped::kMaxPieces);
@@ -176,12 +176,12 @@ std::optional<Launch> general_launch(const DeviceState& device, int sms, const c
   }
   // Warps work side by side on their own rows, so a key costs the same however many the tile has.
   const int merge_clocks = 200 + layout.rows() * dims.v_dim / 8;
-  const core::Costs costs{.per_unit = 500 + merge_clocks,
+  const core::Costs costs{.per_unit = 1700 + merge_clocks,
                           .per_key_load = 5000 / layout.step_keys() + (dims.head_dim + dims.v_dim) / 16,
                           .rows_per_block = general::kWarpRows,
                           .per_split = 7000 + merge_clocks,
                           .per_piece = merge_clocks,
-                          .least_share = 6000};
+                          .least_share = 2200 + merge_clocks};
   const auto tiling = core::Tiling::of(dims, layout.rows(), layout.step_keys(), blocks_per_sm * sms, kMaxTeam, costs);
   const LaunchShape shape{tiling.workers(), layout.threads(), layout.total_bytes()};
   return Launch{Variant::kGeneral, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}};
@@ -221,15 +221,15 @@ const KernelEntry& Launch::kernel_for(const core::Problem& problem) const {
   return *own;
 }
 
-std::string Launch::describe() const {
+std::string Launch::describe(const core::Problem& problem) const {
   std::string tiles;
   for (const Program& program : programs()) {
     tiles += core::text(tiles.empty() ? "" : " and ", program.tiling.tile_tokens, " tokens by ",
                         program.tiling.slice_heads, " heads");
   }
-  return core::text(kVariantNames.at(static_cast<size_t>(variant)), ": ", kernel->name, " on ", shape.blocks,
-                    " blocks of ", shape.threads, " threads, tiles of up to ", tiles, ", ", scratch_bytes(),
-                    " bytes of scratch");
+  return core::text(kVariantNames.at(static_cast<size_t>(variant)), ": ", kernel_for(problem).name, " on ",
+                    shape.blocks, " blocks of ", shape.threads, " threads, tiles of up to ", tiles, ", ",
+                    scratch_bytes(), " bytes of scratch");
 }
 
 std::optional<Launch> with_stages(Launch launch, const DeviceState& device, const core::Dims& dims, int stages) {

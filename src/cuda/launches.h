@@ -53,7 +53,7 @@ struct Launch {
   bool is_batch_invariant() const { return all_programs[0].tiling.most_chunks > 0; }
   void limit_scratch(size_t bytes);
   const KernelEntry& kernel_for(const core::Problem& problem) const;  // latent rows have a second form
-  std::string describe() const;
+  std::string describe(const core::Problem& problem) const;
 };
 
 // They have at most kMaxSchedules programs.

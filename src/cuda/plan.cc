@@ -267,7 +267,7 @@ class StoredPlan final : public Plan {
                        Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
     const auto [index, launch, taken_choice] = choose({batch, problem, true, queue.is_capturing()}, choice);
-    return core::text(launch.describe(), tuning::describe_use(taken_choice), "; ",
+    return core::text(launch.describe(problem), tuning::describe_use(taken_choice), "; ",
                       count_items(schedules_.schedules_of(index), launch.kernel->family, problem, queue).describe());
   }
 

@@ -79,7 +79,7 @@ void fill_survey(const DeviceState& device, const std::vector<Launch>& launches,
   tuning::Survey* survey = tuning::active_survey;
   if (survey == nullptr) return;
   survey->candidates = candidates(device, launches, call);
-  survey->launch = taken.describe() + tuning::describe_use(choice);
+  survey->launch = taken.describe(call.problem) + tuning::describe_use(choice);
 }
 
 }  // namespace rapt::gpu

@@ -3,91 +3,20 @@
 
 #include <type_traits>
 
-#include "cuda/parts/arrival.cuh"
 #include "cuda/parts/row_rule.cuh"
+#include "cuda/parts/strip.cuh"
 #include "cuda/parts/team.cuh"
 #include "cuda/parts/tracer.cuh"
-#include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu {
-
-// Eight channels of a row's accumulator.
-struct Strip {
-  static constexpr int kChannels = 8;
-
-  core::SoftmaxState state;
-  float4 low;
-  float4 high;
-
-  static __device__ Strip empty() { return {core::SoftmaxState::empty(), {}, {}}; }
-
-  static __device__ Strip pending() {
-    const float x = __uint_as_float(kPendingBits);
-    return {{x, x}, {x, x, x, x}, {x, x, x, x}};
-  }
-
-  __device__ bool is_pending() const {
-    uint32_t largest = 0;
-    for (const float x : {state.reference, state.sum, low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w})
-      largest = max(largest, __float_as_uint(x));
-    return largest == kPendingBits;
-  }
-
-  __device__ void scale(float factor) {
-    low = {low.x * factor, low.y * factor, low.z * factor, low.w * factor};
-    high = {high.x * factor, high.y * factor, high.z * factor, high.w * factor};
-  }
-
-  __device__ void absorb(const Strip& other) {
-    const float weight = state.absorb(other.state);
-    const auto add = [&](float4& sum, float4 x) {
-      sum = {fmaf(weight, x.x, sum.x), fmaf(weight, x.y, sum.y), fmaf(weight, x.z, sum.z), fmaf(weight, x.w, sum.w)};
-    };
-    add(low, other.low);
-    add(high, other.high);
-  }
-};
-
-// Merges load(0) to load(count - 1) in order, with kBatch loads in flight.
-template <int kBatch, bool kMayBePending = false, class Load>
-__device__ __forceinline__ Strip merge_strips(int count, Load load) {
-  Strip merged = Strip::empty();
-  int first = 0;
-#pragma unroll 1
-  do {
-    Strip batch[kBatch];
-    float reference = -core::kInfinity;
-    bool is_pending = false;
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      // Loading the last one again, at no weight, is quicker than a branch.
-      batch[k] = load(min(first + k, count - 1));
-      is_pending |= kMayBePending && batch[k].is_pending();
-      reference = fmaxf(reference, batch[k].state.reference);
-      if (first + k >= count) batch[k].state.reference = -core::kInfinity;
-    }
-    if (is_pending && !ptx::timed_out()) continue;
-    merged.scale(merged.state.raise_to(reference));
-#pragma unroll
-    for (const Strip& strip : batch) merged.absorb(strip);
-    first += kBatch;
-  } while (first < count);
-  return merged;
-}
-
-template <DType kType>
-__device__ __forceinline__ uint4 packed(const Strip& strip) {
-  return {ptx::pack<kType>(strip.low.x, strip.low.y), ptx::pack<kType>(strip.low.z, strip.low.w),
-          ptx::pack<kType>(strip.high.x, strip.high.y), ptx::pack<kType>(strip.high.z, strip.high.w)};
-}
 
 // Where one strip of an item goes: to the output, or to scratch beside the same strip of the unit's other pieces.
 struct StripPlace {
   int row;
   int channel;
   char* out;
-  uint32_t
-      partial;  // in float4s, of piece 0. A row has all its low halves first, so that a warp's accesses are contiguous
+  // In float4s, of piece 0. A row has all its low halves first, so that a warp's accesses are contiguous.
+  uint32_t partial;
   int partial_to_state;  // in float2s
 
   static __device__ StripPlace of(const AttentionParams& params, const core::Item& item, uint32_t index,

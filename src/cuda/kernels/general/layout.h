@@ -6,6 +6,7 @@
 namespace rapt::gpu::general {
 
 inline constexpr int kWarpRows = 16;
+inline constexpr int kNarrowChannels = 32;  // see narrow_rows.cuh
 inline constexpr int kControlBytes = 4608;
 
 struct Layout {
@@ -23,7 +24,7 @@ struct Layout {
   RAPT_SHARED constexpr int row_bytes() const { return 2 * dim + 16; }
   RAPT_SHARED constexpr int tiles_bytes() const { return (rows() + 2 * step_keys()) * row_bytes(); }
   RAPT_SHARED constexpr int shared_scores() const { return column_warps() > 1 ? threads() * step_keys() / 2 : 4; }
-  constexpr int total_bytes() const { return kControlBytes + 4 * shared_scores() + tiles_bytes(); }
+  RAPT_SHARED constexpr int total_bytes() const { return kControlBytes + 4 * shared_scores() + tiles_bytes(); }
 };
 
 }  // namespace rapt::gpu::general

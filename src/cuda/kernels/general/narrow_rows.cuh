@@ -7,8 +7,6 @@
 
 namespace rapt::gpu::general {
 
-inline constexpr int kNarrowChannels = 32;
-
 // Each half of a warp brings a row for each of its lanes, and a lane two channels of each. L1 takes a clock for each
 // line that a load touches, so a load of more rows would be slower.
 class NarrowRows {
@@ -41,7 +39,7 @@ class NarrowRows {
   }
 
  private:
-  uint32_t channels_[kRows][2] = {};  // if a path left them unset, ptxas would keep them alive in all the kernel
+  uint32_t channels_[kRows][2] = {};  // if a path left them unset, ptxas would keep them alive throughout
   uint32_t own_byte_;
   uint32_t selector_;
 };

@@ -1,0 +1,53 @@
+// What the warps of the general kernel share.
+#pragma once
+
+#include "cuda/kernels/general/layout.h"
+#include "cuda/parts/block_start.cuh"
+#include "cuda/parts/tracer.cuh"
+
+namespace rapt::gpu::general {
+
+template <DType kQueryType, int kLargestDim>
+struct Config {
+  static constexpr DType kType = kQueryType;
+  static constexpr int kDim = kLargestDim;
+  static constexpr int kRows = Layout{kDim}.rows();
+  static constexpr int kKeys = Layout{kDim}.step_keys();
+  static constexpr int kRowBytes = Layout{kDim}.row_bytes();
+  static constexpr int kThreads = Layout{kDim}.threads();
+  static constexpr int kColumnWarps = Layout{kDim}.column_warps();
+  static constexpr int kWarpChannels = kDim / kColumnWarps;
+};
+
+struct KeyRows {
+  const char* k;
+  const char* k_tail;
+  const char* v;
+};
+
+// The keys of one step, which all come from one source.
+struct Step {
+  int begin;
+  int end;
+  bool is_fresh;
+};
+
+template <class C>
+struct Shared {
+  Course course;
+  Tracer tracer;
+  KeyRows key_rows[2][C::kKeys];
+  core::SoftmaxState states[C::kRows];
+  float4 scores[Layout{C::kDim}.shared_scores() / 4];  // each column warp's share of the dot products
+  union alignas(16) {
+    struct {
+      char q[C::kRows * C::kRowBytes];
+      char k[C::kKeys * C::kRowBytes];
+      char v[C::kKeys * C::kRowBytes];
+    } tiles;
+    float accumulators[C::kRows][C::kDim + 8];
+    PlanningSpace planning;
+  };
+};
+
+}  // namespace rapt::gpu::general
