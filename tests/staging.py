@@ -74,6 +74,30 @@ def verify_on_streams(problems: list[Problem], streams: list[torch.cuda.Stream])
             problem.verify(result)
 
 
+def verify_while_most_sms_are_held(problem: Problem, blocks_per_sm: int) -> None:
+    """The blocks that merge a unit together cannot all be resident, and the bits must not depend on which are.
+
+    `blocks_per_sm` of the forced kernel fill an SM at the dims of MLA.
+    """
+    scratch, results = problem.new_scratch(), [problem.new_result() for _ in range(4)]
+    alone = problem.attention(scratch=scratch)
+    problem.verify(alone)
+
+    # Requests that cannot be split, each of which keeps one block busy for tens of milliseconds.
+    requests, pages = torch.cuda.get_device_properties(0).multi_processor_count - 8, 2**14
+    q, k = problem.q.new_zeros(requests, 16, 576), problem.k.new_zeros(1, 64, 1, 576)
+    keys = rapt.BlockTable(problem.index([[0] * pages]).repeat(requests, 1), problem.index([64 * pages] * requests), 64)
+    torch.cuda.synchronize()
+    for _ in range(blocks_per_sm):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            rapt.attention(q, k, k[..., :512], rapt.Uniform(requests, 1), keys, scratch=scratch[:0])
+    for result in results:
+        problem.attention(result, scratch=scratch)
+    torch.cuda.synchronize()
+    for result in results:
+        assert_same_results(result, alone)
+
+
 def verify_repeats_and_replays(problem: Problem, planned: bool) -> None:
     """Calls back to back, eager and from a graph, all give the bits of the first."""
     plan, scratch = problem.plan(), problem.new_scratch()

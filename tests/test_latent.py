@@ -11,8 +11,8 @@ import torch
 
 import rapt
 from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, for_striped, is_poisoned, over, poisoned, uneven
-from reference import assert_lse_close, assert_rows_close, assert_same_bits, attend, bits_of
-from staging import verify_on_streams, verify_repeats_and_replays
+from reference import assert_lse_close, assert_rows_close, attend, bits_of
+from staging import verify_on_streams, verify_repeats_and_replays, verify_while_most_sms_are_held
 from traces import planned_items
 
 # Each variant cuts 40 heads differently, and none into slices that fill a tile.
@@ -393,26 +393,7 @@ def test_a_graph_of_run_follows_updates(latent_kernel):
 
 
 def test_split_keys_while_another_stream_holds_most_sms(latent_kernel):
-    """The blocks that merge a unit together cannot all be resident, and the bits must not depend on which are."""
-    problem = draw(LONG, latent_kernel)
-    scratch, results = problem.new_scratch(), [problem.new_result() for _ in range(4)]
-    alone = problem.attention(scratch=scratch)
-    problem.verify(alone)
-
-    # Requests that cannot be split, each of which keeps one block busy for tens of milliseconds.
-    requests, pages = torch.cuda.get_device_properties(0).multi_processor_count - 8, 2**14
-    q, k = problem.q.new_zeros(requests, 16, 576), problem.k.new_zeros(1, 64, 1, 576)
-    keys = rapt.BlockTable(problem.index([[0] * pages]).repeat(requests, 1), problem.index([64 * pages] * requests), 64)
-    torch.cuda.synchronize()
-    for _ in range(2 if latent_kernel == "striped" else 1):  # so many blocks fill an SM
-        with torch.cuda.stream(torch.cuda.Stream()):
-            rapt.attention(q, k, k[..., :512], rapt.Uniform(requests, 1), keys, scratch=scratch[:0])
-    for result in results:
-        problem.attention(result, scratch=scratch)
-    torch.cuda.synchronize()
-    for result in results:
-        for got, want in zip(result, alone, strict=True):
-            assert_same_bits(got, want)
+    verify_while_most_sms_are_held(draw(LONG, latent_kernel), blocks_per_sm=2 if latent_kernel == "striped" else 1)
 
 
 def test_split_calls_on_several_streams_do_not_wait_for_each_other(latent_kernel):

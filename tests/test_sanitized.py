@@ -23,6 +23,8 @@ MLA = {"q_lengths": (1, 1, 0, 2), "group": 40, "dim": 576, "v_dim": 512, "v_plac
 QUEUED = SHORT.but(q_lengths=(130, 1, 0, 70), key_lengths=(130, 200, 7, 90), dim=64)
 CROWD = SHORT.but(q_lengths=(1, 0, 0, 0, 0, 0) * 43, key_lengths=uneven(258, 40), dim=64)
 AWKWARD = SHORT.but(dim=34, v_dim=27, views="unaligned", rope=rapt.Rope(), dtype=torch.float16)
+# Odd sizes leave contiguous rows unaligned, and the last row of every tensor ends its allocation.
+NARROW = LONG.but(dim=17, v_dim=3, key_form="ragged", fresh_lengths=(1, 20, 0, 2), positive_values=True)
 OPTIONS = LONG.but(kv_scales="request", mask="bits", sinks=torch.float32, key_form="table")
 APART = LONG.but(**MLA).but(v_place="apart")
 FEW_SMS = 6  # so that short keys are split, and each block has several items
@@ -62,6 +64,7 @@ CALLS = [
     *((kernel, "V apart", Call(APART, is_split=True, planned=False)) for kernel in ("latent", "striped")),
     ("striped", "options, traced", Call(OPTIONS, is_split=True, planned=False, traced=True)),
     ("general", "unaligned, RoPE", Call(AWKWARD, is_split=False, planned=False)),
+    ("general", "narrow rows", Call(NARROW, is_split=True, planned=False)),
 ]
 every_call = pytest.mark.parametrize(
     "kernel, call",

@@ -422,6 +422,28 @@ void check_balance(Scenario scenario) {
   }
 }
 
+TEST(Planner, CutsShortUnitsIntoPiecesWithinAStepOfEachOther) {
+  constexpr int kStepKeys = 32;
+  // No share is then more than twice the cost of a split, which is what makes a unit short.
+  constexpr Costs kCosts{
+      .per_unit = 1700, .per_key_load = 56, .rows_per_block = 16, .per_split = 3400, .least_share = 3000};
+  int split_units = 0;
+  for (int seed = 0; seed < kSeeds / 10; ++seed) {
+    Random random(seed);
+    Scenario scenario;
+    scenario.dims = heads(1, 16);
+    scenario.tiling = Tiling::of(scenario.dims, 16, kStepKeys, 132, 1, kCosts);
+    for (int count = random.between(1, 8); count > 0; --count) scenario.add(1, random.between(0, 600));
+    for (const auto& [name, pieces] : trace_of(scenario).units) {
+      std::set<int> steps;
+      for (const Piece& piece : pieces) steps.insert(ceil_div(piece.item.keys.size(), kStepKeys));
+      ASSERT_LE(*steps.rbegin() - *steps.begin(), 1) << "seed " << seed;
+      split_units += pieces.size() > 1 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(split_units, kSeeds / 10);
+}
+
 TEST(Planner, BalancesEvenBatches) {
   for (const int requests : {1, 3, 16, 17, 33, 200}) {
     Scenario scenario;
