@@ -125,7 +125,7 @@ RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const Coste
   };
   cut.first_part = part_at(unit.begin + division.snap);
   cut.pieces = part_at(unit.end - division.snap - 1) - cut.first_part + 1;
-  // With the widest snap, both edges of the unit have drawn a cut, and its parts may as well be equal.
+  // With the widest snap, a cut has moved to each edge of the unit, or to one near it. So its pieces had best be equal.
   const bool has_own_parts = division.snap == division.share / 2;
   const float fraction = has_own_parts
                              ? static_cast<float>(part - cut.first_part) / static_cast<float>(cut.pieces)

@@ -169,11 +169,14 @@ void Queue::launch_early(const void* kernel, LaunchShape shape, std::initializer
 
 void Queue::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
                    bool early) const {
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes), stream_,
-      &overlap,           early ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{
+      dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes), stream_, attributes.data(), 0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    return (attributes.at(config.numAttrs++) = {.id = id}).val;
+  };
+  if (early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (shape.is_in_pairs) add(cudaLaunchAttributeClusterDimension).clusterDim = {2, 1, 1};
   check_status(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())), "launching a kernel");
 }
 

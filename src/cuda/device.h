@@ -22,6 +22,7 @@ struct LaunchShape {
   int blocks;
   int threads;
   int shared_bytes;
+  bool is_in_pairs = false;  // neighbouring blocks run on neighbouring SMs, as a cluster
 };
 
 // Lives as long as the process: captured graphs point into it.

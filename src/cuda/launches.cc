@@ -141,7 +141,9 @@ std::optional<Launch> latent_launch(Variant variant, const DeviceState& device, 
                           .slack_percent = 4};
   const int workers = std::min(sms, latent::kMaxPieces);
   const auto tiling = core::Tiling::of(dims, latent::kRows, latent::kStepKeys, workers, kMaxTeam, costs, slice_heads);
-  const LaunchShape shape{tiling.workers(), latent::kThreads, latent::kSharedBytes};
+  // Blocks that read the same keys gain 3% by being on the same side of L2. Sharing their copies as well gains nothing.
+  const bool is_in_pairs = tiling.team % 2 == 0 && tiling.slices_per_kv_head % 2 == 0;
+  const LaunchShape shape{tiling.workers(), latent::kThreads, latent::kSharedBytes, is_in_pairs};
   return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, {.slot_floats = latent::kPartialFloats}}}}};
 }
 

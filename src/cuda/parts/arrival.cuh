@@ -39,10 +39,10 @@ class Meeting {
     return now + kPatienceClocks + (now - start_clock) / 4;
   }
 
-  // Returns whether all have come.
+  // Returns whether all have come. Once another has given up, there is nothing to wait for.
   template <class IsPatient>
   __device__ __forceinline__ bool wait_and_leave(IsPatient is_patient) {
-    while (!is_complete() && is_patient()) seen_ = ptx::load_in_order(counter_);
+    while (!is_complete() && seen_ < kDeparture && is_patient()) seen_ = ptx::load_in_order(counter_);
     if (is_complete()) {
       before_leaving_ = atomicAdd(counter_, kDeparture);
     } else {

@@ -74,10 +74,10 @@ class Completion {
   }
 
   // After `store`, in place of the two above. The unit's blocks each merge a share, if they can wait for each other.
-  __device__ void merge_with_others(Tracer& tracer) const {
+  __device__ void merge_with_others(Tracer& tracer, long long start_clock) const {
     const int strips = item_.rows() * strips_per_row_, share = core::ceil_div<uint32_t>(strips, item_.pieces);
     const bool has_chunks = params_.tiling.most_chunks > 0;
-    const Duty duty = has_chunks ? (is_last_to_arrive() ? Duty::kAll : Duty::kNone) : meet_others();
+    const Duty duty = has_chunks ? (is_last_to_arrive() ? Duty::kAll : Duty::kNone) : meet_others(start_clock);
     if (has_chunks && duty == Duty::kNone) return;
     tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
     const int first = duty == Duty::kShare ? item_.piece * share : 0;
@@ -91,7 +91,7 @@ class Completion {
   enum class Duty : core::uint8_t { kNone, kShare, kAll };
 
   // A block with more to do does not wait. The last thread, which does, is the least likely to have a strip.
-  __device__ Duty meet_others() const {
+  __device__ Duty meet_others(long long start_clock) const {
     threads_.sync();
     const bool is_delegate = threads_.index == threads_.count - 1;
     Meeting meeting;
@@ -99,7 +99,7 @@ class Completion {
     if (is_delegate) {
       meeting = Meeting(params_.partials.arrivals + item_.first_worker, item_.pieces);
       takes_all = meeting.inherits();
-      const long long deadline = item_.is_final ? Meeting::deadline_of_block_since(clock64()) : 0;
+      const long long deadline = item_.is_final ? Meeting::deadline_of_block_since(start_clock) : 0;
       is_complete = meeting.wait_and_leave([&] { return clock64() < deadline; });
     }
     takes_all = ptx::sync_threads_or(kBarrier, threads_.count, takes_all);

@@ -194,7 +194,7 @@ class Program {
       strip.scale(math_.output_unit());
       return strip;
     });
-    if (item_.pieces > 1) completion.merge_with_others(shared_.tracer);
+    if (item_.pieces > 1) completion.merge_with_others(shared_.tracer, shared_.start_clock);
   }
 
   const AttentionParams& params_;
@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, false, shared.planning, course, nullptr,
                                             Remembered<0>{}, [] {});
   ptx::wait_for_previous_kernel();
-  if (threadIdx.x == 0) course.report_first_fault(params);
+  if (threadIdx.x == 0) course.report_first_fault(params), shared.start_clock = clock64();
   for (bool has_item = course.has_first_item; has_item;) {
     const core::Item& item = course.walk.item;
     const bool is_final = item.is_final;

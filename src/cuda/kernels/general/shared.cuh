@@ -36,6 +36,7 @@ template <class C>
 struct Shared {
   Course course;
   Tracer tracer;
+  long long start_clock;
   KeyRows key_rows[2][C::kKeys];
   core::SoftmaxState states[C::kRows];
   float4 scores[Layout{C::kDim}.shared_scores() / 4];  // each column warp's share of the dot products
