@@ -417,6 +417,14 @@ def test_large_or_fp8_mla_goes_to_the_latent_kernel_by_default(hopper, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens, kernel", [(1, "latent"), (2, "latent-32"), (3, "latent")])
+def test_drafts_that_fill_narrow_slices_get_those_by_default(hopper, tokens, kernel):
+    case = MLA.but(q_lengths=(tokens,) * 8, key_lengths=(4096,) * 8, group=128, padding_rows=0)
+    problem = Problem(case, "cuda")
+    assert problem.describe(verify_both_calls(problem, max_sms=64)).startswith(f"{kernel}:")
+
+
+@pytest.mark.gpu
 def test_tiny_mla_goes_to_the_striped_kernel_by_default(runnable_kernels):
     if "striped" not in runnable_kernels:
         pytest.skip("this build has no striped kernel for this GPU")

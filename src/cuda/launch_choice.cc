@@ -59,7 +59,8 @@ double latent_clocks(const core::Tiling& tiling, const Call& call) {
   const double per_key =
       std::max<double>(tiling.costs.per_key_load, keys > 2 * latent::kStepKeys ? kDramClocksPerKey / tiling.team : 0);
   const int64_t tokens = std::clamp<int64_t>(typical_tokens(call.batch, call.problem), 1, tiling.tile_tokens);
-  return keys * per_key + static_cast<double>(tokens * tiling.slice_heads) * kClocksPerRow;
+  // A tie goes to the larger team, which reads the keys from DRAM less often.
+  return keys * per_key + static_cast<double>(tokens * tiling.slice_heads) * kClocksPerRow - tiling.team;
 }
 
 // The striped kernel starts and ends some 5 us sooner than the latent kernel, and takes longer over each key.
