@@ -17,6 +17,7 @@ _CPU_BUDGET_SECONDS = 1.0
 _GPU_BUDGET_SECONDS = 0.03  # short bursts, which end before the card lowers its clock
 _COOLING_RATIO = 3  # rest per second of GPU work, so that one library does not inherit another's heat
 _HEAD_START_CYCLES = 100_000
+_SETTLING_BYTES_PER_SECOND = 100e9  # a generous allowance for the driver's work on freed memory
 
 
 def time_call(call: Call, work: Workload, most_samples: int = _MAX_SAMPLES) -> tuple[float, Tensor]:
@@ -59,6 +60,13 @@ def _eager_sampler(call: Call, work: Workload) -> Callable[[], float]:
     return one_call
 
 
+def _release_cached_memory() -> None:
+    """Capturing does so too. But for a while after gigabytes are freed, memory-bound kernels run 15% slower."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / _SETTLING_BYTES_PER_SECOND)
+
+
 class _Graph:
     """The call on every layer, captured and warmed up."""
 
@@ -66,6 +74,7 @@ class _Graph:
         layers = work.layers * math.ceil(_MIN_CALLS_IN_GRAPH / len(work.layers))
         self.calls = len(layers)
         self._call = call  # owns memory that the graph points to
+        _release_cached_memory()
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             for layer in reversed(layers):  # so that `out` is the first layer's
