@@ -1,6 +1,7 @@
 """Models of transformers give the same results through Rapt as through its eager attention."""
 
 import copy
+import functools
 import os
 import runpy
 import sys
@@ -19,7 +20,7 @@ from transformers.generation.continuous_batching import continuous_api  # noqa: 
 
 import rapt.transformers  # noqa: E402
 
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PRETRAINED = "openai-community/gpt2"
 VOCABULARY, WIDTH, LAYERS, WINDOW, TOKENS, NEW_TOKENS = 256, 128, 2, 24, 50, 6
 PAGES, PAGE_SIZE = 64, 16
 # Of a row of logits. Rapt's own bound is 1e-5, and eager attention and the layers between add as much.
@@ -160,6 +161,7 @@ def generate_batch(model, prompts, new_tokens, **settings):
 def pretrained():
     """The model with Rapt, a batch padded on the left, and the tokens that eager attention adds to it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
     model = transformers.AutoModelForCausalLM.from_pretrained(
         PRETRAINED, dtype=torch.float32, attn_implementation="rapt"
     )
@@ -193,11 +195,16 @@ def test_pretrained_model_generates_the_same_tokens_under_continuous_batching(pr
 
 
 @downloads
-def test_example_prints_text_and_speed(monkeypatch, capsys, calls):
-    monkeypatch.setattr(sys, "argv", ["generate.py", "What is the capital of France?", "--tokens", "8"])
+@pytest.mark.parametrize(
+    ("chat_template", "text"), [(None, " 6, 7,"), ("{{ messages[0].content }} 6, 7,", " 8, 9,")], ids=["plain", "chat"]
+)
+def test_example_prints_text_and_speed(chat_template, text, monkeypatch, capsys, calls):
+    load_tokenizer = functools.partial(transformers.AutoTokenizer.from_pretrained, chat_template=chat_template)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", load_tokenizer)
+    monkeypatch.setattr(sys, "argv", ["generate.py", "1, 2, 3, 4, 5,", "--model", PRETRAINED, "--tokens", "4"])
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"), run_name="__main__")
     printed = capsys.readouterr().out
-    assert "Paris" in printed and "tokens/s" in printed and calls
+    assert printed.splitlines()[0] == text and "tokens/s" in printed and calls
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
