@@ -170,8 +170,9 @@ LARGE_CALLS = {
 
 def is_divided_by_kind(buffer: torch.Tensor) -> bool:
     slices = slices_of(buffer)
-    prefill, decode = ([piece.block for piece in slices if piece.name == name] for name in ("prefill", "decode"))
-    return max(prefill) < min(decode)
+    prefill, decode = ({piece.block for piece in slices if piece.name == name} for name in ("prefill", "decode"))
+    assert prefill and decode
+    return prefill.isdisjoint(decode)
 
 
 @pytest.mark.gpu

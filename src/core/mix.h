@@ -23,6 +23,19 @@ struct MixLoad {
   }
 };
 
+// Which program a block runs, and as which of its workers. The two are spread evenly: neighbouring blocks tend to share
+// a GPC, and one that is all decode gets too little of memory's bandwidth.
+struct Post {
+  bool is_prefill;
+  int worker;
+
+  static RAPT_SHARED Post of(uint32_t block, uint32_t blocks, uint32_t prefill_workers) {
+    const uint32_t prefill_before = block * prefill_workers / blocks;
+    const bool is_prefill = (block + 1) * prefill_workers >= (prefill_before + 1) * blocks;
+    return {is_prefill, static_cast<int>(is_prefill ? prefill_before : block - prefill_before)};
+  }
+};
+
 struct Mix {
   Tiling prefill;  // both as if they had all the workers
   Tiling decode;

@@ -64,5 +64,20 @@ TEST(Mix, EveryRequestHasWorkersAndDecodeHasWholeTeams) {
   }
 }
 
+TEST(Post, NumbersEachProgramsWorkersInOrderAndSpreadsThemEvenly) {
+  for (const int blocks : {1, 2, 7, 114, kSms}) {
+    for (int prefill_workers = 0; prefill_workers <= blocks; ++prefill_workers) {
+      int prefills = 0;
+      for (int block = 0; block < blocks; ++block) {
+        const Post post = Post::of(block, blocks, prefill_workers);
+        ASSERT_EQ(post.worker, post.is_prefill ? prefills : block - prefills);
+        prefills += post.is_prefill ? 1 : 0;
+        ASSERT_LT(std::abs(prefills * blocks - (block + 1) * prefill_workers), blocks);
+      }
+      ASSERT_EQ(prefills, prefill_workers);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace rapt::core

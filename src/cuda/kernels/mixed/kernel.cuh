@@ -1,7 +1,8 @@
-// Mixed batches: the first blocks run the prefill program and the others the decode program, so that the tensor cores
+// Mixed batches: some blocks run the prefill program and the others the decode program, so that the tensor cores
 // work while memory is read. The planner has chosen how many do which, and has given each program its own requests.
 #pragma once
 
+#include "core/mix.h"
 #include "cuda/kernels/decode/kernel.cuh"
 #include "cuda/kernels/mixed/layout.h"
 #include "cuda/kernels/prefill/kernel.cuh"
@@ -21,12 +22,13 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
   __builtin_assume(prefill_params.assignments != nullptr && decode_params.assignments != nullptr);
   // Whichever the block turns out to need.
   const int byte = threadIdx.x * 128;
-  if (byte < decode_params.tiling.parts * sizeof(Assignment))
-    ptx::prefetch_line(reinterpret_cast<const char*>(decode_params.assignments) + byte);
-  if (byte <= sizeof(Assignment))
-    ptx::prefetch_line(reinterpret_cast<const char*>(prefill_params.assignments + blockIdx.x) + byte);
-  const int decode_worker = blockIdx.x - uniform(__ldcg(&prefill_params.assignments->workers));
-  if (decode_worker < 0) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, block_memory);
+  for (const AttentionParams* params : {&prefill_params, &decode_params}) {
+    if (byte < params->tiling.parts * sizeof(Assignment))
+      ptx::prefetch_line(reinterpret_cast<const char*>(params->assignments) + byte);
+  }
+  const auto [is_prefill, worker] =
+      core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.assignments->workers)));
+  if (is_prefill) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, worker, block_memory);
   if constexpr (prefill::Layout{kDim}.threads() > decode::kMaxThreads) {
     if (uniform(threadIdx.x) >= decode::kMaxThreads) return ptx::shrink_registers<24>();
     ptx::grow_registers<160>();
@@ -34,10 +36,10 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
   if (threadIdx.x >= decode_params.decode.threads()) return;
   if constexpr (kDim <= kLargestFp8Dim) {
     const DType cache = decode_params.problem.dims.kv_dtype;
-    if (cache == DType::kE4M3) return run_decode<DType::kE4M3, kDim>(decode_params, decode_worker, block_memory);
-    if (cache == DType::kE5M2) return run_decode<DType::kE5M2, kDim>(decode_params, decode_worker, block_memory);
+    if (cache == DType::kE4M3) return run_decode<DType::kE4M3, kDim>(decode_params, worker, block_memory);
+    if (cache == DType::kE5M2) return run_decode<DType::kE5M2, kDim>(decode_params, worker, block_memory);
   }
-  run_decode<kType, kDim>(decode_params, decode_worker, block_memory);
+  run_decode<kType, kDim>(decode_params, worker, block_memory);
 }
 
 }  // namespace rapt::gpu::mixed

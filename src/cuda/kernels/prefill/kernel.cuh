@@ -44,9 +44,9 @@ __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
   if (C::kStagesOutput) ptx::prefetch_tensor_map(&maps.out);
 }
 
-// By the whole block, whose index is its worker's. `memory` starts at a multiple of 1024.
+// By the whole block. `memory` starts at a multiple of 1024.
 template <class C>
-__device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, char* memory) {
+__device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, int worker, char* memory) {
   static_assert(sizeof(Shared<C>) <= Layout{C::kDim}.total_bytes());
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
@@ -61,14 +61,14 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   }
   // Planning comes first, while the scheduler still has the registers for it.
   constexpr int kRememberedBytes = offsetof(Shared<C>, jobs) + sizeof(Job) - offsetof(Shared<C>, entries_before);
-  start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.course, +shared.entries_before,
+  start_block(params, worker, false, ptx::unhoisted(shared.planning), shared.course, +shared.entries_before,
               Remembered<kRememberedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      run_scheduler(params, shared);
+      run_scheduler(params, shared, worker);
     } else if (warp == 1) {
       run_q_loader(params, maps, shared);
     } else {
@@ -82,14 +82,14 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();
     }
   }
-  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
+  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];
-  run<Config<kType, kDim>>(params, maps, block_memory);
+  run<Config<kType, kDim>>(params, maps, blockIdx.x, block_memory);
 }
 
 }  // namespace rapt::gpu::prefill

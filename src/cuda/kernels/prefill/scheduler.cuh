@@ -54,7 +54,7 @@ __device__ __forceinline__ void fill_first_job(Shared<C>& shared) {
 }
 
 template <class C>
-__device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared<C>& shared) {
+__device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared<C>& shared, int worker) {
   // Finding a job and bringing its Q take some five steps, two of which are in the ring, and a run of short jobs needs
   // more. But near the queue's end, an entry claimed early may be one that an idle worker could have run.
   constexpr uint32_t kStepsAhead = 6, kStepsAheadNearEnd = 3;
@@ -65,7 +65,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   if (lane_index() == 0) shared.course.report_first_fault(params);
   for (int entries_left = assignment.queue_entries - assignment.workers;;) {
     if (lane_index() == 0) {
-      while (shared.course.advance(params, blockIdx.x)) {
+      while (shared.course.advance(params, worker)) {
         shared.jobs.push(slot, [&](Job& job) {
           fill_job<C>(job, shared.course, q_count);
           q_count += job.steps() > 0;
