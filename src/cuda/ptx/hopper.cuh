@@ -20,6 +20,11 @@ __device__ __forceinline__ void copy_box(uint32_t to, const void* map, int4 at, 
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box(const void* map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(at.x), "r"(at.y),
+               "r"(at.z), "r"(at.w));
+}
+
 // The same with five axes.
 struct Corner {
   int4 inner;

@@ -32,6 +32,7 @@ class KeyLoader {
           load_tiles(job, source);
           continue;
         }
+        if (at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
         ptx::wait_for_previous_kernel();
         if (is_paged && maps_.has_keys[kCached]) load_page_runs(job);
         if (is_paged && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
@@ -111,6 +112,20 @@ class KeyLoader {
       }
       __syncwarp();
       ring().publish(at_);
+    }
+  }
+
+  // The first step's. Until the previous kernel has ended the page ids are a guess, but TMA clips a wrong one.
+  __device__ void prefetch_page_runs(const Job& job) const {
+    const int key = key_ + own_lane() * kPageRun;
+    if (key >= min(end_, key_ + C::kStepKeys)) return;
+    const core::KeyPlace place =
+        core::locate_key(lookup(), 0, key, core::fetch_page_id(lookup(), job.item.request.page_begin, key));
+#pragma unroll 1
+    for (int channel = 0; channel < C::kDim; channel += kPanelChannels) {
+      const int4 corner{channel, place.slot, job.item.kv_head, static_cast<int>(place.page)};
+      ptx::prefetch_box(&maps_.keys[kCached][kKeys], corner);
+      if (channel < C::kVDim) ptx::prefetch_box(&maps_.keys[kCached][kValues], corner);
     }
   }
 
