@@ -77,7 +77,7 @@ def verify_on_streams(problems: list[Problem], streams: list[torch.cuda.Stream])
 def verify_while_most_sms_are_held(problem: Problem, blocks_per_sm: int) -> None:
     """The blocks that merge a unit together cannot all be resident, and the bits must not depend on which are.
 
-    `blocks_per_sm` of the forced kernel fill an SM at the dims of MLA.
+    `blocks_per_sm` of the kernel that serves the dims of MLA, forced or not, fill an SM.
     """
     scratch, results = problem.new_scratch(), [problem.new_result() for _ in range(4)]
     alone = problem.attention(scratch=scratch)

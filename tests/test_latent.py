@@ -252,7 +252,7 @@ def test_split_keys(latent_kernel, case):
 @on_striped
 @over({"16 rows": LONG.but(group=16), "3 rows, sinks": LONG.but(group=3, sinks=torch.float32, dtype=torch.float16)})
 def test_few_and_many_pieces(latent_kernel, case):
-    """From 8 pieces on, and at each doubling, twice as many lanes share a vector of the merge."""
+    """From 8 pieces on, and at each doubling, twice as many threads share a vector of the merge."""
     problem = draw(case.but(key_lengths=(14_000,)), latent_kernel)
     for max_sms in (2, 7, 9, 17, 33, 65, None):
         assert reductions(problem, verify_both_calls(problem, max_sms=max_sms)) > 1

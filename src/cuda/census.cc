@@ -27,9 +27,10 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
     const Assignment& first = assignments.front();
     if (first.workers == 0) continue;
     const std::vector requests = download(first.requests, first.request_count, queue);
+    const bool pieces_share_merge = family != Family::prefill && schedule.role != Role::kPrefill;
     const auto add = [&](const core::Part& part, int worker) {
       counts.add_part(core::Extents::of(problem), tiling, first.lookup, requests.data(), part, worker,
-                      has_latent_rows(family) || family == Family::general);
+                      pieces_share_merge);
     };
     if (first.queue_entries == 0) {
       for (int worker = 0; worker < first.workers; ++worker) add(assignments[worker / tiling.team].part, worker);

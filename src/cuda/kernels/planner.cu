@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
              tiling.workers(), total.requests, static_cast<uint32_t>(total.entries)});
     }
   } else {
-    const core::Division division = core::divide(tiling, total.cost, tiling.rounds * total.tiles);
+    const bool are_alike = !__syncthreads_or(costed.has_outlier(thread, kPlannerThreads));
+    const core::Division division = core::divide(tiling, total.cost, tiling.rounds * total.tiles, are_alike);
     for (int part = thread; part - thread < tiling.parts; part += kPlannerThreads - 1) {
       if (part <= tiling.parts) cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, part);
       __syncthreads();

@@ -79,7 +79,8 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
       return;
     }
   }
-  const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles));
+  const bool are_alike = !__any_sync(kAllLanes, costed.has_outlier(lane, kWarpSize));
+  const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles), are_alike);
   if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
   __syncwarp();
   if (lane == 0)

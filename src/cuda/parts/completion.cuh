@@ -67,10 +67,9 @@ class Completion {
     for_each_place([&](const StripPlace& place) { store_partial(place, Strip::pending()); });
   }
 
-  template <bool kMayBePending, bool kHurries>
   __device__ void merge(Tracer& tracer) const {
     tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
-    for_each_place([&](const StripPlace& place) { merge_strip<kMayBePending, kHurries>(place); });
+    for_each_place([&](const StripPlace& place) { merge_strip(place); });
   }
 
   // After `store`, in place of the two above. The unit's blocks each merge a share, if they can wait for each other.
@@ -84,7 +83,28 @@ class Completion {
     const int end = duty == Duty::kShare ? min(first + share, strips) : (duty == Duty::kAll ? strips : 0);
 #pragma unroll 1
     for (int index = first + threads_.index; index < end; index += threads_.count)
-      merge_strip<false, true>(StripPlace::of(params_, item_, index, strips_per_row_));
+      merge_strip(StripPlace::of(params_, item_, index, strips_per_row_));
+  }
+
+  // Of a unit whose pieces may be pending. A slice is a strip for each thread, or with more pieces for each few lanes,
+  // which then share them. So it takes one trip to L2.
+  __device__ __forceinline__ void merge_slices(bool takes_all) const {
+    constexpr int kAtOnce = 4;
+    const int pieces = item_.pieces, strips = item_.rows() * strips_per_row_;
+    const int log2_sharers = min(32 - __clz((pieces - 1) / kAtOnce), 5);
+    const int warp_strips = kWarpSize >> log2_sharers, slice_strips = threads_.count >> log2_sharers;
+    const int first_piece = lane_index() >> (5 - log2_sharers);
+    const int own_pieces = ((pieces - 1 - first_piece) >> log2_sharers) + 1;
+#pragma unroll 1
+    for (int first = (takes_all ? 0 : item_.piece) * slice_strips + threads_.index / kWarpSize * warp_strips;
+         first < strips; first += (takes_all ? 1 : pieces) * slice_strips) {
+      const int index = first + (lane_index() & (warp_strips - 1));
+      const StripPlace place = StripPlace::of(params_, item_, min(index, strips - 1), strips_per_row_);
+      Strip strip = merge_strips<kAtOnce, true>(
+          own_pieces, [&](int nth) { return load_partial(place, first_piece + (nth << log2_sharers)); });
+      if (log2_sharers > 0) strip.merge_lanes(warp_strips);
+      if (first_piece == 0 && index < strips) store_result(place, strip);
+    }
   }
 
  private:
@@ -108,19 +128,13 @@ class Completion {
     return takes_all ? Duty::kAll : (is_complete ? Duty::kShare : Duty::kNone);
   }
 
-  // A batch costs its whole width, so where time matters, few pieces get a narrow one.
-  template <bool kMayBePending, bool kHurries>
+  // A batch costs its whole width, so few pieces get a narrow one.
   __device__ __forceinline__ void merge_strip(const StripPlace& place) const {
     const int pieces = item_.pieces;
-    const float4* first = partial_of(place, 0);
-    const uint32_t stride_bytes = item_.slot_stride * params_.partials.slot_floats * sizeof(float);
-    const auto load = [&](uint32_t piece) {
-      return load_partial(place, reinterpret_cast<const float4*>(reinterpret_cast<const char*>(first) +
-                                                                 uint64_t{piece} * stride_bytes));
-    };
-    store_result(place, kHurries && pieces <= 2   ? merge_strips<2, kMayBePending>(pieces, load)
-                        : kHurries && pieces <= 4 ? merge_strips<4, kMayBePending>(pieces, load)
-                                                  : merge_strips<8, kMayBePending>(pieces, load));
+    const auto load = [&](int piece) { return load_partial(place, piece); };
+    store_result(place, pieces <= 2   ? merge_strips<2>(pieces, load)
+                        : pieces <= 4 ? merge_strips<4>(pieces, load)
+                                      : merge_strips<8>(pieces, load));
   }
 
   template <class Visit>
@@ -153,7 +167,10 @@ class Completion {
     ptx::store_polled(reinterpret_cast<float2*>(to) + place.partial_to_state, {strip.state.reference, strip.state.sum});
   }
 
-  __device__ Strip load_partial(const StripPlace& place, const float4* from) const {
+  __device__ Strip load_partial(const StripPlace& place, uint32_t piece) const {
+    const uint32_t stride_bytes = item_.slot_stride * params_.partials.slot_floats * sizeof(float);
+    const auto* from = reinterpret_cast<const float4*>(reinterpret_cast<const char*>(partial_of(place, 0)) +
+                                                       uint64_t{piece} * stride_bytes);
     const float2 state = ptx::poll(reinterpret_cast<const float2*>(from) + place.partial_to_state);
     return {{state.x, state.y}, ptx::poll(from), ptx::poll(from + strips_per_row_)};
   }

@@ -3,6 +3,7 @@
 
 #include "core/softmax.h"
 #include "cuda/parts/arrival.cuh"
+#include "cuda/parts/team.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu {
@@ -41,6 +42,20 @@ struct Strip {
     };
     add(low, other.low);
     add(high, other.high);
+  }
+
+  // Over the lanes whose indices differ only from `first_bit` up.
+  __device__ void merge_lanes(int first_bit) {
+    float reference = state.reference;
+#pragma unroll 1
+    for (int bit = first_bit; bit < kWarpSize; bit *= 2)
+      reference = fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, bit));
+    scale(state.raise_to(reference));
+#pragma unroll 1
+    for (int bit = first_bit; bit < kWarpSize; bit *= 2) {
+      for (float* x : {&state.sum, &low.x, &low.y, &low.z, &low.w, &high.x, &high.y, &high.z, &high.w})
+        *x += __shfl_xor_sync(kAllLanes, *x, bit);
+    }
   }
 };
 

@@ -12,7 +12,8 @@
 // stage full   32                     a loader's lanes, as copies land  the math warps that read the stage
 // stage empty  one per math warp      those readers, in equal shares    the same loader
 // marked       one per math warp      those warps, as a piece begins    the scheduler
-// settled      2                      the scheduler's first lanes       the math warps, after their last job
+// finished     one per math warp      those warps, after their last job a lane of the scheduler, to know when to give
+// up settled      1                      that lane                         the math warps, before they merge
 #pragma once
 
 #include "cuda/kernels/decode/loader.cuh"
@@ -77,13 +78,12 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
     __syncwarp();
     prefetch_page_ids(assignment.lookup, item);
     load_queries(params.problem, item, shared, queries);
-    if (lane_index() == 0 && Splits::has(params, item)) control.splits.add(item);
+    if (lane_index() == 0 && is_merged_at_end(params, item)) control.splits.add(item);
     queries.advance(1, 1);
     stage = stage.far_ahead(steps, params.decode.stages);
   });
   if (lane_index() == 0) control.jobs.close(slot);
-  __syncwarp();
-  control.splits.count_in(params.partials);
+  control.splits.settle(params.partials);
   ptx::wait_for_copies();
 }
 
@@ -97,7 +97,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   if (thread < geometry.stages) shared.control().stages.init_stage(thread, kWarpSize, geometry.math_warps);
   if (thread == kWarpSize) shared.control().jobs.init(job_readers), shared.control().tracer.init();
   if (thread == 0) shared.control().queries.init_stage(0, kWarpSize, geometry.math_warps);
-  if (thread == 2 * kWarpSize) shared.control().splits.init(geometry.math_warps);
+  if (thread == 2 * kWarpSize) shared.control().splits.init(geometry.math_warps, geometry.math_warps);
   Threads<kDecodeStart>{thread, geometry.threads()}.sync();
 
   if (warp < geometry.math_warps) {

@@ -91,6 +91,7 @@ class Loader {
  private:
   // Memory serves SMs unevenly once its queues are long: with 64 KB in flight each, some ended 30% before others.
   static constexpr int kStagesInFlight = core::clamped(24 * 1024 / C::layout().stage_bytes(), 2, 4);
+  static constexpr int kShortJobSteps = 320 * 1024 / C::layout().stage_bytes();  // too few to drift apart
   static constexpr int kPrefetchedSteps = 6;
   static constexpr int kGuessedSteps = 2;  // as long as reading the ids again takes
 
@@ -111,7 +112,7 @@ class Loader {
     const int64_t page_begin = item.request.page_begin;
     const core::KeyRange keys = item.keys;
     const int stride = geometry.loader_warps;
-    const bool has_few_workers = control_.has_few_workers;
+    const bool doubles_in_flight = control_.has_few_workers || steps <= kShortJobSteps;
     // Fresh keys are of the cache's type and scale here, so they differ only in where they are.
     const int first_fresh = item.request.cached_count < keys.end ? item.request.cached_count : INT32_MAX;
     const int trigger_step = item.is_final ? steps - geometry.trigger_lead_steps : steps;
@@ -183,8 +184,8 @@ class Loader {
         control_.stages.wait_until_empty(at_);
         copy(nth, step_, at_.stage);
         publish();
-        has_few_workers ? ptx::limit_copies_in_flight<2 * kStagesInFlight - 1>()
-                        : ptx::limit_copies_in_flight<kStagesInFlight - 1>();
+        doubles_in_flight ? ptx::limit_copies_in_flight<2 * kStagesInFlight - 1>()
+                          : ptx::limit_copies_in_flight<kStagesInFlight - 1>();
       }
       ids = next_ids;
     }

@@ -220,7 +220,11 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     const int first_row = min(warp - (turn << log2_row_blocks), (item.rows() - 1) / kWarpRows) * kWarpRows;
     WarpAttention<C> attention(problem, control.lookup, item, first_row);
     ptx::wait_for_previous_kernel();
-    if (Splits::has(params, item)) control.splits.begin(item, early);
+    if (is_merged_at_end(params, item)) {
+      early.mark_pending();
+      __syncwarp();
+      if (lane_index() == 0) control.splits.is_marked(item).arrive();
+    }
     control.queries.wait_until_full(queries);
     attention.read_queries(shared.query(first_row), problem.dims.dtype);
     __syncwarp();
@@ -253,16 +257,14 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
       strip.scale(problem.cached.v_scale.at(item.request.index, item.kv_head) * kProbabilityUnbias<C::kMath>);
       return strip;
     });
-    if (Splits::has(params, item) ? item.is_final && control.splits.merges(item) : completion.is_last_to_arrive())
-      completion.template merge<true, true>(control.tracer);
+    if (params.tiling.most_chunks > 0 && completion.is_last_to_arrive()) completion.merge(control.tracer);
     control.tracer.end(params, threads.index == 0);
   });
 
-  control.splits.for_each_left_to_merge([&](const core::Item& item) {
-    const Threads<kDecodeMath> threads{ptx::unhoisted_value(warp * kWarpSize + lane_index()),
-                                       geometry.math_warps * kWarpSize};
-    Completion(params, item, threads, C::kDim / Strip::kChannels).template merge<true, false>(control.tracer);
-    control.tracer.end(params, threads.index == 0);
+  const Threads<kDecodeMath> threads{ptx::unhoisted_value(warp * kWarpSize + lane_index()),
+                                     geometry.math_warps * kWarpSize};
+  control.splits.merge(params, control.tracer, threads.index == 0, [&](const core::Item& item, bool takes_all) {
+    Completion(ptx::unhoisted(params), item, threads, C::kDim / Strip::kChannels).merge_slices(takes_all);
   });
 }
 

@@ -3,8 +3,8 @@
 
 #include "core/softmax.h"
 #include "cuda/kernels/decode/layout.h"
-#include "cuda/kernels/decode/splits.cuh"
 #include "cuda/parts/job_queue.cuh"
+#include "cuda/parts/splits.cuh"
 #include "cuda/parts/tracer.cuh"
 
 namespace rapt::gpu::decode {
@@ -30,6 +30,11 @@ struct Job {
   __device__ int steps() const { return step_count; }
   __device__ void mark_as_end() { step_count = -1; }
 };
+
+// Chunks are too many to leave to the end.
+__device__ __forceinline__ bool is_merged_at_end(const AttentionParams& params, const core::Item& item) {
+  return item.pieces > 1 && params.tiling.most_chunks == 0;
+}
 
 struct Control {
   Ring<kMaxStages> stages;

@@ -23,7 +23,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   if (lane_index() == 0) course.report_first_fault(params);
   decltype(shared.jobs)::Position slot{1};
   for (int has_item = course.has_first_item, is_queued = 1;; is_queued = 0) {
-    if (has_item && item.pieces > 1) shared.splits.add(params, item);
+    if (has_item && item.pieces > 1) add_split(params, shared.splits, item);
     if (!is_queued && lane_index() == 0)
       shared.jobs.push(slot, [&](Job& job) { has_item ? job.lay_out(item) : job.mark_as_end(); });
     if (__any_sync(kAllLanes, !has_item || item.is_final)) break;
@@ -31,6 +31,8 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
     has_item = __any_sync(kAllLanes, lane_index() == 0 && course.advance(params, worker));
     __syncwarp();
   }
+  // Sooner than the math warps would. That gains 5% where one unit has most of the SMs, and loses 2% elsewhere.
+  if (course.has_first_item && item.is_final && item.pieces > kMaxPieces / 2) ptx::let_next_kernel_start();
   shared.splits.settle(params.partials);
 }
 
@@ -50,7 +52,9 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     shared.jobs.release(number = shared.jobs.number_of(job), math_thread() % kWarpSize == 0);
   }
   if (math_thread() == 0 && shared.page_fault) report(params.fault_word, shared.page_fault);
-  shared.splits.merge<kType>(params, shared.tracer, math_thread());
+  shared.splits.merge(params, shared.tracer, math_thread() == 0, [&](const core::Item& item, bool takes_all) {
+    merge_slices<kType>(params, item, takes_all, shared.strips);
+  });
 }
 
 template <DType kType, int kDim>
@@ -61,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ At
   const int worker = idle_workers_first();
   if (threadIdx.x == kThreads - 1) {
     shared.jobs.init(kMathWarps), shared.jobs.publish_first();
-    shared.splits.init();
+    shared.splits.init(1, kMathWarps);
     shared.tracer.init();
   }
   const bool is_scheduler = uniform(ptx::thread_index()) == 0;

@@ -5,7 +5,7 @@
 
 namespace rapt::gpu::striped {
 
-using latent::kMaxPieces, latent::kRowVectors;
+using latent::kRowVectors;
 
 inline constexpr int kRows = 16;
 inline constexpr int kStepKeys = kWarpSize;
@@ -18,6 +18,7 @@ inline constexpr int kTailStripeChannels = latent::kTailChannels / kMathWarps;
 inline constexpr int kMathThreads = kMathWarps * kWarpSize;
 inline constexpr int kThreads = kMathThreads + kWarpSize;
 inline constexpr int kSharedBytes = 111 * 1024;
+inline constexpr int kMaxPieces = 128;  // as many as a block merges in one trip to L2
 
 // A partial result's vectors are like the latent kernel's. The states of all a unit's pieces follow its first piece,
 // as [row][piece].

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/kernels/striped/loader.cuh"
+#include "cuda/kernels/striped/merge.cuh"
 
 namespace rapt::gpu::striped {
 
@@ -206,7 +207,7 @@ class Math {
   __device__ __forceinline__ void store_partial() const {
     const AttentionParams& params = ptx::unhoisted(params_);
     uint4* vectors = partial_vectors(params, item_, item_.piece);
-    shared_.splits.wait_until_marked(item_);
+    shared_.splits.is_marked(item_).wait(0);
     if (const int row = math_thread(); row < item_.rows()) {
       const core::SoftmaxState state = shared_.states[row];
       ptx::store_polled(partial_states(params, item_, row) + item_.piece, {state.reference, state.sum});

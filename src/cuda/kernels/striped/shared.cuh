@@ -1,9 +1,12 @@
 // What the warps of the striped kernel share.
 #pragma once
 
-#include "cuda/kernels/striped/merge.cuh"
+#include "cuda/kernels/striped/layout.h"
 #include "cuda/parts/block_start.cuh"
 #include "cuda/parts/job_queue.cuh"
+#include "cuda/parts/row_rule.cuh"
+#include "cuda/parts/splits.cuh"
+#include "cuda/parts/strip.cuh"
 #include "cuda/parts/tracer.cuh"
 
 namespace rapt::gpu::striped {
@@ -49,6 +52,7 @@ struct Shared {
   union {
     PlanningSpace planning;                        // until the first job is out
     float scores[kMathWarps][kRows][kScorePitch];  // each warp's share of the dot products, and before them its Q
+    Strip strips[kMathThreads];                    // after the last job
   };
   uint4 parked_queries[kParkedBlocks][kMathThreads];
   RowAddresses<kRows> query_rows;
