@@ -19,7 +19,7 @@ std::vector<Part> plan_parts(const Tiling& tiling, const Lookup& lookup, std::sp
     units += int64_t{tiling.rounds} * tiling.tiles(request);
   }
   const CostedBatch batch{requests.data(), cost_before.data(), static_cast<int>(requests.size())};
-  const Division division = divide(tiling, cost_before.back(), units);
+  const Division division = divide(tiling, cost_before.back(), units, !batch.has_outlier(0, 1));
 
   std::vector<Part> parts(tiling.parts);
   Cut begin = find_cut(tiling, lookup, batch, division, 0);

@@ -28,17 +28,43 @@ struct Part {
   Request first_request;  // saves the workers a dependent load
 };
 
+// A batch's resolved requests, with the cost before each of them and, as one more entry, of all.
+struct CostedBatch {
+  const Request* requests;
+  const int64_t* cost_before;
+  int count;
+
+  // Whether one of every `stride` requests costs over an eighth more than the mean. If none does, they are alike.
+  RAPT_SHARED bool has_outlier(int first, int stride) const {
+    const float limit = static_cast<float>(cost_before[count]) * 1.125F;
+    bool found = false;
+    for (int index = first; index < count && !found; index += stride)
+      found = static_cast<float>(cost_before[index + 1] - cost_before[index]) * static_cast<float>(count) > limit;
+    return found;
+  }
+};
+
 // Part j begins at cost j * share, or at a unit's edge if one is within `snap`.
 struct Division {
   int64_t share;
   int64_t snap;
 };
 
-RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t units) {
+// Idle SMs let the next launch get ready, which gains a short call more than finer pieces would, unless a part then has
+// two items. So like units get as many parts each, and others need several.
+RAPT_SHARED int parts_worth_using(const Tiling& tiling, int64_t total_cost, int64_t units, bool are_alike) {
+  const int half = tiling.parts / 2;
+  if (units < 1 || units > (are_alike ? half : half / 4)) return tiling.parts;
+  const int few = half - half % static_cast<int>(units);
+  return total_cost < int64_t{tiling.costs.short_share} * (are_alike ? few : few / 2) ? few : tiling.parts;
+}
+
+RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t units, bool are_alike) {
   const Costs& costs = tiling.costs;
   const bool short_of_scratch = tiling.splitting_parts < tiling.parts;
   const bool may_split = tiling.splitting_parts > 1 && !(short_of_scratch && units >= tiling.splitting_parts);
-  const int parts = may_split ? tiling.splitting_parts : tiling.parts;
+  const int parts = lesser(may_split ? tiling.splitting_parts : tiling.parts,
+                           parts_worth_using(tiling, total_cost, units, are_alike));
 
   // The choice needs no precision, as long as everyone makes the same one.
   const auto total = static_cast<float>(total_cost);
@@ -53,9 +79,10 @@ RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t un
   const float whole_units = ceilf(even / mean_unit - 1e-4F);
   const float pieces = floorf(mean_unit / even + 1e-4F);
   int64_t share = static_cast<int64_t>(even);
-  if (units > 0 && fmaf(whole_units, mean_unit, -tolerated) <= static_cast<float>(costs.per_split)) {
+  const bool has_like_units = are_alike && units > 0;
+  if (has_like_units && fmaf(whole_units, mean_unit, -tolerated) <= static_cast<float>(costs.per_split)) {
     share = ceil_div(total_cost, units) * greater<int64_t>(static_cast<int64_t>(whole_units), 1);
-  } else if (units > 0 && pieces >= 2 && mean_unit / pieces - static_cast<float>(costs.per_unit) <= tolerated) {
+  } else if (has_like_units && pieces >= 2 && mean_unit / pieces - static_cast<float>(costs.per_unit) <= tolerated) {
     share = ceil_div(total_cost, units * static_cast<int64_t>(pieces));
   }
   if (share * parts < total_cost) share = ceil_div<int64_t>(total_cost, parts);
@@ -92,13 +119,6 @@ RAPT_SHARED Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, int til
   if (cut.round + 1 < tiling.rounds) return {cut.request, cut.round + 1, 0, 0, 0, 0};
   return {cut.request + 1, 0, 0, 0, 0, 0};
 }
-
-// A batch's resolved requests, with the cost before each of them and, as one more entry, of all.
-struct CostedBatch {
-  const Request* requests;
-  const int64_t* cost_before;
-  int count;
-};
 
 // Where a part begins; for `part == tiling.parts`, the end of the batch.
 RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch, const Division& division,

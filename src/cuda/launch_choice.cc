@@ -30,15 +30,16 @@ std::array<Variant, 4> preferences(const DeviceState& device, const core::Checke
   const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens(batch, problem) * dims.group, decode::kWarpRows);
   if (row_blocks > decode::kMaxMathWarps) return {kPrefill, kGeneral, kDecodeWide, kDecode};
   if (row_blocks > decode::kMaxMathWarps / 2) return {kPrefill, kDecodeWide, kDecode, kGeneral};
-  // Overlapping launches saves a microsecond or two. Twice the math warps save more on a large batch. Over FP8 they do
-  // while memory is not yet the limit, and once an SM has several units, whose ends then leave four warps no slack.
-  constexpr double kWideBytes = 100e6, kMathBoundFp8Bytes = 10e6;
+  // Overlapping launches saves a microsecond or two, and a short call does so in either shape, as it leaves half the
+  // SMs idle. Twice the math warps save more on a large batch, and once an SM has several units that are short or of
+  // FP8, whose ends leave four warps no slack.
+  constexpr double kShortBytes = 19e6, kLargeBytes = 150e6, kShortUnitBytes = 200e3;
   const double bytes = most_cached_keys(batch.view, problem) * key_bytes(dims);
-  const bool is_crowded = int64_t{batch.view.requests} * dims.kv_heads > device.sms();
-  if (row_blocks > 2 || bytes > kWideBytes ||
-      (core::is_fp8(dims.kv_dtype) && (is_crowded || bytes < kMathBoundFp8Bytes))) {
+  const double units = static_cast<double>(batch.view.requests) * dims.kv_heads;
+  const bool is_short = bytes < kShortBytes && 2 * units <= device.sms();
+  const bool is_crowded = units > device.sms() && (core::is_fp8(dims.kv_dtype) || bytes < kShortUnitBytes * units);
+  if (row_blocks > 2 || is_short || is_crowded || bytes > kLargeBytes)
     return {kDecodeWide, kDecode, kPrefill, kGeneral};
-  }
   return {kDecode, kDecodeWide, kPrefill, kGeneral};
 }
 

@@ -33,16 +33,17 @@ Partials partials_for(const core::Tiling& tiling, const core::Dims& dims) {
 }
 
 // In SM clocks, from sweeps on an H100.
-core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
+core::Costs decode_costs(const decode::Layout& layout, bool is_fp8, bool overlaps_next_launch) {
   constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
   return {.per_unit = 1000,
           .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
           .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
           .rows_per_block = decode::kWarpRows,
-          .per_split = 4500,
-          .per_piece = 400,
+          .per_split = 3500,
+          .per_piece = 50,
           .least_share = 1000,
-          .slack_percent = 10};
+          .slack_percent = 10,
+          .short_share = overlaps_next_launch ? 12'000 : 0};
 }
 
 std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims,
@@ -70,7 +71,7 @@ std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, 
                                 .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
   const auto tiling =
       core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, std::clamp(sms / 2, 1, kMaxTeam),
-                       decode_costs(layout, core::is_fp8(dims.kv_dtype)));
+                       decode_costs(layout, core::is_fp8(dims.kv_dtype), device.is_hopper() && sms == device.sms()));
   const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
   return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}, geometry};
 }
@@ -114,6 +115,7 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
   short_queries.tiling.costs.per_unit = 2500;    // traced: other SMs' reads lengthen the pause between two items
   short_queries.tiling.costs.per_split = 2000;   // merges overlap the other program
   short_queries.tiling.costs.slack_percent = 2;  // with fewer SMs, an idle one is missed
+  short_queries.tiling.costs.short_share = 0;
   return launch;
 }
 
@@ -157,7 +159,7 @@ std::optional<Launch> striped_launch(const DeviceState& device, int sms, const c
                           .per_key_load = kKeyClocks,
                           .rows_per_block = striped::kRows,
                           .per_split = 3400,
-                          .per_piece = 35,
+                          .per_piece = 20,
                           .least_share = striped::kStepKeys * kKeyClocks,
                           .slack_percent = 10};
   const int workers = std::min(sms, striped::kMaxPieces);

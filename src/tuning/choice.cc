@@ -12,7 +12,8 @@ std::string Choice::describe() const {
 
 std::optional<core::Tiling> with_split(core::Tiling tiling, Split split) {
   constexpr int kFactor = 4;
-  const std::array deterrents = {&tiling.costs.per_split, &tiling.costs.per_piece, &tiling.costs.least_share};
+  const std::array deterrents = {&tiling.costs.per_split, &tiling.costs.per_piece, &tiling.costs.least_share,
+                                 &tiling.costs.short_share};
   switch (split) {
     case Split::kDefault:
       break;
