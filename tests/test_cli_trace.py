@@ -88,6 +88,16 @@ def test_busy_share_and_idle_tail():
     assert timeline.summary() == "10.0 us on 4 SMs, busy share 45.0%, idle tail 4.0 us"
 
 
+def test_rows_are_ordered_by_kind_and_then_by_block():
+    """Block n ends after n + 1 microseconds, and the two kinds take turns."""
+    records = [
+        Record(time, kind, (block + 1) % 2, 9 - block, block)
+        for block in range(4)
+        for kind, time in ((BEGIN, 0), (END, 1000 * (block + 1)))
+    ]
+    assert [spans[0].end for spans in Timeline(Recording(4, 1, False, records), "SM", 4).rows] == [2, 4, 1, 3]
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [

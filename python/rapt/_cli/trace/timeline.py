@@ -26,8 +26,8 @@ class Timeline:
                 begin = time
             else:
                 by_sm.setdefault(record.sm, []).append(Span(begin, time, record.event))
-        # In the order of their blocks: neighbouring blocks do like work, but the GPU scatters them over its SMs.
-        self.rows = [sorted(spans) for spans in by_sm.values()]
+        # By kind, and then by block: a kind's neighbouring blocks do like work, but the GPU scatters them over its SMs.
+        self.rows = sorted((sorted(spans) for spans in by_sm.values()), key=lambda spans: spans[0].event)
         self._ends = [max(span.end for span in spans) for spans in self.rows]
         self.duration = max(*self._ends, 1e-3)  # a coarse timer may not tick during a tiny call
 
