@@ -32,7 +32,7 @@ class KeyLoader {
           load_tiles(job, source);
           continue;
         }
-        if (at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
+        if (kPrefetchesPages && at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
         ptx::wait_for_previous_kernel();
         if (is_paged && maps_.has_keys[kCached]) load_page_runs(job);
         if (is_paged && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
@@ -45,6 +45,9 @@ class KeyLoader {
   }
 
  private:
+  // At dims 64 and 192 that code made calls 2% to 7% slower that never ran it.
+  static constexpr bool kPrefetchesPages = C::kDim == 128;
+
   static constexpr int kPanels = C::kDim / kPanelChannels;
   static constexpr int kBlocks = core::ceil_div(C::kStepKeys, kWarpSize);  // of a key per lane
 
