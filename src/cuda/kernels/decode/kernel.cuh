@@ -12,8 +12,8 @@
 // stage full   32                     a loader's lanes, as copies land  the math warps that read the stage
 // stage empty  one per math warp      those readers, in equal shares    the same loader
 // marked       one per math warp      those warps, as a piece begins    the scheduler
-// finished     one per math warp      those warps, after their last job a lane of the scheduler, to know when to give
-// up settled      1                      that lane                         the math warps, before they merge
+// finished     one per math warp      those warps, after their last job a scheduler lane, to know when to give up
+// settled      1                      that lane                         the math warps, before they merge
 #pragma once
 
 #include "cuda/kernels/decode/loader.cuh"
