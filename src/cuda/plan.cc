@@ -272,17 +272,8 @@ class StoredPlan final : public Plan {
   }
 
  private:
-  struct Pick {
-    size_t index;
-    const Launch& launch;
-    const tuning::Choice* choice;  // null if the launch is the usual one
-  };
-
   Pick choose(const Call& call, const tuning::Choice* choice) const {
-    const auto tuned = choice != nullptr ? std::ranges::find(tuned_, *choice, &TunedLaunch::choice) : tuned_.end();
-    if (tuned != tuned_.end() && may_replace_choice(tuned->launch, call)) return {tuned->index, tuned->launch, choice};
-    const size_t index = choose_launch(schedules_.device(), schedules_.launches(), call);
-    return {index, schedules_.launches()[index], nullptr};
+    return pick_launch(schedules_.device(), schedules_.launches(), tuned_, call, choice);
   }
 
   Schedules schedules_;
@@ -306,13 +297,12 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
             const tuning::Choice* choice, const Resources& resources, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const Queue queue(state, stream);
-  const std::vector<Launch> launches = possible_launches(state, problem.dims, policy);
+  std::vector<Launch> launches = possible_launches(state, problem.dims, policy);
+  std::vector<TunedLaunch> tuned;
+  if (choice != nullptr) tuned = add_tuned(state, launches, problem.dims, {*choice});
   const Call call{batch, problem, false, queue.is_capturing()};
-  std::optional<Launch> tuned;
-  if (choice != nullptr) tuned = tuned_launch(state, launches, problem.dims, *choice);
-  if (tuned && !may_replace_choice(*tuned, call)) tuned.reset();
-  const Launch& launch = tuned ? *tuned : launches[choose_launch(state, launches, call)];
-  fill_survey(state, launches, call, launch, tuned ? choice : nullptr);
+  const auto [index, launch, taken_choice] = pick_launch(state, launches, tuned, call, choice);
+  fill_survey(state, launches, call, launch, taken_choice);
   Schedules schedules(device, problem.dims, {launch}, resources.scratch,
                       resources.allocate ? resources.allocate : stream_ordered_allocator(queue.stream()));
   if (batch.view.requests <= kMaxSelfPlannedRequests && launch.variant != Variant::kMixed) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "cuda/gpu.h"
 #include "cuda/kernels/decode/layout.h"
@@ -11,6 +12,21 @@ namespace rapt::gpu {
 namespace {
 
 std::string_view name_of(const Launch& launch) { return kVariantNames.at(static_cast<size_t>(launch.variant)); }
+
+// One of the `usual` launches, changed as the choice says. Empty if this build or this device cannot do that.
+std::optional<Launch> tuned_launch(const DeviceState& device, const std::vector<Launch>& usual, const core::Dims& dims,
+                                   const tuning::Choice& choice) {
+  const auto named = std::ranges::find(usual, choice.kernel, name_of);
+  if (named == usual.end() || choice.tile_rows != 0) return std::nullopt;
+  std::optional<Launch> launch = choice.stages == 0 ? *named : with_stages(*named, device, dims, choice.stages);
+  if (!launch) return launch;
+  bool has_effect = false;
+  for (Program& program : std::span(launch->all_programs).first(launch->programs().size())) {
+    const std::optional<core::Tiling> tiling = tuning::with_split(program.tiling, choice.split);
+    if (tiling) program.tiling = *tiling, has_effect = true;
+  }
+  return has_effect ? launch : std::nullopt;
+}
 
 // Far outside its range a kernel cannot win, and would take most of a sweep's time.
 bool is_worth_timing(const Launch& launch, const Call& call) {
@@ -44,20 +60,6 @@ std::vector<tuning::Choice> candidates(const DeviceState& device, const std::vec
 
 bool has_variant(std::string_view name) { return std::ranges::count(kVariantNames, name) > 0; }
 
-std::optional<Launch> tuned_launch(const DeviceState& device, const std::vector<Launch>& usual, const core::Dims& dims,
-                                   const tuning::Choice& choice) {
-  const auto named = std::ranges::find(usual, choice.kernel, name_of);
-  if (named == usual.end() || choice.tile_rows != 0) return std::nullopt;
-  std::optional<Launch> launch = choice.stages == 0 ? *named : with_stages(*named, device, dims, choice.stages);
-  if (!launch) return launch;
-  bool has_effect = false;
-  for (Program& program : std::span(launch->all_programs).first(launch->programs().size())) {
-    const std::optional<core::Tiling> tiling = tuning::with_split(program.tiling, choice.split);
-    if (tiling) program.tiling = *tiling, has_effect = true;
-  }
-  return has_effect ? launch : std::nullopt;
-}
-
 std::vector<TunedLaunch> add_tuned(const DeviceState& device, std::vector<Launch>& launches, const core::Dims& dims,
                                    const std::vector<tuning::Choice>& choices) {
   std::map<std::pair<Variant, tuning::Split>, size_t> indices;
@@ -72,6 +74,14 @@ std::vector<TunedLaunch> add_tuned(const DeviceState& device, std::vector<Launch
     tuned.push_back({choice, *launch, found->second});
   }
   return tuned;
+}
+
+Pick pick_launch(const DeviceState& device, const std::vector<Launch>& launches, const std::vector<TunedLaunch>& tuned,
+                 const Call& call, const tuning::Choice* choice) {
+  const auto own = choice != nullptr ? std::ranges::find(tuned, *choice, &TunedLaunch::choice) : tuned.end();
+  if (own != tuned.end() && may_replace_choice(own->launch, call)) return {own->index, own->launch, choice};
+  const size_t index = choose_launch(device, launches, call);
+  return {index, launches[index], nullptr};
 }
 
 void fill_survey(const DeviceState& device, const std::vector<Launch>& launches, const Call& call, const Launch& taken,

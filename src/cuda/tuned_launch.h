@@ -1,7 +1,6 @@
 // The GPU's choices: a variant, the stages of decode, and the split policy.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "cuda/launch_choice.h"
@@ -9,20 +8,26 @@
 
 namespace rapt::gpu {
 
-// One of the `usual` launches, changed as the choice says. Empty if this build or this device cannot do that.
-std::optional<Launch> tuned_launch(const DeviceState& device, const std::vector<Launch>& usual, const core::Dims& dims,
-                                   const tuning::Choice& choice);
-
 struct TunedLaunch {
   tuning::Choice choice;
   Launch launch;
   size_t index;  // of the launch on whose schedules it runs
 };
 
-// For a stored plan. Choices that differ only in their stages share schedules. Another split policy needs its own, so
-// its launch is appended to `launches`, where `choose_launch` never prefers it to the usual one.
+// Choices that differ only in their stages share schedules. Another split policy needs its own, so its launch is
+// appended to `launches`, where `choose_launch` never prefers it to the usual one.
 std::vector<TunedLaunch> add_tuned(const DeviceState& device, std::vector<Launch>& launches, const core::Dims& dims,
                                    const std::vector<tuning::Choice>& choices);
+
+struct Pick {
+  size_t index;
+  const Launch& launch;
+  const tuning::Choice* choice;  // null if the launch is the usual one
+};
+
+// The launch of `choice` if there is one and it can serve the call, or else the usual one.
+Pick pick_launch(const DeviceState& device, const std::vector<Launch>& launches, const std::vector<TunedLaunch>& tuned,
+                 const Call& call, const tuning::Choice* choice);
 
 // If the thread has one. `choice` is that which the launch came from, or null.
 void fill_survey(const DeviceState& device, const std::vector<Launch>& launches, const Call& call, const Launch& taken,
