@@ -39,22 +39,18 @@ RAPT_SHARED bool prefers_queue(const Tiling& tiling, int64_t total_cost, int64_t
          queued - split <= static_cast<float>(costs.per_split + costs.per_unit);
 }
 
-// A request's nth entry, as a part. Its slices go in sections whose keys fit L2, the first taking the remainder.
-// Within a section the last tiles come first, since under a causal mask they are the heaviest.
-RAPT_SHARED Part queued_part(const Tiling& tiling, const Request& request, int index, uint32_t nth) {
+// A request's nth entry, as a part. Its slices go one after the other, so that few keys are in use at a time. But under
+// a causal mask the last tiles are the heaviest, and one that starts late ends after all else. So the last slices, as
+// many as have their keys in L2 together, then form a section that goes tile by tile, from the last.
+RAPT_SHARED Part queued_part(const Tiling& tiling, const Lookup& lookup, const Request& request, int index,
+                             uint32_t nth) {
   const auto tiles = static_cast<uint32_t>(tiling.tiles(request));
   if (tiles == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
-  const auto rounds = static_cast<uint32_t>(tiling.rounds);
-  uint32_t width = rounds;
-  uint32_t first_round = 0;
-  if (int64_t{request.key_count} * tiling.rounds > tiling.section_keys) {
-    const uint32_t full_width = greater(tiling.section_keys / request.key_count, 1);
-    width = (rounds - 1) % full_width + 1;
-    if (nth >= width * tiles) {
-      first_round = width + (nth / tiles - width) / full_width * full_width;
-      width = full_width;
-    }
-  }
+  const int section_rounds =
+      lookup.right == kUnbounded ? 1 : clamped(tiling.section_keys / greater(request.key_count, 1), 1, tiling.rounds);
+  const uint32_t rounds_before_section = tiling.rounds - section_rounds;
+  const uint32_t first_round = lesser(nth / tiles, rounds_before_section);
+  const uint32_t width = first_round < rounds_before_section ? 1 : section_rounds;
   const uint32_t within = nth - first_round * tiles;
   const Cut unit{
       index, static_cast<int>(first_round + within % width), static_cast<int>(tiles - 1 - within / width), 0, 0, 0};
@@ -62,12 +58,13 @@ RAPT_SHARED Part queued_part(const Tiling& tiling, const Request& request, int i
 }
 
 // The same for an entry of the whole batch.
-RAPT_SHARED Part find_queued_part(const Tiling& tiling, const CostedBatch& batch, const uint32_t* entries_before,
-                                  int entry) {
+RAPT_SHARED Part find_queued_part(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch,
+                                  const uint32_t* entries_before, int entry) {
   const Stretch all{0, 0, entries_before[batch.count]};
   if (entry >= all.end) return make_part(batch, {batch.count, 0, 0, 0, 0, 0}, {batch.count, 0, 0, 0, 0, 0});
   const Stretch found = find_stretch(batch.count, all, entry, [&](int index) { return entries_before[index]; });
-  return queued_part(tiling, batch.requests[found.index], found.index, static_cast<uint32_t>(entry - found.begin));
+  return queued_part(tiling, lookup, batch.requests[found.index], found.index,
+                     static_cast<uint32_t>(entry - found.begin));
 }
 
 }  // namespace rapt::core

@@ -117,14 +117,14 @@ struct Trace {
 };
 
 // Every entry of the queue, each as if a worker of its own had claimed it.
-std::vector<Part> queued_parts(const Tiling& tiling, const std::vector<Request>& requests) {
+std::vector<Part> queued_parts(const Tiling& tiling, const Lookup& lookup, const std::vector<Request>& requests) {
   std::vector<uint32_t> entries_before = {0};
   for (const Request& request : requests)
     entries_before.push_back(entries_before.back() + queue_entries(tiling, request));
   const CostedBatch batch{requests.data(), nullptr, static_cast<int>(requests.size())};
   std::vector<Part> parts(entries_before.back() + 1);  // the one past the end must be empty
   for (int entry = 0; entry < std::ssize(parts); ++entry) {
-    parts[entry] = find_queued_part(tiling, batch, entries_before.data(), entry);
+    parts[entry] = find_queued_part(tiling, lookup, batch, entries_before.data(), entry);
   }
   return parts;
 }
@@ -132,8 +132,8 @@ std::vector<Part> queued_parts(const Tiling& tiling, const std::vector<Request>&
 Trace trace_of(const Scenario& scenario) {
   const Tiling& tiling = scenario.tiling;
   const std::vector<Request> requests = scenario.resolve();
-  const std::vector<Part> parts =
-      tiling.section_keys > 0 ? queued_parts(tiling, requests) : plan_parts(tiling, scenario.lookup, requests);
+  const std::vector<Part> parts = tiling.section_keys > 0 ? queued_parts(tiling, scenario.lookup, requests)
+                                                          : plan_parts(tiling, scenario.lookup, requests);
   const Problem problem{
       .dims = scenario.dims, .q_rows = scenario.q_rows, .cached = {.pages = kRoom}, .fresh = {.pages = kRoom}};
   Trace trace;
@@ -319,6 +319,26 @@ TEST(Queue, CoversEveryVisibleKeyOnceAndReportsFaults) {
     }
     EXPECT_EQ(check_plan(scenario, faulty), 0);
   }
+}
+
+TEST(Queue, MixesHeadsOnlyAtTheEndOfACausalRequest) {
+  Tiling tiling = Tiling::of(heads(4, 1), 128, 128, 132, 1, {.per_unit = 1, .per_key_load = 1});
+  tiling.section_keys = 512;
+  Request request{};
+  request.q_count = request.key_count = 256;
+  using HeadsAndTiles = std::vector<std::pair<int, int>>;
+  const auto order = [&](int right) {
+    Lookup lookup{};
+    lookup.right = right;
+    HeadsAndTiles units;
+    for (int nth = 0; nth < queue_entries(tiling, request); ++nth) {
+      const Cut unit = queued_part(tiling, lookup, request, 0, nth).begin;
+      units.emplace_back(unit.round, unit.tile);
+    }
+    return units;
+  };
+  EXPECT_EQ(order(kUnbounded), (HeadsAndTiles{{0, 1}, {0, 0}, {1, 1}, {1, 0}, {2, 1}, {2, 0}, {3, 1}, {3, 0}}));
+  EXPECT_EQ(order(0), (HeadsAndTiles{{0, 1}, {0, 0}, {1, 1}, {1, 0}, {2, 1}, {3, 1}, {2, 0}, {3, 0}}));
 }
 
 TEST(Queue, IsNotChosenForFewTilesOverManyKeys) {

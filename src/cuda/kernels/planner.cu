@@ -87,9 +87,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   const core::CostedBatch costed{requests, cost_before, total.requests};
   if (core::prefers_queue(tiling, total.cost, total.entries, total.most_keys)) {
     for (int part = thread; part < tiling.parts; part += kPlannerThreads) {
-      store(assignments + part,
-            {batch.lookup, requests, entries_before, core::find_queued_part(tiling, costed, entries_before, part),
-             tiling.workers(), total.requests, static_cast<uint32_t>(total.entries)});
+      store(assignments + part, {batch.lookup, requests, entries_before,
+                                 core::find_queued_part(tiling, batch.lookup, costed, entries_before, part),
+                                 tiling.workers(), total.requests, static_cast<uint32_t>(total.entries)});
     }
   } else {
     const bool are_alike = !__syncthreads_or(costed.has_outlier(thread, kPlannerThreads));

@@ -72,7 +72,7 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
       assignment = {batch.lookup,
                     nullptr,
                     entries_before,
-                    core::find_queued_part(tiling, costed, entries_before, part),
+                    core::find_queued_part(tiling, batch.lookup, costed, entries_before, part),
                     tiling.workers(),
                     batch.requests,
                     static_cast<uint32_t>(entries)};
