@@ -40,7 +40,7 @@ SGLANG = _door(
     sglang.extend_attention_fwd,
     """k_scale v_scale sm_scale logit_cap skip_prefix_custom_mask sliding_window_size sinks window_kv_offsets
     xai_temperature_len lse_extend skip_prefix skip_extend page_size score_mod aux_tensors extend_seq_lens_cpu
-    identity_kv_indices""",
+    identity_kv_indices bf16_dot block_boundaries""",
 )
 DOORS = {"aiter": AITER, "aiter v2": AITER_V2, "sglang": SGLANG}
 
@@ -85,9 +85,11 @@ def arguments_of(problem: Problem) -> dict:
         "identity_kv_indices": case.key_form == "ragged",
         "score_mod": None,
         "aux_tensors": None,
+        "block_boundaries": None,
         # None of these may change the result.
         "page_size": 16,
         "config": {"BLOCK_M": 3},
         "force_v2_prefill": True,
+        "bf16_dot": True,
         "extend_seq_lens_cpu": list(case.q_lengths),
     }

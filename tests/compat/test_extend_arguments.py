@@ -234,8 +234,9 @@ def test_has_mla_reads_v_from_k(device):
 
 def test_decode_ignores_hints_scratch_and_spare_offsets(device):
     problem, scratch = Problem(DECODE, device), poisoned((4, 8, 8, 128), torch.float32, device)
-    hints = {"attn_logits": scratch, "attn_lse": scratch[..., 0], "num_kv_splits": problem.index([3] * 4)}
+    hints = {"attn_logits": scratch, "num_kv_splits": problem.index([3] * 4)}
     hints |= {"use_pdl": True, "page_size": 16, "enable_lean": True, "lean_Op": scratch}
+    hints |= {"uneven_batch": problem.index([1]), "stop_at_request_splits": False, "lse_out": None, "gate_sink": None}
     out, _ = decode(problem, **hints, kv_indptr=torch.nn.functional.pad(problem.keys.indptr, (0, 3)))
     assert_same_bits(out, decode(problem).out)
     assert is_poisoned(scratch)
@@ -256,3 +257,46 @@ def test_a_graph_of_decode_follows_its_lengths():
 def test_triton_code_is_refused_by_name(run, case, name):
     with pytest.raises(ValueError, match=f"does not support {name}"):
         run(Problem(case, "cpu"), **{name: [print]})
+
+
+@over({"extend": (SGLANG.run, BASE, "block_boundaries"), "decode": (decode, DECODE, "gate_sink")}, "run, case, name")
+def test_absent_features_are_refused_by_name(run, case, name):
+    with pytest.raises(ValueError, match=f"does not support {name}"):
+        run(Problem(case, "cpu"), **{name: torch.zeros(4, 2)})
+
+
+def test_decode_fills_lse_out(device):
+    problem = Problem(DECODE, device)
+    out, lse = problem.new_result()
+    decode(problem, out, lse_out=lse)
+    problem.verify(Result(out, lse))
+
+
+def test_the_splits_of_attn_lse_sum_to_the_lse(device):
+    """That is where SGLang's context parallelism reads it."""
+    problem, splits = Problem(DECODE, device), torch.full((6, 16, 8), -torch.inf, device=device)
+    out, _ = decode(problem, attn_lse=splits)
+    problem.verify(Result(out, splits[:4, :8].logsumexp(-1)))
+
+
+@over(
+    {
+        "SGLang before scales": (SGLANG, "is_causal mask_indptr max_len_extend sm_scale logit_cap", "v_scale"),
+        "SGLang before is_causal": (AITER, "mask_indptr max_len_extend sm_scale", "mask_indptr"),
+        "SGLang's scales for aiter": (
+            AITER,
+            "is_causal mask_indptr max_len_extend k_scale v_scale sm_scale",
+            "skip_prefix_custom_mask",
+        ),
+        "SGLang's window for aiter": (
+            AITER,
+            "is_causal mask_indptr max_len_extend sm_scale logit_cap skip_prefix_custom_mask sliding_window_size",
+            "config",
+        ),
+    },
+    "door, order, name",
+)
+def test_the_order_of_another_version_is_refused(door, order, name):
+    arguments = arguments_of(Problem(BASE.but(scale=0.2, window_left=20, kv_scales="float"), "cpu"))
+    with pytest.raises(TypeError, match=f"^{name} must be .* use keywords"):
+        door.function(*(arguments[name] for name in (*door.parameters[:10], *order.split())))

@@ -6,13 +6,10 @@ from torch.compiler import is_dynamo_compiling
 
 import rapt
 from rapt._attention import AttentionOptions
+from rapt.compat._indices import leading
+from rapt.compat._refusals import refuse_misplaced, require_flags, require_numbers
 
 Scale = float | Tensor | None
-
-
-def leading(entries: Tensor, count: int) -> Tensor:
-    """Servers pass graph buffers whole, and those are sized for the largest batch."""
-    return entries[:count] if entries.shape[0] > count else entries
 
 
 def score_options(
@@ -24,10 +21,11 @@ def score_options(
     sinks: Tensor | None,
     xai_temperature_len: int,
 ) -> AttentionOptions:
+    require_numbers(sm_scale=sm_scale, logit_cap=logit_cap)
     return {
         "scale": sm_scale,
-        "k_scale": _factor(k_scale, q),
-        "v_scale": _factor(v_scale, q),
+        "k_scale": _factor("k_scale", k_scale, q),
+        "v_scale": _factor("v_scale", v_scale, q),
         "soft_cap": logit_cap if logit_cap > 0 else None,
         "sinks": sinks.float() if sinks is not None and sinks.dtype == torch.float64 else sinks,
         "temperature_length": xai_temperature_len if xai_temperature_len > 0 else None,
@@ -41,6 +39,9 @@ def to_mask(
     sliding_window_size: int,
     window_kv_offsets: Tensor | None,
 ) -> rapt.Mask | None:
+    require_flags(skip_prefix_custom_mask=skip_prefix_custom_mask)
+    if isinstance(mask_indptr, int):  # the oldest calls have no `is_causal`, and `max_len_extend` in this place
+        refuse_misplaced("mask_indptr", "a tensor or None", mask_indptr)
     if custom_mask is None:
         return None
     column_offsets = window_kv_offsets if sliding_window_size > 0 else None
@@ -63,6 +64,7 @@ def extend(
 
     Without `kv_indices`, the prefixes lie back to back in the buffers. A window of 0 is off.
     """
+    require_flags(is_causal=is_causal)
     q, options["fresh_k"], options["fresh_v"], options["out"] = tokens
     (k, v), (qo_indptr, kv_indptr, kv_indices) = buffers, indices
     requests = qo_indptr.shape[0] - 1
@@ -88,8 +90,10 @@ def extend(
     )
 
 
-def _factor(scale: Scale, q: Tensor) -> Scale:
+def _factor(name: str, scale: Scale, q: Tensor) -> Scale:
     if not isinstance(scale, Tensor):
+        if scale == 0:  # SGLang had `logit_cap` in these places before it had scales
+            refuse_misplaced(name, "a nonzero factor", scale)
         return scale
     if scale.is_cpu and scale.numel() == 1:  # whatever device the call is for
         return scale.to(q.device, torch.float32).view(1) if is_dynamo_compiling() else float(scale)

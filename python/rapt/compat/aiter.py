@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from rapt.compat._extend import Scale, extend, score_options, to_mask
+from rapt.compat._refusals import refuse_misplaced
 
 __all__ = ["extend_attention_fwd", "extend_attention_fwd_v2"]
 
@@ -37,6 +38,8 @@ def extend_attention_fwd(
 
     `config` and `force_v2_prefill` are tuning hints, which Rapt ignores.
     """
+    if isinstance(config, (int, float)):  # where SGLang has a window or a cap
+        refuse_misplaced("config", "a dict or None", config)
     extend(
         (q_extend, k_extend, v_extend, o_extend),
         (k_buffer, v_buffer),

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 import rapt
-from rapt.compat._extend import Scale, extend, leading, score_options, to_mask
+from rapt.compat._extend import Scale, extend, score_options, to_mask
+from rapt.compat._indices import leading
 from rapt.compat._refusals import refuse_given
 
 __all__ = ["decode_attention_fwd", "extend_attention_fwd"]
@@ -40,14 +41,16 @@ def extend_attention_fwd(
     aux_tensors: object = None,
     extend_seq_lens_cpu: object = None,
     identity_kv_indices: bool = False,
+    bf16_dot: bool = False,
+    block_boundaries: Tensor | None = None,
 ) -> None:
     """Writes `o_extend` and any `lse_extend`. The scales apply to the prefix only.
 
-    Without `is_causal`, a window bounds both sides. `kv_indices` holds token slots whatever `page_size` says, and
-    `extend_seq_lens_cpu` is a hint that Rapt ignores.
+    Without `is_causal`, a window bounds both sides. `kv_indices` holds token slots whatever `page_size` says.
+    `extend_seq_lens_cpu` is a hint, and Rapt always widens an FP8 cache, as `bf16_dot` asks.
     """
-    if score_mod is not None or aux_tensors is not None:
-        refuse_given("SGLang", score_mod=score_mod, aux_tensors=aux_tensors)
+    if not (score_mod is aux_tensors is block_boundaries is None):
+        refuse_given("SGLang", score_mod=score_mod, aux_tensors=aux_tensors, block_boundaries=block_boundaries)
     options = score_options(q_extend, sm_scale or None, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
     options["lse"] = lse_extend
     if skip_prefix or skip_extend:
@@ -96,17 +99,25 @@ def decode_attention_fwd(
     lean_Lp: Tensor | None = None,
     lean_Op: Tensor | None = None,
     lean_locks: Tensor | None = None,
+    uneven_batch: Tensor | None = None,
+    stop_at_request_splits: bool = False,
+    lse_out: Tensor | None = None,
+    gate_sink: object = None,
 ) -> None:
-    """Writes `o`, for one query per request whose own key is in the cache already.
+    """Writes `o` and any `lse_out`, for one query per request whose own key is in the cache already.
 
-    Rapt divides the work its own way, so it ignores the split counts, `use_pdl` and `enable_lean`, and leaves the
-    scratch tensors `attn_*` and `lean_*` untouched.
+    Rapt divides the work its own way, so it ignores the split counts, `use_pdl`, `enable_lean` and `uneven_batch`, and
+    leaves `attn_logits` and `lean_*` untouched. SGLang sets `stop_at_request_splits` in its deterministic mode, so
+    that turns on batch invariance.
     """
-    if score_mod is not None or aux_tensors is not None:
-        refuse_given("SGLang", score_mod=score_mod, aux_tensors=aux_tensors)
+    if not (score_mod is aux_tensors is gate_sink is None):
+        refuse_given("SGLang", score_mod=score_mod, aux_tensors=aux_tensors, gate_sink=gate_sink)
     options = score_options(q, sm_scale, k_scale, v_scale, logit_cap, sinks, xai_temperature_len)
-    options["out"] = o
-    requests = q.shape[0]
+    requests, heads = q.shape[:2]
+    if lse_out is None and attn_lse is not None and attn_lse.ndim == 3:
+        # With context parallelism SGLang fills this with -inf, and afterwards sums over its splits.
+        lse_out = attn_lse[:requests, :heads, 0]
+    options["out"], options["lse"] = o, lse_out
     v = k_buffer[..., : o.shape[-1]] if has_mla else v_buffer
     keys = rapt.PageList(leading(kv_indptr, requests + 1), kv_indices)
-    rapt.attention(q, k_buffer, v, rapt.Uniform(requests, 1), keys, **options)
+    rapt.attention(q, k_buffer, v, rapt.Uniform(requests, 1), keys, batch_invariant=stop_at_request_splits, **options)
