@@ -1,10 +1,12 @@
 """Graph mode. The CPU has no graphs, so there a replay is another call."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
 from flashinfer_calls import decode, draw, mixed, name_of, one_level, paged, ragged, verify, workspace
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from cases import poisoned
 from rapt.compat import flashinfer
@@ -144,6 +146,105 @@ def test_forward_with_its_own_visibility_follows_later_plans(call, device):
         verify(problem, graph.replay(problem))
 
 
+@each_wrapper
+def test_forward_plans_from_the_buffers_and_not_from_the_arguments(call, device):
+    problem = draw(call, device, window_left=5)
+    wrapper = call.plan(graph_wrapper(call, device), problem)
+    for given in call.batch(problem):
+        if isinstance(given, torch.Tensor):
+            given.fill_(1)
+    verify(problem, wrapper.forward(*call.operands(problem), window_left=5))
+
+
+@each_wrapper
+def test_an_eager_run_follows_lengths_written_to_the_buffers(call, device):
+    buffers = index_buffers(call, device)
+    wrapper = call.plan(call.new(device, use_cuda_graph=True, **buffers), draw(call, device, index_place="host"))
+    for problem in later_problems(call, device):
+        for buffer, given in zip(buffers.values(), call.batch(problem), strict=False):
+            buffer[: len(given)] = given
+        verify(problem, wrapper.run(*call.operands(problem)))
+
+
+@each_wrapper
+def test_graph_mode_in_inference_mode(call, device):
+    with torch.inference_mode():
+        problem = draw(call, device)
+        verify(problem, call.plan(graph_wrapper(call, device), problem).run(*call.operands(problem)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graph_mode", [False, True])
+def test_pinned_tensors_may_be_overwritten_as_soon_as_plan_returns(graph_mode):
+    problem = draw(paged, "cuda", index_place="host", mask="bool")
+    mask = problem.batch_options["mask"].data.cpu().pin_memory()
+    given = [tensor.pin_memory() for tensor in paged.batch(problem)[:4]]
+    wrapper = graph_wrapper(paged, "cuda", **mask_buffers("cuda")) if graph_mode else paged.new("cuda")
+    for _ in range(2):  # the first loads kernels, which waits for the GPU
+        torch.cuda._sleep(200_000_000)
+        wrapper.plan(*given, *paged.batch(problem)[4:], custom_mask=mask)
+    for tensor in (*given, mask):
+        tensor.fill_(1)
+    verify(problem, wrapper.run(*paged.operands(problem)))
+
+
+def reset_workspace(wrapper, device):
+    """Returns a weak reference to the new one."""
+    new, small = workspace(device), workspace(device, 16)
+    is_cascade = isinstance(wrapper, flashinfer.MultiLevelCascadeAttentionWrapper)
+    wrapper.reset_workspace_buffer(new, [small] if is_cascade else small)
+    return StorageWeakRef(new.untyped_storage())
+
+
+@pytest.mark.parametrize("call", [decode, paged, ragged, one_level], ids=name_of)
+def test_a_workspace_that_no_graph_holds_is_let_go(call, device):
+    problem, wrapper, workspaces = draw(call, device), graph_wrapper(call, device), []
+    for _ in range(5):
+        workspaces.append(reset_workspace(wrapper, device))
+        verify(problem, call.plan(wrapper, problem).run(*call.operands(problem)))
+    assert [reference.expired() for reference in workspaces] == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("graph_mode", [False, True])
+def test_plan_may_break_a_compiled_function(graph_mode):
+    wrapper = graph_wrapper(decode, "cpu") if graph_mode else decode.new("cpu")
+
+    @torch.compile(backend="eager")
+    def step(batch, operands):
+        wrapper.plan(*batch)
+        return wrapper.run(*operands)
+
+    for problem in later_problems(decode, "cpu"):
+        verify(problem, step(decode.batch(problem), decode.operands(problem)))
+    torch.compiler.reset()
+
+
+def test_a_plan_that_ran_in_compiled_code_is_kept_for_graphs():
+    problem, wrapper = draw(decode, "cpu"), graph_wrapper(decode, "cpu")
+    used = reset_workspace(wrapper, "cpu")
+    run = torch.compile(decode.plan(wrapper, problem).run, backend="eager", fullgraph=True)
+    verify(problem, run(*decode.operands(problem)))
+    torch.compiler.reset()
+    reset_workspace(wrapper, "cpu")
+    decode.plan(wrapper, problem)
+    gc.collect()
+    assert not used.expired()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graph_mode", [False, True])
+def test_a_captured_plan_outlives_any_number_of_others(graph_mode):
+    problem, wrapper = draw(decode, "cuda"), graph_wrapper(decode, "cuda") if graph_mode else decode.new("cuda")
+    used = reset_workspace(wrapper, "cuda")
+    graph = Graph(decode.plan(wrapper, problem).run, problem)
+    for window_left in range(40):
+        decode.plan(wrapper, problem, window_left=window_left)
+    reset_workspace(wrapper, "cuda")
+    decode.plan(wrapper, problem)
+    assert not used.expired()
+    verify(problem, graph.replay(problem))
+
+
 @pytest.mark.gpu
 def test_a_graph_outlives_other_windows_and_a_new_workspace():
     first = draw(decode, "cuda", window_left=8)
@@ -212,6 +313,24 @@ def test_rows_must_not_exceed_the_first_plans(call, device):
         call.plan(wrapper, draw(call, device, q_lengths=(rows, 1, 1, 1), index_place="host"))
     with pytest.raises(ValueError, match="qo_indptr has 9 rows"):
         call.plan(wrapper, draw(call, device, q_lengths=(6, 1, 1, 1), index_place="host"))
+
+
+def test_max_total_num_rows_replaces_the_first_plans_limit():
+    wrapper = graph_wrapper(paged, "cpu", max_total_num_rows=9)
+    for rows in (2, 6):
+        problem = draw(paged, "cpu", q_lengths=(rows, 1, 1, 1))
+        verify(problem, paged.plan(wrapper, problem).run(*paged.operands(problem)))
+    with pytest.raises(ValueError, match="qo_indptr has 10 rows"):
+        paged.plan(wrapper, draw(paged, "cpu", q_lengths=(7, 1, 1, 1)))
+
+
+def test_a_refused_mask_leaves_no_plan_over_the_new_page_ids():
+    wrapper = paged.plan(graph_wrapper(paged, "cpu"), draw(paged, "cpu"))
+    problem = draw(paged, "cpu", mask="bool", seed=1)
+    with pytest.raises(ValueError, match="custom_mask_buf"):
+        paged.plan(wrapper, problem, custom_mask=problem.batch_options["mask"].data)
+    with pytest.raises(RuntimeError, match="call plan first"):
+        wrapper.run(*paged.operands(problem))
 
 
 def test_queries_per_decode_request_must_not_change(device):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from flashinfer_calls import decode, draw, mixed, name_of, paged, ragged, sink, verify, workspace
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rapt
@@ -112,6 +113,66 @@ def test_forward_sees_the_latest_batch(device):
         verify(problem, paged.plan(wrapper, problem).forward(*paged.operands(problem), causal=True))
 
 
+@pytest.mark.parametrize("call", [paged, ragged, sink], ids=name_of)
+@pytest.mark.parametrize("requests", [1, 4])
+def test_a_bool_mask_may_be_overwritten_after_plan(call, requests, device):
+    lengths = {name: getattr(call.case, name)[:requests] for name in ("q_lengths", "key_lengths")}
+    problem = draw(call, device, mask="bool", **lengths)
+    mask = problem.batch_options["mask"].data
+    wrapper = call.planned(problem, custom_mask=mask)
+    mask.fill_(True)
+    verify(problem, wrapper.run(*call.operands(problem)))
+
+
+def overwrite(tensors):
+    """With values that are valid, so that reading them gives wrong numbers and no error."""
+    for tensor in tensors:
+        tensor.fill_(1)
+
+
+@each_old_wrapper
+@pytest.mark.parametrize("index_place", ["device", "host"])
+def test_offsets_and_lengths_may_be_overwritten_before_forward(call, index_place, device):
+    problem = draw(call, device, index_place=index_place, window_left=5)
+    wrapper, page_ids = call.planned(problem), getattr(problem.keys, "indices", None)
+    given = [tensor for tensor in call.batch(problem) if isinstance(tensor, torch.Tensor)]
+    overwrite(tensor for tensor in given if tensor is not page_ids or tensor.device.type != device)
+    verify(problem, wrapper.forward(*call.operands(problem), window_left=5))
+
+
+@pytest.mark.parametrize("call", [decode, paged], ids=name_of)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint32], ids=str)
+def test_seq_lens_is_copied_and_may_be_unsigned(call, dtype, device):
+    problem = draw(call, device, window_left=5)
+    lengths = problem.index(problem.case.key_lengths)
+    overwrite([problem.keys.last_page_lengths])
+    wrapper = call.planned(problem, seq_lens=lengths.view(dtype))
+    overwrite([lengths])
+    verify(problem, wrapper.forward(*call.operands(problem), window_left=5))
+
+
+def test_batch_attention_takes_spare_offsets_and_a_cap_that_is_off(device):
+    problem = draw(mixed, device)
+    problem.keys.indptr = torch.nn.functional.pad(problem.keys.indptr, (0, 2))
+    verify(problem, mixed.planned(problem).run(*mixed.operands(problem), logits_soft_cap=-1.0))
+
+
+def test_a_q_scale_in_16_bits_does_not_round_the_scale():
+    problem = draw(decode, "cpu", dtype=torch.float32, scale=0.2)
+    wrapper = decode.planned(problem, sm_scale=0.1, q_data_type=torch.float32)
+    verify(problem, wrapper.run(*decode.operands(problem), q_scale=torch.tensor(2.0, dtype=torch.bfloat16)))
+
+
+def test_plans_for_ever_new_windows_do_not_pile_up(device):
+    problem, wrapper, page_ids = draw(decode, device), decode.new(device), []
+    for window_left in range(100):
+        problem.keys.indices = problem.keys.indices.clone()  # a plan keeps its own alive
+        page_ids.append(StorageWeakRef(problem.keys.indices.untyped_storage()))
+        decode.plan(wrapper, problem, window_left=window_left)
+    assert sum(not reference.expired() for reference in page_ids) < 20
+    verify(problem, decode.plan(wrapper, problem, window_left=3).run(*decode.operands(problem)), window_left=3)
+
+
 def test_a_new_workspace_replaces_the_old(device):
     problem = draw(decode, device, key_lengths=(3000, 1, 1, 1))
     old = workspace(device)
@@ -140,14 +201,22 @@ def test_sink_wrapper_takes_sinks_and_a_scale_for_one_run(device):
     verify(problem, wrapper.run(*sink.operands(problem)), sinks=None, scale=None)
 
 
-def test_a_decode_step_makes_no_torch_operation(device):
-    class Forbidden(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, *_, **__):
-            pytest.fail(f"{operation} costs host time at every step")
+def test_a_decode_step_only_copies_offsets_and_lengths(device):
+    """Each torch operation costs host time at every step."""
+    operations = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.append(operation)
+            return operation(*args, **kwargs or {})
 
     problem = draw(decode, device, v_place="combined")
     wrapper, out = decode.planned(problem), problem.new_result().out
     wrapper.run(problem.q, problem.k, out=out)
-    with Forbidden():
-        decode.plan(wrapper, problem).run(problem.q, problem.k, out=out)
+    with Recording():
+        decode.plan(wrapper, problem)
+        assert operations == [torch.ops.aten.clone.default] * 2
+        operations.clear()
+        wrapper.run(problem.q, problem.k, out=out)
+    assert not operations
     verify(problem, out)

@@ -61,17 +61,17 @@ def graph_buffers(device):
     {
         "constructor": (
             flashinfer.BatchMLAPagedAttentionWrapper.__init__,
-            "float_workspace_buffer use_cuda_graph qo_indptr kv_indptr kv_indices kv_len_arr backend",
+            "float_workspace_buffer use_cuda_graph qo_indptr kv_indptr kv_indices kv_len_arr backend options",
         ),
         "plan": (
             flashinfer.mla.BatchMLAPagedAttentionWrapper.plan,
             """qo_indptr kv_indptr kv_indices kv_len_arr num_heads head_dim_ckv head_dim_kpe page_size causal sm_scale
-            q_data_type kv_data_type use_profiler""",
+            q_data_type kv_data_type use_profiler options""",
         ),
         "run": (
             flashinfer.mla.BatchMLAPagedAttentionWrapper.run,
             """q_nope q_pe ckv_cache kpe_cache out lse return_lse profiler_buffer kv_len page_table
-            return_lse_base_on_e o_scale ckv_scale ckv_scale_arr kpe_scale""",
+            return_lse_base_on_e o_scale ckv_scale ckv_scale_arr kpe_scale options""",
         ),
     },
     "method, names",
@@ -158,6 +158,40 @@ def test_scales_of_an_fp8_cache(device, dtype, kv_dtype, ckv_scale, kpe_scale):
     assert_rows_close(out, want_out, dtype)
     assert_lse_close(lse, want_lse, dtype)
     assert_same_bits(q_pe, untouched)
+
+
+@pytest.mark.parametrize("ckv_scale, kpe_scale", [(2.0**-10, 1.0), (1.0, 2.0**-10)])
+def test_unequal_scales_do_not_overflow_float16(device, ckv_scale, kpe_scale):
+    """The two large channels cancel in every logit."""
+    problem = Problem(FP8.but(q_lengths=(2,), key_lengths=(128,), dtype=torch.float16), device)
+    q_nope, q_pe, ckv, kpe = operands(problem)
+    q_pe[..., :2] = 100
+    bits_of(kpe)[..., :2] = bits_of(torch.tensor([1.0, -1.0], device=device).to(E4M3))
+    pages = problem.keys.indices[:2]
+    k = torch.cat([ckv.double()[pages] * ckv_scale, kpe.double()[pages] * kpe_scale], dim=-1).view(128, 1, 576)
+    want, _ = attend(torch.cat([q_nope, q_pe], dim=-1), k, k[..., :512], causal=True, scale=MLA.scale)
+    assert_rows_close(run(problem, ckv_scale=ckv_scale, kpe_scale=kpe_scale), want, torch.float16)
+
+
+@pytest.mark.parametrize("graph_mode", [False, True])
+def test_kv_indptr_may_be_longer_than_the_batch(device, graph_mode):
+    problem = Problem(MLA, device)
+    problem.keys.indptr = torch.nn.functional.pad(problem.keys.indptr, (0, 2), value=1000)
+    buffers = graph_buffers(device) | {"kv_indptr": poisoned((8,), torch.int32, device)}
+    wrapper = BatchMLAPagedAttentionWrapper(workspace(device), graph_mode, **buffers)
+    verify(problem, plan(wrapper, problem).run(*operands(problem), return_lse=True))
+
+
+def test_later_keywords_may_be_off_and_are_otherwise_refused_by_name():
+    problem = Problem(MLA, "cpu")
+    wrapper = BatchMLAPagedAttentionWrapper(workspace("cpu"), fp8q_backend="auto")
+    plan(wrapper, problem, lse_mode="base2", output_dtype=MLA.dtype, output_scale="none", use_sinks=False, max_q_len=4)
+    verify(problem, wrapper.run(*operands(problem), return_lse=True, sinks=None, bmm1_scale=None))
+    with pytest.raises(ValueError, match="does not support bmm1_scale:"):
+        wrapper.run(*operands(problem), bmm1_scale=0.5)
+    for name, value in {"output_dtype": E4M3, "use_sinks": True, "query_layout": "packed"}.items():
+        with pytest.raises(ValueError, match=f"does not support {name}:"):
+            plan(wrapper, problem, **{name: value})
 
 
 def test_a_scale_applies_once_to_values(device):

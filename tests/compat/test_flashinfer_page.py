@@ -64,3 +64,9 @@ def test_append_mla(device):
     requests, positions, *pages = indices(device, REQUESTS, POSITIONS, INDICES, INDPTR, LAST_PAGE)
     flashinfer.append_paged_mla_kv_cache(*new.split(512, -1), requests, positions, *cache.split(512, -1), *pages)
     assert_only_new_rows_written(cache, new)
+
+
+def test_positions_from_unsigned_lengths(device):
+    offsets, lengths = (torch.tensor(values, dtype=torch.int32, device=device) for values in ([0, 2, 3], [7, 4]))
+    requests, positions = flashinfer.get_batch_indices_positions(offsets, lengths.view(torch.uint32), 3)
+    assert (requests.tolist(), positions.tolist()) == ([0, 0, 1], [5, 6, 3])

@@ -21,7 +21,7 @@ from flashinfer_calls import (
     workspace,
 )
 
-from cases import E4M3
+from cases import E4M3, over
 from rapt.compat import flashinfer
 
 PREFILL = (
@@ -54,6 +54,51 @@ def test_unsupported_arguments(call, names, device):
 def test_user_compiled_variants(call, name):
     with pytest.raises(ValueError, match=name):
         call.new("cpu", **{name: []})
+
+
+# For each step, the keywords that are off or hints, and those that ask for a feature.
+LATER_KEYWORDS = {
+    "decode": (
+        decode,
+        ({"jit_kwargs": None, "batch_invariant": False}, {"batch_invariant": True}),
+        ({"is_causal": False, "has_sinks": False, "use_token_head_sf": False}, {"v_sf_swizzled": True}),
+        ({"skip_softmax_threshold_scale_factor": 0.0}, {}),
+    ),
+    "paged": (
+        paged,
+        ({"variant_owns_mask": False, "max_total_num_rows": None}, {"variant_owns_mask": True}),
+        ({"uniform_q_len": 4, "v_sf_swizzled": False}, {"use_token_head_sf": True}),
+        ({"lse_base": "log2", "use_fp16_softmax": False, "uses_spcompress": False}, {"lse_base": "ln"}),
+    ),
+    "ragged": (
+        ragged,
+        ({"batch_invariant": False}, {"batch_invariant": True}),
+        ({"qo_indptr_cpu": torch.zeros(5), "kv_indptr_cpu": None}, {"use_token_head_sf": True}),
+        ({"lse_layout": "NH"}, {"lse_layout": "HN"}),
+    ),
+}
+
+
+@over(LATER_KEYWORDS, "call, of_constructor, of_plan, of_run")
+def test_later_keywords_may_be_off_and_are_otherwise_refused_by_name(call, of_constructor, of_plan, of_run):
+    problem = draw(call, "cpu")
+
+    def run(new, plan, run):
+        return call.plan(call.new("cpu", **new), problem, **plan).run(*call.operands(problem), return_lse=True, **run)
+
+    off, on = zip(of_constructor, of_plan, of_run, strict=True)
+    verify(problem, run(*off))
+    for step, features in enumerate(on):
+        for name, value in features.items():
+            with pytest.raises(ValueError, match=f"does not support {name}:"):
+                run(*off[:step], {name: value}, *off[step + 1 :])
+        with pytest.raises(TypeError, match="'casual'"):
+            run(*off[:step], {"casual": True}, *off[step + 1 :])
+
+
+def test_several_decode_queries_must_be_causal():
+    with pytest.raises(ValueError, match="does not support is_causal:"):
+        decode.planned(draw(decode, "cpu", q_lengths=(2,) * 4), q_len_per_req=2, is_causal=False)
 
 
 @pytest.mark.parametrize("call", [decode, paged, ragged], ids=name_of)

@@ -1,4 +1,4 @@
-"""FlashInfer's ways of giving types, layouts and caches."""
+"""FlashInfer's ways of giving types, layouts, caches and batch invariance."""
 
 import torch
 from torch import Tensor
@@ -23,3 +23,8 @@ def checked_layout(kv_layout: str) -> str:
 def split_cache(cache: PagedCache) -> tuple[Tensor, Tensor | None]:
     """Rapt's `k` and `v`. A single tensor goes whole, since two views would cost more than the rest of the call."""
     return cache if isinstance(cache, (tuple, list)) else (cache, None)
+
+
+def asks_for_invariance(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
+    """FlashInfer's planner, and so vLLM, spells "no fixed size" as -1."""
+    return bool(disable_split_kv) or (fixed_split_size is not None and fixed_split_size > 0)

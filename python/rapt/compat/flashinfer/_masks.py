@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rapt import Mask, PageList, Ragged
 from rapt.compat.flashinfer._bits import byte_starts, pack_segments, starts_of
+from rapt.compat.flashinfer._copies import staged
 
 
 def single_mask(custom_mask: Tensor | None, packed_custom_mask: Tensor | None, queries: int, keys: int) -> Mask | None:
@@ -34,7 +35,8 @@ def store_mask(mask: Mask, custom_mask_buf: Tensor, mask_indptr_buf: Tensor, non
     least_bytes = len(mask.data) if mask.packed else (len(mask.data) + 7) // 8
     if least_bytes > len(custom_mask_buf):
         raise ValueError(f"custom_mask_buf has {len(custom_mask_buf)} bytes, but the mask needs {least_bytes} or more")
-    data, given_starts = (x.to(custom_mask_buf.device, non_blocking=non_blocking) for x in (mask.data, mask.offsets))
+    device = custom_mask_buf.device
+    data, given_starts = (staged(x, device).to(device, non_blocking=non_blocking) for x in (mask.data, mask.offsets))
     starts = given_starts
     if not mask.packed:
         most_bytes = min(least_bytes + len(starts), len(custom_mask_buf))
@@ -62,4 +64,5 @@ def _entry_starts(qo_indptr: Tensor, keys: PageList | Ragged) -> Tensor:
 def _side_by_side(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both as int64, on the GPU if either is there."""
     device = b.device if a.is_cpu else a.device
-    return a.long().to(device, non_blocking=True), b.long().to(device, non_blocking=True)
+    a, b = (staged(x.long(), device).to(device, non_blocking=True) for x in (a, b))
+    return a, b

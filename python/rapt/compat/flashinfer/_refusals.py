@@ -12,6 +12,7 @@ _FP8_TYPES = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 
 refuse = partial(_refusals.refuse, "FlashInfer")
 refuse_given = partial(_refusals.refuse_given, "FlashInfer")
+screen = partial(_refusals.screen, "FlashInfer")
 
 
 def missing_names(module: str) -> Callable[[str], NoReturn]:

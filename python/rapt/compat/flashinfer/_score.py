@@ -41,7 +41,7 @@ class Score(NamedTuple):
 
 def fold_q_scale(options: RunOptions, q_scale: float, head_dim: int) -> None:
     scale = options.get("scale")
-    options["scale"] = q_scale * (head_dim**-0.5 if scale is None else scale)
+    options["scale"] = float(q_scale) * (head_dim**-0.5 if scale is None else scale)
 
 
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """The life cycle of all wrappers: plan once, run for every layer.
 
-Both steps are on a server's critical path, so they make no torch calls and pass on only the options that are set.
+Both steps are on a server's critical path, so they pass on only the options that are set, and `run` makes no torch
+operation.
 """
 
 from collections.abc import Callable
@@ -9,11 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.cuda import is_current_stream_capturing
 
 from rapt import Mask, PageList, Plan, Ragged, Uniform
 from rapt._attention import RunOptions
+from rapt.compat._indices import signed
 from rapt.compat.flashinfer._arguments import DataType, as_dtype, checked_layout
+from rapt.compat.flashinfer._copies import Batch, copy_batch
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
+from rapt.compat.flashinfer._plans import KeptPlan, Plans
 from rapt.compat.flashinfer._refusals import refuse_fp8_queries
 from rapt.compat.flashinfer._score import BASE_2, Score, fold_q_scale
 
@@ -31,19 +36,25 @@ def rows_on_host(qo_indptr: Tensor) -> int | None:
 
 
 class Wrapper:
+    _batch: Batch
+    _follows_buffers = False  # whether a run uses lengths that were written to the buffers of graph mode
+
     def __init__(
         self, device: torch.device, workspace: Tensor | None, kv_layout: str, buffers: GraphBuffers | None
     ) -> None:
-        self._device = device
-        self._workspace = workspace
+        self._move_to(device, workspace)
         self._kv_layout = checked_layout(kv_layout)
         self._buffers = buffers
-        self._plans: dict[tuple[_Shape, Visibility], Plan] = {}
-        self._captured_plans: list[tuple[int, Plan]] = []  # all that a graph may hold, each after its page size
-        self._current: Plan | None = None
+        self._plans = Plans()
+        self._current: KeptPlan | None = None
         self._visibility: Visibility = (False, -1)
         self._options: RunOptions = {}
         self._use_profiler = False
+
+    def _move_to(self, device: torch.device, workspace: Tensor | None) -> None:
+        self._device = device
+        self._is_on_gpu = device.type == "cuda"
+        self._workspace = workspace
 
     def _plan(
         self,
@@ -65,14 +76,23 @@ class Wrapper:
         page_size = keys.page_size if isinstance(keys, PageList) else 1
         self._out_type = q_type if out_type is None else as_dtype("o_data_type", out_type)
         self._shape: _Shape = (sizes, q_type, kv_type, page_size, batch_invariant)
-        self._batch = (queries, keys, mask)
         self._rows = rows
         self._planned_score = score
         self._set_score(score)
-        for captured_page_size, plan in self._captured_plans:
-            if captured_page_size == page_size:
-                plan.update(queries, keys, mask=mask)
-        self._set_visibility(visibility)
+        batch: Batch = (queries, keys, mask)
+        if is_dynamo_compiling():
+            from rapt import _compile
+
+            batch = _compile.plan_eagerly(self._take, batch)
+        else:
+            batch = self._take(batch)
+        if self._buffers is not None:
+            self._plans.update(batch, page_size)
+        self._set_visibility(visibility, batch)
+
+    def _take(self, batch: Batch) -> Batch:
+        """The batch to plan with. A wrapper that may have to plan it again keeps it as `_batch`."""
+        return batch
 
     def _set_score(self, score: Score) -> None:
         sizes, q_type, _, _, _ = self._shape
@@ -83,23 +103,24 @@ class Wrapper:
             options["out_dtype"] = self._out_type
         self._options = options
 
-    def _set_visibility(self, visibility: Visibility) -> None:
+    def _set_visibility(self, visibility: Visibility, batch: Batch) -> None:
         """Makes current the native plan for this visibility and the latest batch."""
-        plan = self._plans.get((self._shape, visibility))
-        if plan is None:
-            plan = self._plans[self._shape, visibility] = self._new_plan(visibility)
+        key = (self._shape, visibility)
+        kept = self._plans.find(key)
+        if kept is None:
+            kept = self._new_plan(visibility, batch)
+            self._plans.add(key, kept)
         elif self._buffers is None:  # in graph mode `_plan` has updated them all
-            queries, keys, mask = self._batch
-            plan.update(queries, keys, mask=mask)
-        self._current = plan
+            kept.update(batch)
+        self._current = kept
         self._visibility = visibility
 
-    def _new_plan(self, visibility: Visibility) -> Plan:
-        if self._buffers is not None and self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    def _new_plan(self, visibility: Visibility, batch: Batch) -> KeptPlan:
+        if self._buffers is not None and self._is_on_gpu and is_current_stream_capturing():
             # Every replay would plan this batch again, over any later one.
             raise RuntimeError("with use_cuda_graph=True, make this call once before capturing it")
         (num_q_heads, num_kv_heads, head_dim, v_head_dim), q_type, kv_type, page_size, batch_invariant = self._shape
-        queries, keys, mask = self._batch
+        queries, keys, mask = batch
         plan = Plan(
             queries,
             keys,
@@ -116,9 +137,14 @@ class Wrapper:
             batch_invariant=batch_invariant,
             mask=mask,
         )
-        if self._buffers is not None:
-            self._captured_plans.append((page_size, plan))
-        return plan
+        return KeptPlan(plan, page_size)
+
+    def _plan_from_buffers(self) -> None:
+        current, self._current = self._current, None  # until all has gone well
+        self._plans.update(self._batch, self._shape[3])
+        self._current = current
+        if isinstance(self._batch[0], Tensor):
+            self._rows = None
 
     def _profiler_options(self, profiler_buffer: Tensor | None) -> RunOptions:
         """Every kernel can record, so a buffer is filled whatever `plan` was told."""
@@ -141,12 +167,20 @@ class Wrapper:
         return_lse: bool = False,
         overrides: RunOptions | None = None,
     ) -> Any:
-        plan = self._current
-        if plan is None:
+        kept, buffers = self._current, self._buffers
+        if kept is None:
             raise RuntimeError(_NOT_PLANNED)
-        # A trace would hold for only one number of rows.
-        if not is_dynamo_compiling() and self._rows is not None and q.shape[0] != self._rows:
-            raise ValueError(f"q must have the {self._rows} rows that were planned, not {q.shape[0]}")
+        if is_dynamo_compiling():
+            if buffers is not None:
+                kept.is_captured = True  # compiled code can be captured without coming here again
+        else:
+            if self._is_on_gpu and is_current_stream_capturing():
+                kept.is_captured = True
+            elif buffers is not None and self._follows_buffers and buffers.have_new_lengths():
+                self._plan_from_buffers()
+            # Not in a trace, which would then hold for only one number of rows.
+            if self._rows is not None and q.shape[0] != self._rows:
+                raise ValueError(f"q must have the {self._rows} rows that were planned, not {q.shape[0]}")
         options = self._options.copy()
         if overrides is not None:
             options.update(overrides)
@@ -165,7 +199,7 @@ class Wrapper:
             options["return_lse"] = return_lse
             options.setdefault("lse_factor", BASE_2)
         try:
-            return plan.run(q, k, v, **options)
+            return kept.plan.run(q, k, v, **options)
         except TypeError as error:
             raise ValueError(*error.args) from None  # FlashInfer's error for a tensor of the wrong type
 
@@ -182,9 +216,8 @@ class WorkspaceWrapper(Wrapper):
 
     def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
         """Call `plan` next. Graphs captured earlier keep the old workspace. Rapt needs no int workspace."""
-        self._device = float_workspace_buffer.device
-        self._workspace = float_workspace_buffer
-        self._plans.clear()
+        self._move_to(float_workspace_buffer.device, float_workspace_buffer)
+        self._plans.retire()
         self._current = None
 
     if TYPE_CHECKING:
@@ -202,7 +235,9 @@ class WorkspaceWrapper(Wrapper):
     ) -> PageList:
         if self._buffers is not None:
             indices = self._buffers.page_ids
-        return PageList(indptr, indices, seq_lens, page_size, last_page_len if seq_lens is None else None)
+        if seq_lens is None:
+            return PageList(indptr, indices, None, page_size, last_page_len)
+        return PageList(indptr, indices, signed(seq_lens), page_size)
 
     def _require_planned_window(self, window_left: int) -> None:
         if max(window_left, -1) != max(self._visibility[1], -1):
@@ -213,6 +248,15 @@ class ForwardWrapper(WorkspaceWrapper):
     """Decode and prefill also have `forward`, an older `run` that takes options of `plan`."""
 
     _forward: Callable[..., Any]  # takes `return_lse` first
+    _follows_buffers = True
+
+    def _take(self, batch: Batch) -> Batch:
+        """`forward` plans again for another visibility, when the caller's tensors may hold the next batch."""
+        if self._buffers is None:
+            batch = self._batch = copy_batch(batch, self._device)
+        else:
+            self._batch = self._buffers.stand_in_for(batch)
+        return batch  # in graph mode the caller's, since the host can check what is on the CPU
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._forward(False, *args, **kwargs)
@@ -230,4 +274,4 @@ class ForwardWrapper(WorkspaceWrapper):
             score = score._replace(logits_soft_cap=self._planned_score.logits_soft_cap)
         self._set_score(score)
         if visibility != self._visibility:
-            self._set_visibility(visibility)
+            self._set_visibility(visibility, self._batch)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt import PageList
+from rapt.compat._indices import leading, signed
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
 from rapt.compat.flashinfer._refusals import missing_names, refuse_given
 from rapt.compat.flashinfer._score import Score
@@ -44,7 +45,7 @@ class BatchAttention(Wrapper):
         self._plan(
             qo_indptr,
             rows_on_host(qo_indptr),
-            PageList(kv_indptr, kv_indices, kv_len_arr, page_size),
+            PageList(leading(kv_indptr, qo_indptr.shape[0]), kv_indices, signed(kv_len_arr), page_size),
             None,
             (num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo),
             (q_data_type, kv_data_type, None),
@@ -68,7 +69,7 @@ class BatchAttention(Wrapper):
         if kv_cache_sf is not None:
             refuse_given(kv_cache_sf=kv_cache_sf)
         overrides = self._profiler_options(profiler_buffer)
-        if logits_soft_cap:
+        if logits_soft_cap and logits_soft_cap > 0:
             if "soft_cap" not in self._options:
                 raise ValueError("logits_soft_cap in run needs a logits_soft_cap in plan")
             overrides["soft_cap"] = logits_soft_cap

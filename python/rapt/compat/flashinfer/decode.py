@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from rapt import Uniform
-from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
+from rapt.compat.flashinfer import _keywords
+from rapt.compat.flashinfer._arguments import DataType, PagedCache, asks_for_invariance, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
-from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given
+from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper
@@ -67,7 +68,9 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         paged_kv_last_page_len_buffer: Tensor | None = None,
         backend: str = "auto",
         jit_args: object = None,
+        **options: object,
     ) -> None:
+        screen(options, _keywords.DECODE_WRAPPER)
         refuse_given(jit_args=jit_args)
         buffers = None
         if use_cuda_graph:
@@ -111,7 +114,13 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         q_len_per_req: int = 1,
         *,
         window_right: int = 0,
+        **options: object,
     ) -> None:
+        self._current = None  # until all has gone well
+        if options:
+            if q_len_per_req == 1:  # a lone query sees the same keys either way
+                options.pop("is_causal", None)
+            screen(options, _keywords.DECODE_PLAN)
         if block_tables is not None or window_right:
             refuse_given(block_tables=block_tables, window_right=window_right or None)
         if self._buffers is not None:
@@ -128,7 +137,7 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
             (q_data_type or data_type or "float16", kv_data_type or data_type, o_data_type),
             (True, window_left),
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
-            batch_invariant=fixed_split_size is not None or bool(disable_split_kv),
+            batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
         )
         self._q_len = q_len_per_req
 
@@ -150,10 +159,10 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         skip_softmax_threshold_scale_factor: float | None = None,
         kv_cache_sf: object = None,
     ) -> Any:
-        if args or skip_softmax_threshold_scale_factor is not None or kv_cache_sf is not None:
+        if args or skip_softmax_threshold_scale_factor or kv_cache_sf is not None:
             refuse_extra_arguments(args)
             refuse_given(
-                skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor, kv_cache_sf=kv_cache_sf
+                skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None, kv_cache_sf=kv_cache_sf
             )
         if window_left is not None:
             self._require_planned_window(window_left)

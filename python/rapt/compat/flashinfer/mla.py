@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rapt import PageList
+from rapt.compat._indices import leading, signed
+from rapt.compat.flashinfer import _keywords
 from rapt.compat.flashinfer._arguments import DataType
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
-from rapt.compat.flashinfer._refusals import missing_names, refuse_given
+from rapt.compat.flashinfer._refusals import missing_names, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._wrapper import WorkspaceWrapper, rows_on_host
 
@@ -30,7 +33,9 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
         kv_indices: Tensor | None = None,
         kv_len_arr: Tensor | None = None,
         backend: str = "auto",
+        **options: object,
     ) -> None:
+        screen(options, _keywords.MLA_WRAPPER)
         buffers = None
         if use_cuda_graph:
             buffers = GraphBuffers(
@@ -53,7 +58,11 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
         q_data_type: DataType,
         kv_data_type: DataType,
         use_profiler: bool = False,
+        **options: object,
     ) -> None:
+        if options:
+            screen(options, _keywords.MLA_PLAN | {"output_dtype": q_data_type})
+        kv_len_arr = signed(kv_len_arr)
         self._use_profiler = use_profiler
         if self._buffers is not None:
             self._buffers.fill(True, qo_indptr, kv_indptr, kv_indices, kv_len_arr)
@@ -61,7 +70,7 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
         self._plan(
             qo_indptr,
             rows_on_host(qo_indptr),
-            PageList(kv_indptr, kv_indices, kv_len_arr, page_size),
+            PageList(leading(kv_indptr, qo_indptr.shape[0]), kv_indices, kv_len_arr, page_size),
             None,
             (num_heads, 1, head_dim_ckv + head_dim_kpe, head_dim_ckv),
             (q_data_type, kv_data_type, None),
@@ -87,26 +96,37 @@ class BatchMLAPagedAttentionWrapper(WorkspaceWrapper):
         ckv_scale: float | None = None,
         ckv_scale_arr: Tensor | None = None,
         kpe_scale: float | None = None,
+        **options: object,
     ) -> Any:
         """Returns the output, or (output, LSE). The LSE is in base 2 unless `return_lse_base_on_e`."""
+        if options:
+            screen(options, _keywords.MLA_RUN)
         if o_scale is not None or not (kv_len is page_table is ckv_scale_arr is None):
             refuse_given(kv_len=kv_len, page_table=page_table, o_scale=o_scale, ckv_scale_arr=ckv_scale_arr)
+        k_scale = None
         if ckv_cache.itemsize == 1:
-            q_pe = _with_tail_scale(q_pe, ckv_scale, kpe_scale)
+            if not ckv_scale or kpe_scale is None:
+                raise ValueError(
+                    f"an FP8 cache needs a nonzero ckv_scale and a kpe_scale, not {ckv_scale} and {kpe_scale}"
+                )
+            ckv_scale = float(ckv_scale)
+            q_nope, q_pe, k_scale = _for_one_scale(q_nope, q_pe, ckv_scale, float(kpe_scale))
         elif ckv_scale is not None or kpe_scale is not None:
             name = "kpe_scale" if ckv_scale is None else "ckv_scale"
             raise ValueError(f"{name} needs an FP8 cache, but ckv_cache is {ckv_cache.dtype}")
-        options = self._profiler_options(profiler_buffer)
+        overrides = self._profiler_options(profiler_buffer)
         if q_pe.shape[-1]:
-            options["q_tail"], options["k_tail"] = q_pe, kpe_cache.unsqueeze(-2)
+            overrides["q_tail"], overrides["k_tail"] = q_pe, kpe_cache.unsqueeze(-2)
         if return_lse_base_on_e:
-            options["lse_factor"] = 1.0
+            overrides["lse_factor"] = 1.0
         ckv = ckv_cache.unsqueeze(-2)
-        return self._run(q_nope, ckv, ckv, None, ckv_scale, ckv_scale, out, lse, return_lse, options)
+        return self._run(q_nope, ckv, ckv, None, k_scale, ckv_scale, out, lse, return_lse, overrides)
 
 
-def _with_tail_scale(q_pe: Tensor, ckv_scale: float | None, kpe_scale: float | None) -> Tensor:
-    """Rapt has one scale for all channels of a key, so `q_pe` makes up the difference."""
-    if not ckv_scale or kpe_scale is None:
-        raise ValueError(f"an FP8 cache needs a nonzero ckv_scale and a kpe_scale, not {ckv_scale} and {kpe_scale}")
-    return q_pe if kpe_scale == ckv_scale else q_pe * (kpe_scale / ckv_scale)
+def _for_one_scale(q_nope: Tensor, q_pe: Tensor, ckv_scale: float, kpe_scale: float) -> tuple[Tensor, Tensor, float]:
+    """Rapt has one scale for all channels of a key, which comes last, so a part of Q makes up the difference."""
+    if kpe_scale == ckv_scale or not q_pe.shape[-1]:
+        return q_nope, q_pe, ckv_scale
+    if q_pe.dtype is torch.float16 and abs(kpe_scale) > abs(ckv_scale):  # a larger q_pe could overflow
+        return q_nope * (ckv_scale / kpe_scale), q_pe, kpe_scale
+    return q_nope, q_pe * (kpe_scale / ckv_scale), ckv_scale

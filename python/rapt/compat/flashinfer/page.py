@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import rapt
+from rapt.compat._indices import signed
 from rapt.compat.flashinfer._arguments import PagedCache, checked_layout, split_cache
 from rapt.compat.flashinfer._refusals import missing_names
 
@@ -29,7 +30,7 @@ def get_batch_indices_positions(
         raise ValueError(f"seq_lens must have the shape {list(ends.shape)}, not {list(seq_lens.shape)}")
     token = torch.arange(nnz, dtype=ends.dtype, device=ends.device)
     request = torch.searchsorted(ends, token, right=True)
-    position = pad(seq_lens - ends, (0, 1))[request] + token
+    position = pad(signed(seq_lens) - ends, (0, 1))[request] + token
     is_surplus = request == len(ends)
     return (
         _deliver("batch_indices", batch_indices, request.masked_fill(is_surplus, -1)),

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from rapt import Mask, PageList, Ragged
-from rapt.compat.flashinfer._arguments import DataType, PagedCache, as_dtype, split_cache
+from rapt.compat.flashinfer import _keywords
+from rapt.compat.flashinfer._arguments import DataType, PagedCache, as_dtype, asks_for_invariance, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
 from rapt.compat.flashinfer._masks import batch_mask, single_mask, store_mask
-from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given
+from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper, rows_on_host
@@ -79,24 +80,29 @@ class _PrefillWrapper(ForwardWrapper):
         use_cuda_graph: bool,
         custom_mask_buf: Tensor | None,
         mask_indptr_buf: Tensor | None,
+        most_rows: int | None,
         **index_buffers: Tensor | None,
     ) -> None:
         super().__init__(workspace, kv_layout, GraphBuffers(**index_buffers) if use_cuda_graph else None)
         self._custom_mask_buf = custom_mask_buf
         self._mask_indptr_buf = mask_indptr_buf
-        self._first_rows: int | None = None
+        self._most_rows = most_rows
+        self._has_planned = False
 
     def _take_rows(self, non_blocking: bool, qo_indptr: Tensor, *key_indices: Tensor) -> int | None:
         """Fills the buffers of graph mode, and returns the number of query rows if the host knows it."""
+        self._current = None  # until all has gone well
         rows = rows_on_host(qo_indptr)
         if self._buffers is not None:
-            if rows is not None and self._first_rows is not None and rows > self._first_rows:
+            if rows is not None and self._most_rows is not None and rows > self._most_rows:
                 raise ValueError(
-                    f"qo_indptr has {rows} rows, but use_cuda_graph=True allows the first plan's {self._first_rows}"
+                    f"qo_indptr has {rows} rows, but use_cuda_graph=True allows {self._most_rows}: "
+                    "max_total_num_rows, or else those of the first plan"
                 )
             self._buffers.fill(non_blocking, qo_indptr, *key_indices)
-            if not self._captured_plans:
-                self._first_rows = rows
+            if self._most_rows is None and not self._has_planned:
+                self._most_rows = rows
+            self._has_planned = True
         return rows
 
     def _take_mask(
@@ -136,7 +142,11 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         backend: str = "auto",
         jit_args: object = None,
         jit_kwargs: object = None,
+        *,
+        max_total_num_rows: int | None = None,
+        **options: object,
     ) -> None:
+        screen(options, _keywords.PREFILL_WRAPPER)
         refuse_given(jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
             float_workspace_buffer,
@@ -144,6 +154,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             use_cuda_graph,
             custom_mask_buf,
             mask_indptr_buf,
+            max_total_num_rows,
             qo_indptr_buf=qo_indptr_buf,
             paged_kv_indptr_buf=paged_kv_indptr_buf,
             paged_kv_indices_buf=paged_kv_indices_buf,
@@ -186,7 +197,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         max_sequence_kv: int | None = None,
         fixed_split_size: int | None = None,
         disable_split_kv: bool = False,
+        **options: object,
     ) -> None:
+        screen(options, _keywords.PAGED_PLAN)
         refuse_given(
             prefix_len_ptr=prefix_len_ptr,
             token_pos_in_items_ptr=token_pos_in_items_ptr,
@@ -207,7 +220,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             (q_data_type, kv_data_type, o_data_type),
             (causal, window_left),
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
-            batch_invariant=fixed_split_size is not None or bool(disable_split_kv),
+            batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
         )
 
     def run(
@@ -228,16 +241,23 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         skip_softmax_threshold_scale_factor: float | None = None,
         use_fp16_softmax: bool | None = None,
         uses_spcompress: bool | None = None,
+        **options: object,
     ) -> Any:
-        if args or not (
-            kv_cache_sf is skip_softmax_threshold_scale_factor is use_fp16_softmax is uses_spcompress is None
+        if options:
+            screen(options, _keywords.PREFILL_RUN)
+        if (
+            args
+            or kv_cache_sf is not None
+            or skip_softmax_threshold_scale_factor
+            or use_fp16_softmax
+            or uses_spcompress
         ):
             refuse_extra_arguments(args)
             refuse_given(
                 kv_cache_sf=kv_cache_sf,
-                skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
-                use_fp16_softmax=use_fp16_softmax,
-                uses_spcompress=uses_spcompress,
+                skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None,
+                use_fp16_softmax=use_fp16_softmax or None,
+                uses_spcompress=uses_spcompress or None,
             )
         if window_left is not None:
             self._require_planned_window(window_left)
@@ -284,7 +304,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         backend: str = "auto",
         jit_args: object = None,
         jit_kwargs: object = None,
+        **options: object,
     ) -> None:
+        screen(options, _keywords.PREFILL_WRAPPER)
         refuse_given(jit_args=jit_args, jit_kwargs=jit_kwargs)
         super().__init__(
             float_workspace_buffer,
@@ -292,6 +314,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
             use_cuda_graph,
             custom_mask_buf,
             mask_indptr_buf,
+            None,
             qo_indptr_buf=qo_indptr_buf,
             kv_indptr_buf=kv_indptr_buf,
         )
@@ -330,7 +353,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         max_sequence_kv: int | None = None,
         v_indptr: Tensor | None = None,
         o_indptr: Tensor | None = None,
+        **options: object,
     ) -> None:
+        screen(options, _keywords.RAGGED_PLAN)
         refuse_given(
             prefix_len_ptr=prefix_len_ptr,
             token_pos_in_items_ptr=token_pos_in_items_ptr,
@@ -353,7 +378,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
             (q_data_type, kv_data_type, o_data_type),
             (causal, window_left),
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
-            batch_invariant=fixed_split_size is not None or bool(disable_split_kv),
+            batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
         )
 
     def run(
@@ -371,7 +396,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         return_lse: bool = False,
         enable_pdl: bool | None = None,
         kv_cache_sf: object = None,
+        **options: object,
     ) -> Any:
+        if options:
+            screen(options, _keywords.PREFILL_RUN)
         if args or o_scale is not None or kv_cache_sf is not None:
             refuse_extra_arguments(args)
             refuse_given(o_scale=o_scale, kv_cache_sf=kv_cache_sf)
