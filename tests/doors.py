@@ -84,12 +84,13 @@ def _flashinfer_mla(problem: Problem, kept: dict) -> Result:
     return _from_base_2(*kept["wrapper"].run(*operands, *problem.new_result(), return_lse=True, **scales))
 
 
-def _flash_mla(problem: Problem, kept: dict) -> Result:
+def _flash_mla(problem: Problem, kept: dict, schedule: torch.Tensor | None = None, **options) -> Result:
     case, keys = problem.case, problem.keys
     metadata = kept.setdefault("metadata", flash_mla.get_mla_metadata())
+    metadata[0].tile_scheduler_metadata = schedule
     q = problem.q.unflatten(0, (len(keys.lengths), case.q_lengths[0]))
     out, lse = flash_mla.flash_mla_with_kvcache(
-        q, problem.k, keys.table, keys.lengths, problem.v_dim, *metadata, case.scale, case.causal
+        q, problem.k, keys.table, keys.lengths, problem.v_dim, *metadata, case.scale, case.causal, **options
     )
     return Result(out.flatten(0, 1), torch.where(lse.isinf(), -lse, lse).transpose(1, 2).flatten(0, 1))
 
@@ -114,22 +115,23 @@ def _flash_attn(function: Callable, problem: Problem, *arguments, **options) -> 
     return Result(out.flatten(0, -3), lse if problem.k.numel() or case.sinks else -lse)
 
 
-def _flash_attn_func(problem: Problem, kept: dict) -> Result:
+def _flash_attn_func(problem: Problem, kept: dict, **options) -> Result:
     case = problem.case
     q, out = (rows.unflatten(0, (len(case.q_lengths), -1)) for rows in (problem.q, problem.new_result().out))
     k, v = (rows.unflatten(0, (len(case.q_lengths), -1)) for rows in (problem.k, problem.v))
-    return _flash_attn(flash_attn.flash_attn_func, problem, q, k, v, out=out)
+    return _flash_attn(flash_attn.flash_attn_func, problem, q, k, v, out=out, **options)
 
 
-def _flash_attn_varlen(problem: Problem, kept: dict) -> Result:
+def _flash_attn_varlen(problem: Problem, kept: dict, **options) -> Result:
     case, tensors = problem.case, (problem.q, problem.k, problem.v)
     batch = (problem.queries, problem.keys.indptr, max(case.q_lengths, default=0), max(case.key_lengths, default=0))
-    return _flash_attn(flash_attn.flash_attn_varlen_func, problem, *tensors, *batch, out=problem.new_result().out)
+    options["out"] = problem.new_result().out
+    return _flash_attn(flash_attn.flash_attn_varlen_func, problem, *tensors, *batch, **options)
 
 
-def _flash_attn_cache(problem: Problem, kept: dict) -> Result:
+def _flash_attn_cache(problem: Problem, kept: dict, **options) -> Result:
     given, tensors = problem.run_options, (problem.q, problem.k, problem.v)
-    options = {"cu_seqlens_q": problem.queries, "max_seqlen_q": max(problem.case.q_lengths, default=0)}
+    options |= {"cu_seqlens_q": problem.queries, "max_seqlen_q": max(problem.case.q_lengths, default=0)}
     options |= {"page_table": problem.keys.table, "cache_seqlens": problem.keys.lengths}
     if "q_tail" in given:
         tensors, options["qv"] = (given["q_tail"], given["k_tail"], problem.k), problem.q
@@ -140,11 +142,12 @@ def _extend(call: extend_calls.Door, problem: Problem, kept: dict) -> Result:
     return call.run(problem)
 
 
-def _sglang_decode(problem: Problem, kept: dict) -> Result:
+def _sglang_decode(problem: Problem, kept: dict, **more) -> Result:
     case, keys, options, out = problem.case, problem.keys, problem.run_options, problem.new_result().out
     tensors = (problem.q, problem.k, problem.v, out, keys.indptr, keys.indices, None, None, None)
     scales = (case.scale or case.dim**-0.5, options.get("k_scale"), options.get("v_scale"))
-    sglang.decode_attention_fwd(*tensors, 8, *scales, sinks=options.get("sinks"), has_mla=case.v_place == "in k")
+    more |= {"sinks": options.get("sinks"), "has_mla": case.v_place == "in k"}
+    sglang.decode_attention_fwd(*tensors, 8, *scales, **more)
     return Result(out, None)
 
 

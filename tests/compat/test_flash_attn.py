@@ -69,6 +69,8 @@ def test_vllm_call(device, case):
         scheduler_metadata=flash_attn.get_scheduler_metadata(4, 3, 130, 8, 2, 128, keys.lengths, page_size=16),
         s_aux=problem.run_options.get("sinks"),
         **{"alibi_slopes": None, "dropout_p": 0.0, "fa_version": 3, "cp_world_size": 1, "cp_rank": 0},
+        **dict.fromkeys(["dynamic_causal", "mask_mod", "aux_tensors", "output_scale", "block_sparse_tensors"]),
+        **dict.fromkeys(["aux_tensor_leading_dims", "gather_kv_indices", "gather_kv_valid_length"]),
         **shared_options(problem),
     )
     assert out is given and lse.is_contiguous()
@@ -89,7 +91,11 @@ def test_sglang_call(device, case):
         cu_seqlens_k_new=ints(device, offsets_of(case.key_lengths)),
         max_seqlen_q=3,
         sinks=problem.run_options.get("sinks"),
-        ver=3,
+        **{"ver": 3, "only_qv": False, "attention_chunk": None, "max_seqlen_k": 130, "rel_bias_presheared": False},
+        **dict.fromkeys(["score_mod", "mask_mod", "sfq", "sfk", "sfv", "rel_bias", "rel_bias_prep_cache"]),
+        scheduler_metadata=flash_attn.get_scheduler_metadata(
+            4, 3, 130, num_heads=8, num_heads_k=2, headdim=128, cache_seqlens=problem.keys.lengths
+        ),
         **shared_options(problem),
     )
     problem.verify(Result(out, lse.t()))
@@ -101,6 +107,19 @@ def test_upstream_order_with_rows_in_use(device):
     batch = (queries.indptr, keys.indptr, 3, 130, queries.lengths, keys.lengths)
     assert flash_attn.flash_attn_varlen_func(problem.q, problem.k, problem.v, *batch, 0.05, True, out=out) is out
     problem.verify(Result(out, None))
+
+
+@over({"a tensor": torch.tensor, "tensors": lambda pair: tuple(torch.tensor(pair))}, "as_given")
+def test_a_window_in_tensors(device, as_given):
+    problem = Problem(RAGGED.but(causal=False, window_left=9, window_right=1), device)
+    tensors = (problem.q, problem.k, problem.v, problem.queries, problem.keys.indptr)
+    problem.verify(Result(flash_attn.flash_attn_varlen_func(*tensors, window_size=as_given([9, 1])), None))
+
+
+def test_rotary_seqlens_alone_has_no_effect(device):
+    q, (k, v) = normal(device, 1, 2, 4, 64), normal(device, 2, 1, 30, 2, 64)
+    out, lse = flash_attn.flash_attn_with_kvcache(q, k, v, rotary_seqlens=ints(device, [7]), return_softmax_lse=True)
+    assert_request(out[0], lse[0], q[0], k[0], v[0])
 
 
 @pytest.mark.parametrize("heads_first", [False, True])
@@ -204,7 +223,7 @@ def test_a_captured_append_follows_the_lengths():
 @pytest.mark.gpu
 def test_sm_margin_leaves_sms_free(monkeypatch):
     q, calls, count = normal("cuda", 1, 4, 2, 64), [], torch.cuda.get_device_properties(0).multi_processor_count
-    monkeypatch.setattr(rapt, "attention", lambda *args, max_sms, **options: calls.append(max_sms))
+    monkeypatch.setattr(rapt, "attention", lambda q, *args, max_sms, **options: calls.append(max_sms) or q)
     for margin in (0, 8):
         flash_attn.flash_attn_func(q, q, q, sm_margin=margin)
     assert calls == [None, count - 8]
@@ -233,7 +252,10 @@ ONE = torch.ones(1, 1, 1, 64, dtype=BF16)
         {"cp_rank": 1},
         {"cu_seqlens_k_new": ints("cpu", [0, 1, 1])},
         *({name: ONE.clone().requires_grad_()} for name in ("q", "k", "v", "qv", "s_aux", "k_descale")),
-        *({name: ONE} for name in ("rotary_cos", "rotary_sin", "rotary_seqlens", "alibi_slopes", "cp_tot_seqused_k")),
+        *({name: ONE} for name in ("rotary_cos", "rotary_sin", "alibi_slopes", "cp_tot_seqused_k")),
+        *({name: ONE} for name in ("dynamic_causal", "output_scale", "rel_bias", "gather_kv_indices")),
+        {"mask_mod": print},
+        {"only_qv": True},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -257,6 +279,29 @@ def test_mistaken_calls_are_explained():
         flash_attn.flash_attn_varlen_func(rows, rows, rows, 1, offsets, 1, offsets)
     with pytest.raises(ValueError, match="either cu_seqlens_k, or block_table"):
         flash_attn.flash_attn_varlen_func(rows, ONE, ONE, offsets, offsets, block_table=offsets[None])
+
+
+VARLEN = (ONE[0], ONE[0], ONE[0], ints("cpu", [0, 1]), ints("cpu", [0, 1]), 1, 1, None, None)
+CACHE = (ONE, ONE, ONE, *[None] * 17, False, (-1, -1), 0, 0.0, True, None, 0, None)
+
+
+@over(
+    {
+        "SGLang's varlen": (flash_attn.flash_attn_varlen_func, (*VARLEN, None, 0.125), "causal"),
+        "SGLang's varlen without a scale": (flash_attn.flash_attn_varlen_func, (*VARLEN, None, None, True), "qv"),
+        "SGLang's only_qv": (flash_attn.flash_attn_with_kvcache, (*CACHE, True), "sm_margin"),
+        "FlashAttention-2's dropout": (flash_attn.flash_attn_func, (ONE, ONE, ONE, 0.0, 0.125), "causal"),
+        "before attention_chunk": (
+            flash_attn.flash_attn_func,
+            (ONE, ONE, ONE, None, False, None, None, None, None, (-1, -1), 0.0, 1),
+            "attention_chunk",
+        ),
+    },
+    "function, arguments, name",
+)
+def test_the_order_of_another_version_is_refused(function, arguments, name):
+    with pytest.raises(TypeError, match=f"^{name} must be .* use keywords"):
+        function(*arguments)
 
 
 def test_parameters_are_served_without_grad_mode():

@@ -71,7 +71,8 @@ def varlen(problem: Problem, **changes):
         "decode": (
             flash_mla.flash_mla_with_kvcache,
             """q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits softmax_scale causal
-            is_fp8_kvcache indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length""",
+            is_fp8_kvcache indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length
+            enable_batch_invariant fork""",
         ),
         "varlen": (
             flash_mla.flash_attn_varlen_func,
@@ -198,11 +199,24 @@ def test_a_length_beyond_the_table_is_reported(device):
         "extra_indices_in_kvcache",
         "topk_length",
         "extra_topk_length",
+        "kv_format",
+        "descale_q",
+        "descale_k",
+        "heads_per_group",
+        "out",
     ],
 )
-def test_sparse_arguments_are_refused_by_name(name):
+def test_sparse_and_fork_arguments_are_refused_by_name(name):
     with pytest.raises(ValueError, match=f"does not support {name}:"):
         decode(Problem(DENSE, "cpu"), **{name: name == "is_fp8_kvcache" or torch.zeros(5)})
+
+
+def test_the_forks_keywords_may_be_off(device):
+    problem = Problem(DENSE, device)
+    off = dict.fromkeys(["kv_format", "descale_q", "descale_k", "out"])
+    verify(problem, decode(problem, **off, use_legacy=True, heads_per_group=0, enable_batch_invariant=False))
+    with pytest.raises(TypeError, match="'use_legasy'"):
+        decode(problem, use_legasy=True)
 
 
 def test_sparse_calls_are_refused_by_name():
@@ -264,3 +278,10 @@ def test_varlen_refuses_dropout_and_a_dense_batch():
     problem.q = problem.q[None]
     with pytest.raises(ValueError, match=r"^q must"):
         varlen(problem)
+
+
+def test_varlen_refuses_flash_attentions_order():
+    problem = Problem(VARLEN, "cpu")
+    batch = (problem.queries, problem.keys.indptr, 70, 200, None, None)  # and no `seqused_q` or `seqused_k`
+    with pytest.raises(TypeError, match=r"^causal must be a bool, not 0\.2"):
+        flash_mla.flash_attn_varlen_func(problem.q, problem.k, problem.v, *batch, 0.2, False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rapt import BlockTable, Ragged, Uniform, _core, attention
-from rapt.compat._refusals import refuse, refuse_given
+from rapt.compat._refusals import HINT, refuse, refuse_given, require_flags, screen
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -19,6 +19,11 @@ __all__ = [
     "get_mla_metadata",
 ]
 
+# What vLLM's and SGLang's forks add, with the values that leave it off.
+_FORK_KEYWORDS = {"use_legacy": HINT, "heads_per_group": 0} | dict.fromkeys(
+    ["kv_format", "descale_q", "descale_k", "out"]
+)
+
 
 def __getattr__(name: str) -> NoReturn:
     raise AttributeError(f"Rapt's FlashMLA door does not have flash_mla.{name}")
@@ -26,7 +31,10 @@ def __getattr__(name: str) -> NoReturn:
 
 @dataclass
 class FlashMLASchedMeta:
-    """Stays blank. Every call divides its work by the lengths that it finds, so no schedule can go stale."""
+    """Stays blank. Every call divides its work by the lengths that it finds, so no schedule can go stale.
+
+    A schedule of one partition, which is how vLLM asks for batch invariance, turns that on.
+    """
 
     have_initialized: bool = False
     config: object = None
@@ -56,6 +64,9 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    *,
+    enable_batch_invariant: bool = False,
+    **fork: object,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output [requests, tokens, heads, head_dim_v] and the natural-log LSE [requests, heads, tokens].
 
@@ -76,8 +87,14 @@ def flash_mla_with_kvcache(
             extra_topk_length=extra_topk_length,
             num_splits=num_splits,
         )
-    attend = _trace_latents if is_dynamo_compiling() else _core.attend_to_latents
-    return attend(q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
+    if fork:
+        screen("FlashMLA", fork, _FORK_KEYWORDS)
+    schedule = getattr(tile_scheduler_metadata, "tile_scheduler_metadata", None)
+    batch_invariant = enable_batch_invariant or (schedule is not None and len(schedule) == 1)
+    arguments = (q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
+    if batch_invariant or is_dynamo_compiling():
+        return _attend_through_views(*arguments, batch_invariant)
+    return _core.attend_to_latents(*arguments)
 
 
 def flash_attn_varlen_func(
@@ -98,12 +115,13 @@ def flash_attn_varlen_func(
 
     The offsets alone give the lengths: the maxima and `is_varlen` are hints. Rapt is always deterministic.
     """
+    require_flags(causal=causal)
     if dropout_p:
         refuse_given("FlashMLA", dropout_p=dropout_p)
     if q.ndim != 3:
         raise ValueError(f"q must have the shape [rows, heads, dim], not {list(q.shape)}")
     rows, heads, _ = q.shape
-    lse = q.new_empty_strided((rows, heads), (1, rows), dtype=torch.float32)
+    lse = q.new_full((heads, rows), -math.inf, dtype=torch.float32).t()  # rows of no request are not written
     max_q_len = max_seqlen_qo if isinstance(max_seqlen_qo, int) else None  # a tensor would need reading
     keys = Ragged(cu_seqlens_kv)
     return attention(
@@ -119,15 +137,23 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    **fork: object,
 ) -> NoReturn:
     """Can be imported, so that programs which only make dense calls still start."""
     refuse("FlashMLA", "flash_mla_sparse_fwd: it has no sparse attention")
 
 
-def _trace_latents(
-    q: Tensor, k_cache: Tensor, table: Tensor, lengths: Tensor, head_dim_v: int, scale: float | None, causal: bool
+def _attend_through_views(
+    q: Tensor,
+    k_cache: Tensor,
+    table: Tensor,
+    lengths: Tensor,
+    head_dim_v: int,
+    scale: float | None,
+    causal: bool,
+    batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:
-    """`_core.attend_to_latents` through views, which would slow an eager call but cost a compiled one nothing."""
+    """`_core.attend_to_latents` as a call of `attention`, which can be traced and has more options, but costs views."""
     requests, tokens, heads, _ = q.shape
     out, lse = attention(
         q.flatten(0, 1),
@@ -136,6 +162,7 @@ def _trace_latents(
         Uniform(requests, tokens),
         BlockTable(table, lengths, k_cache.shape[1]),
         causal=causal,
+        batch_invariant=batch_invariant,
         scale=scale,
         empty_lse=math.inf,
         return_lse=True,

@@ -1,6 +1,7 @@
 """What the three attention calls share: FlashAttention's options and layouts, as Rapt's."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from rapt._batch import Keys, Rows
 from rapt.compat.flash_attn._cache import can_merge_rows
 from rapt.compat.flash_attn._keywords import Descales, ForkOptions, either, is_fp8
 
-Window = tuple[int, int] | list[int] | None
+Window = Sequence[int | Tensor | None] | Tensor | None
 Result = Tensor | tuple[Tensor, Tensor]
 
 
@@ -30,18 +31,20 @@ def attend(
     window: Window,
     softcap: float,
     sm_margin: int,
+    num_splits: int,
     return_lse: bool,
     max_seqlen_q: int | None = None,
     first_keys: Tensor | None = None,
 ) -> Result:
     """`q` is [requests, tokens, heads, dim] for uniform queries, and [rows, heads, dim] for ragged ones."""
+    empty_lse = -math.inf if k.numel() else math.inf
     options: AttentionOptions = {
         "scale": q.shape[-1] ** -0.5 if scale is None and fork.get("q_v") is not None else scale,
         "soft_cap": softcap if softcap > 0 else None,
         "sinks": either("sinks", fork.get("sinks"), "s_aux", fork.get("s_aux")),
         "first_keys": first_keys,
         "max_q_len": max_seqlen_q if isinstance(max_seqlen_q, int) else None,  # a tensor would need reading
-        "empty_lse": None if k.numel() else math.inf,
+        "empty_lse": empty_lse,
     }
     if is_fp8(k):
         q_descale, k_descale, options["v_scale"] = descales
@@ -56,16 +59,22 @@ def attend(
         options["q_tail"], options["k_tail"] = q.flatten(0, -3), k
         q, k = qv, v
     out = fork.get("out")
-    if out is None:
-        out = q.new_empty(shape)
-    _require_shape("out", out, shape)
-    rows = options["out"] = out.flatten(0, -3)
-    lse = q.new_empty((shape[-2], rows.shape[0]), dtype=torch.float32) if return_lse else None
-    options["lse"] = None if lse is None else lse.t()
+    if out is not None:
+        _require_shape("out", out, shape)
+        options["out"] = out.flatten(0, -3)
+    q_rows, lse = q.flatten(0, -3), None
+    if return_lse:
+        lse = q.new_empty((shape[-2], q_rows.shape[0]), dtype=torch.float32)
+        if q.ndim == 3:  # ragged queries may leave rows out
+            lse.fill_(empty_lse)
+        options["lse"] = lse.t()
 
-    left, right = window or (-1, -1)
-    rapt.attention(
-        q.flatten(0, -3),
+    left, right = _bounds(window)
+    batch_invariant = False
+    if num_splits == 1:  # a branch, since a trace would keep the comparison symbolic
+        batch_invariant = True
+    rows = rapt.attention(
+        q_rows,
         k,
         v,
         queries,
@@ -74,13 +83,23 @@ def attend(
         window_left=left,
         window_right=right,
         max_sms=_max_sms(q, sm_margin),
+        batch_invariant=batch_invariant,
         **options,
     )
-    if out.ndim == 4 and not can_merge_rows(out):
+    if out is None:
+        out = rows.view(shape) if q.ndim == 4 else rows
+    elif out.ndim == 4 and not can_merge_rows(out):
         out.copy_(rows.view(shape))
     if lse is None:
         return out
     return out, lse.unflatten(1, shape[:2]).transpose(0, 1) if out.ndim == 4 else lse
+
+
+def _bounds(window: Window) -> list[int]:
+    if isinstance(window, Tensor):
+        return window.tolist()
+    bounds = [-1 if bound is None else bound for bound in window or (-1, -1)]
+    return [int(bound) if isinstance(bound, Tensor) else bound for bound in bounds]
 
 
 def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

@@ -1,4 +1,7 @@
-"""The calls, with upstream's positional order. What only the forks have is given by keyword."""
+"""The calls, with upstream's positional order. What only the forks have is given by keyword.
+
+`num_splits=1` is how both engines ask for batch invariance. So it is no call's default, unlike upstream.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +11,7 @@ import rapt
 from rapt._batch import Keys, Rows
 from rapt.compat.flash_attn._attend import Result, Window, attend
 from rapt.compat.flash_attn._cache import append, block_table_of, can_merge_rows
-from rapt.compat.flash_attn._keywords import ForkOptions, either, require_axes, screen
+from rapt.compat.flash_attn._keywords import ForkOptions, either, require_axes, require_upstream_order, screen
 
 
 def flash_attn_func(
@@ -24,7 +27,7 @@ def flash_attn_func(
     window_size: Window = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
@@ -35,7 +38,8 @@ def flash_attn_func(
 ) -> Result:
     """All tensors are [requests, tokens, heads, dim]. Either flag adds the LSE, [requests, heads, tokens]."""
     descales = (q_descale, k_descale, v_descale)
-    screen(fork, descales, q=q, k=k, v=v, qv=qv, attention_chunk=attention_chunk)
+    require_upstream_order(causal, qv, attention_chunk, sm_margin)
+    screen({**fork, "attention_chunk": attention_chunk}, descales, q=q, k=k, v=v, qv=qv)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         require_axes(name, tensor, "requests", "tokens", "heads", "dim")
     if len(k) != len(q) or v.shape[:2] != k.shape[:2]:
@@ -59,6 +63,7 @@ def flash_attn_func(
         window=window_size,
         softcap=softcap,
         sm_margin=sm_margin,
+        num_splits=num_splits,
         return_lse=return_attn_probs or return_softmax_lse,
     )
 
@@ -82,7 +87,7 @@ def flash_attn_varlen_func(
     window_size: Window = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
@@ -96,7 +101,8 @@ def flash_attn_varlen_func(
 ) -> Result:
     """Ragged queries over ragged keys, or over pages with a table and `seqused_k`. The LSE is [heads, rows]."""
     descales = (q_descale, k_descale, v_descale)
-    screen(fork, descales, q=q, k=k, v=v, qv=qv, attention_chunk=attention_chunk)
+    require_upstream_order(causal, qv, attention_chunk, sm_margin)
+    screen({**fork, "attention_chunk": attention_chunk}, descales, q=q, k=k, v=v, qv=qv)
     if not isinstance(cu_seqlens_q, Tensor):
         raise TypeError("cu_seqlens_q must be a tensor: the positional order is upstream's, so give vLLM's by keyword")
     require_axes("q", q, "rows", "heads", "dim")
@@ -123,6 +129,7 @@ def flash_attn_varlen_func(
         window=window_size,
         softcap=softcap,
         sm_margin=sm_margin,
+        num_splits=num_splits,
         return_lse=return_attn_probs or return_softmax_lse,
         max_seqlen_q=max_seqlen_q,
     )
@@ -161,26 +168,17 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     block_table: Tensor | None = None,
+    max_seqlen_k: int | None = None,
     **fork: Unpack[ForkOptions],
 ) -> Result:
     """Stores any `k` and `v` from `cache_seqlens` on, which stays as it is, and attends to the cache with them.
 
     The LSE is [heads, rows] with `cu_seqlens_q`, and [requests, heads, tokens] without.
     """
-    rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_seqlens": rotary_seqlens}
     descales = (q_descale, k_descale, v_descale)
-    screen(
-        fork,
-        descales,
-        q=q,
-        k_cache=k_cache,
-        v_cache=v_cache,
-        k=k,
-        v=v,
-        qv=qv,
-        attention_chunk=attention_chunk,
-        **rotary,
-    )
+    require_upstream_order(causal, qv, attention_chunk, sm_margin)
+    features = {**fork, "attention_chunk": attention_chunk, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    screen(features, descales, q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, qv=qv)
     require_axes("k_cache", k_cache, "pages or requests", "slots", "heads", "dim")
     queries: Rows
     if cu_seqlens_q is None:
@@ -209,6 +207,7 @@ def flash_attn_with_kvcache(
         window=window_size,
         softcap=softcap,
         sm_margin=sm_margin,
+        num_splits=num_splits,
         return_lse=return_softmax_lse,
         max_seqlen_q=max_seqlen_q,
         first_keys=cache_leftpad,
@@ -219,12 +218,12 @@ def get_scheduler_metadata(
     batch_size: int,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    num_heads_q: int,
-    num_heads_kv: int,
-    headdim: int,
-    cache_seqlens: Tensor,
+    num_heads_q: int | None = None,  # SGLang has other names for these two
+    num_heads_kv: int | None = None,
+    headdim: int | None = None,
+    cache_seqlens: Tensor | None = None,
     *hints: object,
     **named_hints: object,
 ) -> Tensor:
     """Every call divides its own work, so this is empty. It is a tensor since servers copy it into graph buffers."""
-    return cache_seqlens.new_empty(0, dtype=torch.int32)
+    return torch.empty(0, dtype=torch.int32, device=None if cache_seqlens is None else cache_seqlens.device)

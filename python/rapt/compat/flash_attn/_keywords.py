@@ -6,7 +6,8 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from rapt.compat._refusals import refuse, refuse_given
+from rapt.compat import _refusals
+from rapt.compat._refusals import HINT, refuse, refuse_misplaced, require_flags, require_numbers
 
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of Q, K and V
 
@@ -19,36 +20,57 @@ class ForkOptions(TypedDict, total=False):
     fa_version: int  # a hint
     ver: int  # a hint
     dropout_p: float  # this and the rest are refused unless they are off
-    alibi_slopes: None
     cp_world_size: int
     cp_rank: int
+    only_qv: bool
+    rel_bias_presheared: bool
+    alibi_slopes: None
     cp_tot_seqused_k: None
+    dynamic_causal: None
+    output_scale: None
     score_mod: None
+    mask_mod: None
     aux_tensors: None
+    aux_tensor_leading_dims: None
+    block_sparse_tensors: None
+    gather_kv_indices: None
+    gather_kv_valid_length: None
+    sfq: None
+    sfk: None
+    sfv: None
+    rel_bias: None
+    rel_bias_prep_cache: None
 
 
 _DOOR = "FlashAttention"
-_KNOWN = ForkOptions.__optional_keys__
-_OFF = {"dropout_p": 0, "cp_world_size": 1, "cp_rank": 0, "attention_chunk": 0} | dict.fromkeys(
-    ["alibi_slopes", "cp_tot_seqused_k", "score_mod", "aux_tensors", "rotary_cos", "rotary_sin", "rotary_seqlens"]
-)
+_OFF: dict[str, object] = {
+    **dict.fromkeys([*ForkOptions.__optional_keys__, "rotary_cos", "rotary_sin"]),
+    **dict.fromkeys(["out", "sinks", "s_aux", "q_v", "fa_version", "ver"], HINT),  # any value is served
+    **dict.fromkeys(["dropout_p", "cp_rank", "only_qv", "rel_bias_presheared", "attention_chunk"], 0),
+    "cp_world_size": 1,
+}
 
 
-def screen(fork: Mapping[str, object], descales: Descales, **arguments: object) -> None:
+def screen(fork: Mapping[str, object], descales: Descales, **tensors: Tensor | None) -> None:
     """Refuses unknown keywords, absent features and gradients, before anything is written."""
-    if not _KNOWN.issuperset(fork):
-        raise TypeError(f"Rapt's {_DOOR} door got an unexpected keyword argument {min(fork.keys() - _KNOWN)!r}")
-    arguments["q_descale"], arguments["k_descale"], arguments["v_descale"] = descales
-    for name, value in (*arguments.items(), *fork.items()):
-        if value is None:
-            continue
-        if name in _OFF and (isinstance(value, Tensor) or value != _OFF[name]):
-            refuse_given(_DOOR, **{name: value})
+    _refusals.screen(_DOOR, fork, _OFF)
+    tensors["q_descale"], tensors["k_descale"], tensors["v_descale"] = descales
+    for name, value in (*tensors.items(), *fork.items()):
         if isinstance(value, Tensor):
             if value.requires_grad and torch.is_grad_enabled():
                 refuse(_DOOR, f"gradients, and {name} requires one: call it under torch.no_grad()")
             if name in ("q", "qv", "q_v") and is_fp8(value):
                 refuse(_DOOR, f"FP8 queries: {name} must be float16 or bfloat16, whatever the cache is")
+
+
+def require_upstream_order(causal: bool, qv: Tensor | None, attention_chunk: int, sm_margin: int) -> None:
+    """Any other known order puts a value of another kind in one of these places."""
+    require_flags(causal=causal)  # SGLang's varlen call and FlashAttention-2 have the scale here,
+    if qv is not None and not isinstance(qv, Tensor):  # and `causal` here
+        refuse_misplaced("qv", "a tensor or None", qv)
+    if isinstance(attention_chunk, float):  # releases without chunks have `softcap` here
+        refuse_misplaced("attention_chunk", "an integer", attention_chunk)
+    require_numbers(sm_margin=sm_margin)  # SGLang has `only_qv` here
 
 
 def either(name: str, value: Tensor | None, alias: str, alias_value: Tensor | None) -> Tensor | None:
