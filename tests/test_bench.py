@@ -192,6 +192,7 @@ def test_an_interrupted_run_keeps_its_rows(monkeypatch, capsys):
         ("--csv out.png --plot ./out.png", "is the other output too"),
         ("decode --kv-len 8", "either a shape, or suites"),
         ("host decode", "host takes no other suite"),
+        ("host --back-to-back", "host takes no other suite"),
         ("host --device cpu", "needs a GPU"),
     ],
 )
@@ -211,11 +212,13 @@ def test_the_host_benchmarks_calls_are_valid():
 
 
 @pytest.mark.gpu
-def test_suites_run_in_cuda_graphs(monkeypatch):
+@pytest.mark.parametrize("flags, method", [([], "in a model"), (["--back-to-back"], "back to back")])
+def test_suites_run_in_cuda_graphs(monkeypatch, flags, method):
     cudnn = [peer for peer in installed_peers("cuda") if peer.name == "cudnn"]  # others may compile for minutes
     monkeypatch.setattr(runs, "installed_peers", lambda _: cudnn)
-    status, rows = bench(device="cuda")
+    status, rows = bench(*flags, device="cuda")
     assert status == 0
+    assert {row["timing"] for row in rows.values()} == {method}
     assert all(0.5 < float(row["rapt_us"]) < 1e4 for row in rows.values())
     assert float(rows["ragged"]["cudnn_error"]) < 1e-2
 

@@ -45,14 +45,16 @@ def script(monkeypatch):
     """Takes seconds(case's name, choice), which is asked for every sample."""
 
     def follow(seconds, spoil=lambda choice, out: out):
-        def sampler(call, work):
-            return lambda: seconds(work.case.name, choice_in(call, work))
+        def sampler(timer, call):
+            return lambda: seconds(timer.work.case.name, choice_in(call, timer.work))
 
-        def time_call(call, work, _):
-            return sampler(call, work)(), spoil(choice_in(call, work), call(work.layers[0]))
+        def time(timer, call, _):
+            sample, work = sampler(timer, call)(), timer.work
+            return timing.typical([sample, sample]), spoil(choice_in(call, work), call(work.layers[0]))
 
-        monkeypatch.setattr(timing, "sampler", sampler)
-        monkeypatch.setattr(timing, "time_call", time_call)
+        for timer in (timing.EagerTimer, timing.GraphTimer):
+            monkeypatch.setattr(timer, "sampler", sampler)
+            monkeypatch.setattr(timer, "time", time)
 
     return follow
 
@@ -71,9 +73,11 @@ def test_winners_are_shown_written_and_used(script, capsys, device):
     shown = capsys.readouterr().out
     assert re.search(r"decode long \[bold\] +100.0 +50.0 +2.00x +\w+, split never", shown)
     assert f"wrote 2 entries to {TABLE}" in shown
+    method = "in a model" if device == "cuda" else "back to back"
+    assert f"times {method}" in shown
     assert [[case["case"] for case in entry["measured"]] for entry in entries_of(TABLE)] == [
-        ["decode long [bold]", "decode longer"],
-        ["extend-v2 door"],
+        [f"decode long [bold], {method}", f"decode longer, {method}"],
+        [f"extend-v2 door, {method}"],
     ]
     rapt.load_tuning(TABLE)
     for case in itertools.chain(*TINY_SUITES.values()):
@@ -97,7 +101,8 @@ def test_second_sweep_adds_and_measures_against_the_default(script):
     rapt.load_tuning(TABLE)
     tune("extend-v2", "decode", "--filter", "r")
     assert [entry["measured"] for entry in entries_of(TABLE)] == [
-        [{"case": name, "default_us": 100, "tuned_us": 50}] for name in ("decode longer", "extend-v2 door")
+        [{"case": f"{name}, back to back", "default_us": 100, "tuned_us": 50}]
+        for name in ("decode longer", "extend-v2 door")
     ]
 
 
@@ -121,6 +126,32 @@ def test_one_lucky_time_wins_nothing(script):
 )
 def test_gain_must_exceed_the_noise(samples, is_won):
     assert duel.is_won([duel.fight(lambda: 1.0, itertools.cycle(samples).__next__)]) == is_won
+
+
+@pytest.mark.parametrize("gain, is_won", [(0, False), (0.3, True)])
+def test_rounds_at_zero_and_below_count_by_their_difference(gain, is_won):
+    """In a model, a hitch in the graph without the call gives such samples."""
+    samples = [1, 0, 1, 1, -2, 1, 1, 1, 0.5, 1]
+    result = duel.fight(*(itertools.cycle([sample - own for sample in samples]).__next__ for own in (0, gain)))
+    assert (result.default, result.tuned, result.noise) == pytest.approx((1, 1 - gain, 0.02))
+    assert duel.is_won([result]) == is_won
+
+
+@pytest.mark.parametrize("default, candidate", [([-1, 1], [1]), ([1], [-0.5]), ([-1], [-0.5])])
+def test_a_duel_that_is_lost_in_the_noise_has_no_result(default, candidate):
+    with pytest.raises(RuntimeError, match="lost in the noise"):
+        duel.fight(itertools.cycle(default).__next__, itertools.cycle(candidate).__next__)
+
+
+def test_a_default_that_is_often_held_up_makes_no_winner():
+    assert not duel.is_won([duel.fight(itertools.cycle([1, 1, 9]).__next__, lambda: 0.9)])
+
+
+def test_a_time_below_zero_wins_nothing(script, capsys):
+    script(lambda _, choice: -1e-6 if choice else 1e-6)
+    assert tune("extend-v2") == 1
+    assert "cannot tune extend-v2 door: a time is lost in the noise" in capsys.readouterr().err
+    assert entries_of(TABLE) == []
 
 
 @pytest.mark.parametrize(

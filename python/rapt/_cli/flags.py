@@ -1,4 +1,4 @@
-"""Flags that several commands have: the device, and files to write."""
+"""Flags that several commands have: the device, the timing, and files to write."""
 
 import os
 from argparse import ArgumentParser
@@ -15,6 +15,11 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def add_device(parser: ArgumentParser) -> None:
     text = "default: cuda if there is a GPU and this build has kernels"
     parser.add_argument("--device", choices=("cuda", "cpu"), help=text)
+
+
+def add_back_to_back(parser: ArgumentParser) -> None:
+    text = "on a GPU, time calls that follow each other directly, not what a call adds to a model's layer"
+    parser.add_argument("--back-to-back", action="store_true", help=text)
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -4,20 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
-
 import rapt
 from rapt._cli.bench import native
 from rapt._cli.bench.case import Case
 from rapt._cli.bench.peers import Peer
-from rapt._cli.bench.timing import time_call
+from rapt._cli.bench.timing import Method, Timer
 from rapt._cli.bench.workload import Call, Workload
 from rapt._reference import TOLERANCES
 
 
 @dataclass(frozen=True)
 class Timing:
-    seconds: float
+    seconds: float | None  # None if it is lost in the noise
     error: float
     is_right: bool
 
@@ -34,34 +32,40 @@ class Result:
         return self.rapt is not None and self.rapt.is_right
 
 
+def _rank(timing: Timing) -> tuple[bool, float]:
+    """Of a peer's settings. One whose time is lost in the noise may be the fastest, so no other stands in for it."""
+    return not timing.is_right, timing.seconds or 0
+
+
 class Bench:
-    def __init__(self, device: torch.device, peers: list[Peer], warn: Callable[[str], None]) -> None:
-        self._device = device
+    def __init__(self, method: Method, peers: list[Peer], warn: Callable[[str], None]) -> None:
+        self._method = method
         self._peers = peers
         self._warn = warn
         self._reported: set[tuple[str, str]] = set()
 
     def measure(self, suite: str, case: Case) -> Result:
         try:
-            work = Workload(case, self._device)
+            timer = self._method.timer(case)
         except RuntimeError as failure:  # too large for this device
             self._report("making the inputs", case, failure)
             return Result(suite, case)
-        result = Result(suite, case, self._time("rapt", native.prepare, work))
+        result = Result(suite, case, self._time("rapt", native.prepare, timer))
         if case.sinks:  # which no peer is given
             return result
         for peer in self._peers:
-            timings = [self._time(peer.name, partial(peer.prepare, setting), work) for setting in peer.settings]
+            timings = [self._time(peer.name, partial(peer.prepare, setting), timer) for setting in peer.settings]
             if any(timings):
-                result.peers[peer.name] = min(filter(None, timings), key=lambda t: (not t.is_right, t.seconds))
+                result.peers[peer.name] = min(filter(None, timings), key=_rank)
         return result
 
-    def _time(self, library: str, prepare: Callable[[Workload], Call | None], work: Workload) -> Timing | None:
+    def _time(self, library: str, prepare: Callable[[Workload], Call | None], timer: Timer) -> Timing | None:
+        work = timer.work
         try:
             call = prepare(work)
             if call is None:
                 return None
-            seconds, out = time_call(call, work)
+            seconds, out = timer.time(call)
             rapt.check()
             error = work.error(out)
         except Exception as failure:  # libraries refuse and fail in ways of their own, and none should end the run

@@ -14,13 +14,13 @@ _MEMORY_BOUND_FLOPS_PER_BYTE = 128
 _MARKERS = "osD^vPX"
 
 
-def save_plot(path: Path, device: str, suites: dict[str, list[Result]]) -> None:
+def save_plot(path: Path, title: str, suites: dict[str, list[Result]]) -> None:
     libraries = ["rapt", *dict.fromkeys(name for suite in suites.values() for row in suite for name in row.peers)]
     case_counts = [len(results) for results in suites.values()]
     with rc_context({"text.parse_math": False, "font.size": 9}):
         height = _INCHES_PER_CASE * sum(case_counts) + _INCHES_PER_PANEL * (len(suites) + 0.5)
         figure = Figure(figsize=(9, height), layout="constrained")
-        figure.suptitle(device)
+        figure.suptitle(title)
         panels = figure.subplots(len(suites), squeeze=False, height_ratios=case_counts)[:, 0]
         for axes, (suite, results) in zip(panels, suites.items(), strict=True):
             axes.set_title(suite, loc="left", fontweight="bold")
@@ -34,7 +34,8 @@ def _draw_suite(axes: Axes, results: list[Result], libraries: list[str]) -> None
     for number, library in enumerate(libraries):
         color, rates, rows, fills = f"C{number}", [], [], []
         for row, result in enumerate(results):
-            if timing := result.rapt if library == "rapt" else result.peers.get(library):
+            timing = result.rapt if library == "rapt" else result.peers.get(library)
+            if timing and timing.seconds:
                 rates.append((result.case.bytes if by_memory else result.case.flops) / timing.seconds / 1e12)
                 rows.append(row)
                 fills.append(color if timing.is_right else "none")

@@ -11,19 +11,20 @@ from rapt._cli.bench.case import Case
 from rapt._cli.bench.measure import Bench, Result
 from rapt._cli.bench.peers import installed_peers
 from rapt._cli.bench.sheet import Sheet
+from rapt._cli.bench.timing import Method
 from rapt._cli.usage import INTERRUPTED
 
 
-def time_cases(cases: list[tuple[str, Case]], device: torch.device, csv: Path | None, plot: Path | None) -> int:
+def time_cases(cases: list[tuple[str, Case]], method: Method, csv: Path | None, plot: Path | None) -> int:
     """Takes (suite, case) pairs. The status is 0 if Rapt's result was right for all of them."""
-    device_name, peers = _describe(device), installed_peers(device.type)
+    device_name, peers = _describe(method.device), installed_peers(method.device.type)
     bar = table.new_progress_bar()
-    bench = Bench(device, peers, warn=lambda message: bar.console.print(message, soft_wrap=True))
+    bench = Bench(method, peers, warn=lambda message: bar.console.print(message, soft_wrap=True))
     suites: dict[str, list[Result]] = {}
     status = 0
     try:
         with open(csv or os.devnull, "w", newline="") as file, bar:
-            sheet = Sheet(file, device_name, [peer.name for peer in peers])
+            sheet = Sheet(file, device_name, method.name, [peer.name for peer in peers])
             task = bar.add_task("", total=len(cases))
             for done, (suite, case) in enumerate(cases):
                 bar.update(task, description=f"{suite} {case.name}", completed=done, refresh=True)
@@ -34,11 +35,11 @@ def time_cases(cases: list[tuple[str, Case]], device: torch.device, csv: Path | 
     except KeyboardInterrupt:
         status = INTERRUPTED
     for suite, results in suites.items():
-        table.print_suite(f"{suite} on {device_name}", results)
+        table.print_suite(f"{suite} on {device_name}, {method.name}", results)
     if plot and suites:
         from rapt._cli.bench.plot import save_plot  # with matplotlib, which is slow to import
 
-        save_plot(plot, device_name, suites)
+        save_plot(plot, f"{device_name}, {method.name}", suites)
     return status
 
 

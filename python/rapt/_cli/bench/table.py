@@ -48,29 +48,32 @@ def print_suite(title: str, results: list[Result]) -> None:
     for result in results:
         table.add_row(result.case.name, *_cells(result, peers), style=None if result.is_right else "red")
     show(table)
-    leads = [
-        min(peer.seconds for peer in result.peers.values()) / result.rapt.seconds
-        for result in results
-        if result.rapt and result.is_right and result.peers
-    ]
-    if leads:
+    if leads := [lead for result in results if (lead := _lead(result))]:
         show(f"Best peer's time over Rapt's: geometric mean {geometric_mean(leads):.2f}x, lowest {min(leads):.2f}x")
+    if any(timing and not timing.seconds for result in results for timing in (result.rapt, *result.peers.values())):
+        show("? A time is lost in the noise, so that case is left out of the mean. Is the GPU in other use?")
     if not all(peer.is_right for result in results for peer in result.peers.values()):
         show("* That peer's error is above the tolerance that Rapt is held to.")
     show("")
 
 
+def _lead(result: Result) -> float | None:
+    ours, theirs = result.rapt and result.rapt.seconds, [peer.seconds or 0 for peer in result.peers.values()]
+    return min(theirs) / ours if ours and result.is_right and theirs and all(theirs) else None
+
+
 def _cells(result: Result, peers: list[str]) -> list[str]:
     if (ours := result.rapt) is None:
         return ["", "", "", "FAILED"]
+    amounts = (result.case.bytes, result.case.flops)
     return [
-        f"{ours.seconds * 1e6:.1f}",
-        f"{result.case.bytes / ours.seconds / 1e12:.3g}",
-        f"{result.case.flops / ours.seconds / 1e12:.3g}",
+        f"{ours.seconds * 1e6:.1f}" if ours.seconds else "?",
+        *(f"{amount / ours.seconds / 1e12:.3g}" if ours.seconds else "" for amount in amounts),
         f"{ours.error:.0e}" + ("" if ours.is_right else " WRONG"),
         *(_ratio(result.peers[name], ours) if name in result.peers else "" for name in peers),
     ]
 
 
 def _ratio(peer: Timing, ours: Timing) -> str:
-    return ("" if peer.is_right else "*") + f"{peer.seconds / ours.seconds:.2f}x"
+    ratio = f"{peer.seconds / ours.seconds:.2f}x" if peer.seconds and ours.seconds else "?"
+    return ("" if peer.is_right else "*") + ratio

@@ -1,91 +1,134 @@
-"""Seconds per call, with inputs that no cache holds."""
+"""Seconds per call: what it adds to a model's layer, or its share of calls that follow each other."""
 
 import math
 import time
 from collections.abc import Callable
-from itertools import cycle
-from statistics import median
+from itertools import cycle, islice
+from statistics import quantiles
 
 import torch
 from torch import Tensor
 
+from rapt._cli.bench.case import Case
+from rapt._cli.bench.graph import Graph
+from rapt._cli.bench.model import Model, l2_bytes
 from rapt._cli.bench.workload import Call, Workload
 
+Sampler = Callable[[], float]  # takes one sample of seconds per call
+
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 15
-_MIN_CALLS_IN_GRAPH = 4
+_MIN_CALLS_BACK_TO_BACK = 4
+_LAYERS_OF_SHORT_CALLS, _LAYERS_OF_LONG_CALLS = 16, 3  # many to average the products' jitter out, few for a short burst
+_LONG_BYTES, _LONG_FLOPS = 300e6, 50e9  # either takes an H100 some 100 us
 _CPU_BUDGET_SECONDS = 1.0
 _GPU_BUDGET_SECONDS = 0.03  # short bursts, which end before the card lowers its clock
 _COOLING_RATIO = 3  # rest per second of GPU work, so that one library does not inherit another's heat
-_HEAD_START_CYCLES = 100_000
-_SETTLING_BYTES_PER_SECOND = 100e9  # a generous allowance for the driver's work on freed memory
 
 
-def time_call(call: Call, work: Workload, most_samples: int = _MAX_SAMPLES) -> tuple[float, Tensor]:
-    """The median time, and the output for the first layer."""
-    out = call(work.layers[0])  # compiles, allocates and schedules whatever the library leaves to its first call
-    if work.device.type != "cuda":
-        return median(_sample(_eager_sampler(call, work), _CPU_BUDGET_SECONDS, most_samples)), out
-    graph = _Graph(call, work)
-    samples = _sample(graph.replay, _GPU_BUDGET_SECONDS, most_samples)
-    graph.out.fill_(math.nan)  # a replay that writes nothing must not pass on an earlier one's output
-    graph.replay()
-    time.sleep(_COOLING_RATIO * min(sum(samples), _GPU_BUDGET_SECONDS))
-    return median(samples) / graph.calls, graph.out.clone()
+def typical(samples: list[float]) -> float | None:
+    """The median. A sample in a model is a difference: if the lower quartile is not positive, they tell no time."""
+    lower, middle, _ = quantiles(samples, method="inclusive")
+    return middle if lower > 0 else None
 
 
-def sampler(call: Call, work: Workload) -> Callable[[], float]:
-    """Takes one sample at a time, of seconds per call."""
-    call(work.layers[0])
-    if work.device.type != "cuda":
-        return _eager_sampler(call, work)
-    graph = _Graph(call, work)
-    return lambda: graph.replay() / graph.calls
+class Method:
+    """How all the calls of a run are timed."""
+
+    def __init__(self, device: torch.device, model: Model | None) -> None:
+        self.device = device
+        self.name = "in a model" if model else "back to back"
+        self._model = model
+
+    def timer(self, case: Case) -> "Timer":
+        """Makes the case's inputs."""
+        if self._model:
+            is_long = case.bytes >= _LONG_BYTES or case.flops >= _LONG_FLOPS
+            calls = _LAYERS_OF_LONG_CALLS if is_long else _LAYERS_OF_SHORT_CALLS
+            return ModelTimer(Workload(case, self.device, most_layers=calls), calls, self._model)
+        work = Workload(case, self.device)
+        if self.device.type == "cuda":
+            return GraphTimer(work, len(work.layers) * math.ceil(_MIN_CALLS_BACK_TO_BACK / len(work.layers)))
+        return EagerTimer(work)
 
 
-def _sample(seconds: Callable[[], float], budget: float, most_samples: int) -> list[float]:
+def choose_method(device: torch.device, is_back_to_back: bool) -> Method:
+    return Method(device, Model(device, l2_bytes()) if device.type == "cuda" and not is_back_to_back else None)
+
+
+class EagerTimer:
+    """On the CPU."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+
+    def time(self, call: Call, most_samples: int = _MAX_SAMPLES) -> tuple[float | None, Tensor]:
+        """The typical time, and the output for the first layer."""
+        out = call(self.work.layers[0])
+        return typical(_sample(self._sampler(call), _CPU_BUDGET_SECONDS, most_samples)), out
+
+    def sampler(self, call: Call) -> Sampler:
+        call(self.work.layers[0])
+        return self._sampler(call)
+
+    def _sampler(self, call: Call) -> Sampler:
+        layers = cycle(reversed(self.work.layers))
+
+        def one_call() -> float:
+            layer, start = next(layers), time.perf_counter()
+            call(layer)
+            return time.perf_counter() - start
+
+        return one_call
+
+
+class GraphTimer:
+    """Calls back to back, in a CUDA graph."""
+
+    def __init__(self, work: Workload, calls: int) -> None:
+        self.work = work
+        self._layers = list(islice(cycle(work.layers), calls))
+
+    def time(self, call: Call, most_samples: int = _MAX_SAMPLES) -> tuple[float | None, Tensor]:
+        """The typical time, and a replay's output for the first layer."""
+        graph, calls = self._capture(call), len(self._layers)
+        samples = _sample(lambda: self._seconds_per_call(graph), _GPU_BUDGET_SECONDS / calls, most_samples)
+        graph.out.fill_(math.nan)  # a replay that writes nothing must not pass on an earlier one's output
+        graph.replay()
+        time.sleep(_COOLING_RATIO * min(max(sum(samples) * calls, 0), _GPU_BUDGET_SECONDS))
+        return typical(samples), graph.out.clone()
+
+    def sampler(self, call: Call) -> Sampler:
+        graph = self._capture(call)
+        return lambda: self._seconds_per_call(graph)
+
+    def _capture(self, call: Call) -> Graph:
+        return Graph(call, self._layers)
+
+    def _seconds_per_call(self, graph: Graph) -> float:
+        return graph.replay() / len(self._layers)
+
+
+class ModelTimer(GraphTimer):
+    """A graph of whole layers, less the same graph without the call."""
+
+    def __init__(self, work: Workload, calls: int, model: Model) -> None:
+        super().__init__(work, calls)
+        self._model = model
+        self._bare = self._capture(lambda layer: layer.q)
+
+    def _capture(self, call: Call) -> Graph:
+        return super()._capture(self._model.around(call))
+
+    def _seconds_per_call(self, graph: Graph) -> float:
+        """The two are replayed side by side, so that a drifting clock cancels."""
+        return (graph.replay() - self._bare.replay()) / len(self._layers)
+
+
+Timer = EagerTimer | GraphTimer
+
+
+def _sample(seconds: Sampler, budget: float, most_samples: int) -> list[float]:
     samples = [seconds() for _ in range(_MIN_SAMPLES)]
     while len(samples) < most_samples and sum(samples) < budget:
         samples.append(seconds())
     return samples
-
-
-def _eager_sampler(call: Call, work: Workload) -> Callable[[], float]:
-    layers = cycle(reversed(work.layers))
-
-    def one_call() -> float:
-        layer, start = next(layers), time.perf_counter()
-        call(layer)
-        return time.perf_counter() - start
-
-    return one_call
-
-
-def _release_cached_memory() -> None:
-    """Capturing does so too. But for a while after gigabytes are freed, memory-bound kernels run 15% slower."""
-    reserved = torch.cuda.memory_reserved()
-    torch.cuda.empty_cache()
-    time.sleep((reserved - torch.cuda.memory_reserved()) / _SETTLING_BYTES_PER_SECOND)
-
-
-class _Graph:
-    """The call on every layer, captured and warmed up."""
-
-    def __init__(self, call: Call, work: Workload) -> None:
-        layers = work.layers * math.ceil(_MIN_CALLS_IN_GRAPH / len(work.layers))
-        self.calls = len(layers)
-        self._call = call  # owns memory that the graph points to
-        _release_cached_memory()
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            for layer in reversed(layers):  # so that `out` is the first layer's
-                self.out = call(layer)
-        self.replay()
-
-    def replay(self) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # the host queues the graph meanwhile, so its launch is not timed
-        start.record()
-        self._graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3

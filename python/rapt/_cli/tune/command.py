@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rapt import _core
 from rapt._cli import flags
-from rapt._cli.bench import suites
+from rapt._cli.bench import suites, timing
 from rapt._cli.tune import shapes
 from rapt._cli.usage import UsageError
 
@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=suites.NAMES)
     parser.add_argument("--filter", metavar="TEXT", help="only the cases with this in their name")
     flags.add_device(parser)
+    flags.add_back_to_back(parser)
     text = "the table to write or add to; default %(default)s"
     parser.add_argument("--out", type=Path, metavar="FILE", default="rapt-tuning.json", help=text)
     parser.add_argument("--verbose", action="store_true", help="print every candidate's time")
@@ -32,6 +33,6 @@ def execute(args: Namespace) -> int:
     cases = cases or suites.select(device.type, args.suites, args.filter or "")
     try:
         _core.prepare_table(args.out)
-        return Sweep(device, args.out, args.verbose).run(cases)
+        return Sweep(timing.choose_method(device, args.back_to_back), args.out, args.verbose).run(cases)
     except ValueError as error:  # about the table: the sweep reports what goes wrong with a case
         raise UsageError(str(error)) from None

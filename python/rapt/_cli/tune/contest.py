@@ -4,11 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-import torch
-
 from rapt import _core
 from rapt._cli.bench.case import Case
-from rapt._cli.bench.workload import Workload
+from rapt._cli.bench.timing import Method
 from rapt._cli.tune import duel
 from rapt._cli.tune.trial import Trial, WrongResultError
 
@@ -30,16 +28,16 @@ class Entrant:
 
 
 class Contest:
-    def __init__(self, entrants: list[Entrant], device: torch.device, reject: Callable[[str], None]) -> None:
+    def __init__(self, entrants: list[Entrant], method: Method, reject: Callable[[str], None]) -> None:
         self._entrants = entrants
-        self._works = [Workload(entrant.case, device) for entrant in entrants]
+        self._timers = [method.timer(entrant.case) for entrant in entrants]
         self._bucket = entrants[0].survey.bucket
         self._reject = reject
 
     def find_winner(self, announce: Callable[[str], None]) -> _core.Choice | None:
         """A quick time for every candidate, and then fresh ones for the best: the least of many is too good."""
-        for entrant, work in zip(self._entrants, self._works, strict=True):
-            entrant.default = entrant.candidates["default"] = Trial(work, self._bucket, None).screen()
+        for entrant, timer in zip(self._entrants, self._timers, strict=True):
+            entrant.default = entrant.candidates["default"] = Trial(timer, self._bucket, None).screen()
         choices = {str(choice): choice for entrant in self._entrants for choice in entrant.survey.candidates}
         promise = {}
         for name, choice in choices.items():
@@ -58,9 +56,9 @@ class Contest:
 
     def _screen(self, choice: _core.Choice) -> list[float]:
         """Its time over the default's on each case; none if it is wrong on one."""
-        for entrant, work in zip(self._entrants, self._works, strict=True):
+        for entrant, timer in zip(self._entrants, self._timers, strict=True):
             try:
-                entrant.candidates[str(choice)] = Trial(work, self._bucket, choice).screen()
+                entrant.candidates[str(choice)] = Trial(timer, self._bucket, choice).screen()
             except WrongResultError as error:
                 self._reject(f"{entrant.name}: dropped {choice}: {error}")
                 return []
@@ -68,5 +66,5 @@ class Contest:
 
     def _fight(self, choice: _core.Choice) -> list[duel.Duel]:
         return [
-            duel.fight(*(Trial(work, self._bucket, own).sampler() for own in (None, choice))) for work in self._works
+            duel.fight(*(Trial(timer, self._bucket, own).sampler() for own in (None, choice))) for timer in self._timers
         ]

@@ -1,6 +1,5 @@
 """One choice on one case: applied as a table's entry would be, checked and timed."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -8,9 +7,11 @@ import torch
 
 import rapt
 from rapt import _core
-from rapt._cli.bench import native, timing
+from rapt._cli.bench import native
 from rapt._cli.bench.case import Case
+from rapt._cli.bench.timing import Sampler, Timer
 from rapt._cli.bench.workload import Workload
+from rapt._cli.tune.duel import require_time
 from rapt._reference import TOLERANCES
 
 _SCREENING_SAMPLES = 5
@@ -29,28 +30,28 @@ def survey(case: Case, device: torch.device) -> _core.Survey:
 
 
 class Trial:
-    def __init__(self, work: Workload, bucket: _core.Bucket, choice: _core.Choice | None) -> None:
-        self._work = work
+    def __init__(self, timer: Timer, bucket: _core.Bucket, choice: _core.Choice | None) -> None:
+        self._timer = timer
         self._apply = partial(_core.apply_choice, bucket, choice)
         self._apply()
-        self._call = native.prepare(work)
+        self._call = native.prepare(timer.work)
 
     def screen(self) -> float:
         """Seconds per call, from a few samples. Raises if the output is wrong."""
         self._apply()
-        seconds, out = timing.time_call(self._call, self._work, _SCREENING_SAMPLES)
+        seconds, out = self._timer.time(self._call, _SCREENING_SAMPLES)
         rapt.check()
-        error = self._work.error(out)
+        error = self._timer.work.error(out)
         if not out.isfinite().all():  # in the rows that are not compared, too
             raise WrongResultError("some of the output is not finite")
-        if error > TOLERANCES[self._work.case.dtype]:
+        if error > TOLERANCES[self._timer.work.case.dtype]:
             raise WrongResultError(f"the output's relative error is {error:.0e}")
-        return seconds
+        return require_time(seconds)
 
-    def sampler(self) -> Callable[[], float]:
+    def sampler(self) -> Sampler:
         """Returns seconds per call each time, whatever other trials run in between."""
         self._apply()
-        sample = timing.sampler(self._call, self._work)
+        sample = self._timer.sampler(self._call)
 
         def apply_and_sample() -> float:
             self._apply()
