@@ -1,10 +1,13 @@
 import csv
+import os
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 import rapt
 from rapt._cli import main
@@ -171,6 +174,103 @@ def test_an_interrupted_run_keeps_its_rows(monkeypatch, capsys):
     assert (status, list(rows)) == (130, ["ragged", "mixed"])
     assert "mixed" in capsys.readouterr().out
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+EARLIER = {"out.csv": "earlier rows", "out.svg": "earlier plot"}
+
+
+@pytest.fixture
+def earlier():
+    for name, text in EARLIER.items():
+        Path(name).write_text(text)
+    return ["--device", "cpu", "--csv", "out.csv", "--plot", "out.svg"]
+
+
+def files():
+    return {path.name: path.read_text() for path in Path().iterdir()}
+
+
+def cases_in(text):
+    return [row["case"] for row in csv.DictReader(text.splitlines(keepends=True))]
+
+
+def at_case(name, action):
+    """A peer's setting."""
+    return lambda _, work: action() if work.case.name == name else None
+
+
+def test_a_complete_run_replaces_the_earlier_files_at_its_end(monkeypatch, earlier):
+    meanwhile = {}
+    use_peer(monkeypatch, at_case("full", lambda: meanwhile.update(files())))
+    assert main(["bench", "prefill", *earlier]) == 0
+    assert cases_in(meanwhile.pop("out.partial.csv")) == ["ragged", "mixed"]  # which a kill would have left
+    assert meanwhile == EARLIER
+    assert set(files()) == set(EARLIER)
+    assert cases_in(files()["out.csv"]) == ["ragged", "mixed", "full"]
+    assert "ragged" in files()["out.svg"]
+
+
+def test_interrupted_runs_keep_their_rows_beside_the_earlier_files(monkeypatch, capsys, earlier):
+    for case in ("full", "mixed"):
+        use_peer(monkeypatch, at_case(case, Mock(side_effect=KeyboardInterrupt)))
+        assert main(["bench", "prefill", *earlier]) == 130
+    assert EARLIER.items() <= files().items()
+    assert cases_in(files()["out.partial.csv"]) == ["ragged", "mixed"]
+    assert cases_in(files()["out.partial-2.csv"]) == ["ragged"]
+    assert "mixed" in files()["out.partial.svg"]
+    assert "kept out.csv and wrote out.partial-2.csv" in capsys.readouterr().err
+
+
+def test_a_run_that_is_interrupted_at_once_leaves_the_files_that_it_writes_unasked(monkeypatch):
+    Path("extend-v1.csv").write_text("earlier rows")
+    use_peer(monkeypatch, Mock(side_effect=KeyboardInterrupt))
+    assert main(["bench", "extend-v1", "--device", "cpu"]) == 130
+    assert files() == {"extend-v1.csv": "earlier rows"}
+
+
+def test_a_run_with_a_case_that_failed_leaves_the_earlier_files(earlier):
+    assert main(["bench", "--kv-len", "4", "--dim", "1000", *earlier]) == 1
+    assert EARLIER.items() <= files().items()
+    assert cases_in(files()["out.partial.csv"]) == ["bf16 1x4 q1 h32/8 d1000"]
+
+
+def test_a_plot_that_fails_halfway_leaves_the_earlier_one(monkeypatch, earlier):
+    def fill_the_disk(_, path, **options):
+        Path(path).write_text("half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(Figure, "savefig", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        main(["bench", "mla", *earlier])
+    assert set(files()) == set(EARLIER)
+    assert files()["out.svg"] == EARLIER["out.svg"]
+    assert cases_in(files()["out.csv"]) == ["latent"]
+
+
+def test_rows_are_appended_to_a_descriptor():
+    """As /dev/stdout is after `>> log`."""
+    Path("log").write_text("earlier\n")
+    with open("log") as log:
+        assert main(["bench", "mla", "--device", "cpu", "--csv", f"/dev/fd/{log.fileno()}"]) == 0
+        assert log.readline() == "earlier\n"
+        assert cases_in(log.read()) == ["latent"]
+
+
+def test_a_refused_command_makes_no_file():
+    Path("link.csv").symlink_to("target.csv")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["bench", "--csv", "link.csv", "--plot", "absent/out.png"])
+    assert os.listdir() == ["link.csv"]
+
+
+def test_a_devices_name_stays_text(monkeypatch, capsys):
+    name = 'GPU, "[red]" :zap: $x_$ 5% \N{MICRO SIGN}'
+    monkeypatch.setattr(runs, "_describe", lambda _: name)
+    with rc_context({"text.usetex": True}):  # as a user's matplotlibrc may say
+        _, rows = bench("mla", "--plot", "out.svg")
+    assert rows["latent"]["device"] == name
+    assert name in " ".join(capsys.readouterr().out.split())
+    assert name in Path("out.svg").read_text()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from rapt._cli import main
@@ -74,6 +75,21 @@ def test_the_files_are_named_by_flags_and_a_name_stays_text(trace):
     trace("mixed", "--filter", "<b>", "--out", "a.pb", "--plot", "a.svg", path="a.pb")
     assert sorted(path.name for path in Path().iterdir()) == ["a.pb", "a.svg"]
     assert "chunk $\\x$ &lt;b&gt; on the CPU" in Path("a.svg").read_text()
+
+
+@pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
+def test_earlier_files_stay_unless_both_new_ones_are_whole(monkeypatch, failure):
+    def stop_halfway(_, path, **options):
+        Path(path).write_text("half")
+        raise failure
+
+    earlier = {"rapt.perfetto-trace": b"earlier trace", "rapt-timeline.png": b"earlier plot"}
+    for name, contents in earlier.items():
+        Path(name).write_bytes(contents)
+    monkeypatch.setattr(Figure, "savefig", stop_halfway)
+    with pytest.raises(failure):
+        main(["trace", "mla", "--device", "cpu"])
+    assert {path.name: path.read_bytes() for path in Path().iterdir()} == earlier
 
 
 def test_busy_share_and_idle_tail():

@@ -8,6 +8,7 @@ import torch
 
 from rapt import _core
 from rapt._cli.usage import UsageError
+from rapt._files import check_writable
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -33,13 +34,10 @@ def check_outputs(data: Path | None, plot: Path | None) -> None:
     """Comes before the work, so that none is wasted."""
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise UsageError(f"--plot: {plot} does not end in one of {', '.join(PLOT_SUFFIXES)}")
-    if data and plot and data.resolve() == plot.resolve():
+    if data and plot and os.path.realpath(data) == os.path.realpath(plot):
         raise UsageError(f"--plot: {plot} is the other output too")
     for path in filter(None, (data, plot)):
-        is_new = not os.path.lexists(path)
         try:
-            path.open("ab").close()
+            check_writable(path)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
-        if is_new:
-            path.unlink()

@@ -17,7 +17,7 @@ _MARKERS = "osD^vPX"
 def save_plot(path: Path, title: str, suites: dict[str, list[Result]]) -> None:
     libraries = ["rapt", *dict.fromkeys(name for suite in suites.values() for row in suite for name in row.peers)]
     case_counts = [len(results) for results in suites.values()]
-    with rc_context({"text.parse_math": False, "font.size": 9}):
+    with rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
         height = _INCHES_PER_CASE * sum(case_counts) + _INCHES_PER_PANEL * (len(suites) + 0.5)
         figure = Figure(figsize=(9, height), layout="constrained")
         figure.suptitle(title)

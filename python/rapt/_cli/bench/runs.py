@@ -9,10 +9,12 @@ from rapt import _core
 from rapt._cli.bench import host, table
 from rapt._cli.bench.case import Case
 from rapt._cli.bench.measure import Bench, Result
+from rapt._cli.bench.output import Output
 from rapt._cli.bench.peers import installed_peers
 from rapt._cli.bench.sheet import Sheet
 from rapt._cli.bench.timing import Method
 from rapt._cli.usage import INTERRUPTED
+from rapt._files import replacing
 
 
 def time_cases(cases: list[tuple[str, Case]], method: Method, csv: Path | None, plot: Path | None) -> int:
@@ -20,10 +22,11 @@ def time_cases(cases: list[tuple[str, Case]], method: Method, csv: Path | None, 
     device_name, peers = _describe(method.device), installed_peers(method.device.type)
     bar = table.new_progress_bar()
     bench = Bench(method, peers, warn=lambda message: bar.console.print(message, soft_wrap=True))
+    rows = Output(csv or Path(os.devnull))
     suites: dict[str, list[Result]] = {}
-    status = 0
+    status = measured = 0
     try:
-        with open(csv or os.devnull, "w", newline="") as file, bar:
+        with rows.path.open("a", encoding="utf-8", newline="") as file, bar:
             sheet = Sheet(file, device_name, method.name, [peer.name for peer in peers])
             task = bar.add_task("", total=len(cases))
             for done, (suite, case) in enumerate(cases):
@@ -32,14 +35,23 @@ def time_cases(cases: list[tuple[str, Case]], method: Method, csv: Path | None, 
                 sheet.add(result)
                 suites.setdefault(suite, []).append(result)
                 status |= not result.is_right
+                measured += result.rapt is not None
     except KeyboardInterrupt:
         status = INTERRUPTED
+    if not suites:
+        rows.abandon()
+        return status
+    is_complete, title = measured == len(cases), f"{device_name}, {method.name}"
+    rows.finish(is_complete)
     for suite, results in suites.items():
-        table.print_suite(f"{suite} on {device_name}, {method.name}", results)
-    if plot and suites:
+        table.print_suite(f"{suite} on {title}", results)
+    if plot:
         from rapt._cli.bench.plot import save_plot  # with matplotlib, which is slow to import
 
-        save_plot(plot, f"{device_name}, {method.name}", suites)
+        picture = Output(plot)
+        with replacing(picture.path) as draft:
+            save_plot(draft, title, suites)
+        picture.finish(is_complete)
     return status
 
 

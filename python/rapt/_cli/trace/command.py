@@ -13,6 +13,7 @@ from rapt._cli.bench.suites import SUITES
 from rapt._cli.bench.workload import Workload
 from rapt._cli.trace.timeline import Timeline
 from rapt._cli.usage import UsageError
+from rapt._files import replacing
 
 _FIRST_WORDS = 1 << 16
 _LISTED_CASES = 8
@@ -46,8 +47,9 @@ def execute(args: Namespace) -> int:
         title, timeline = f"{case.name} on {gpu.name}", Timeline(recording, "SM", gpu.multi_processor_count)
     else:
         title, timeline = f"{case.name} on the CPU", Timeline(recording, "thread", recording.blocks)
-    _trace.write_perfetto(recording, _trace.EVENT_NAMES, args.out)
-    save_plot(args.plot, title, timeline)
+    with replacing(args.out) as trace_draft, replacing(args.plot) as plot_draft:
+        _trace.write_perfetto(recording, _trace.EVENT_NAMES, trace_draft)
+        save_plot(plot_draft, title, timeline)
     print(title, description, timeline.summary(), f"wrote {args.out} and {args.plot}", sep="\n")
     return 0
 
