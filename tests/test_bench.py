@@ -13,9 +13,9 @@ import rapt
 from rapt._cli import main
 from rapt._cli.bench import runs, workload
 from rapt._cli.bench.case import Case
-from rapt._cli.bench.peers import Peer, flashinfer, installed_peers
+from rapt._cli.bench.peers import Peer, flash, flashinfer, installed_peers
 from rapt._cli.bench.suites import SUITES
-from rapt.compat import aiter
+from rapt.compat import aiter, flash_attn, flash_mla
 from rapt.compat import flashinfer as door
 
 TINY_SUITES = {
@@ -31,7 +31,7 @@ TINY_SUITES = {
     "extend": [Case("window", [(6, 30), (5, 5)], 4, 1, 24, 16, page_size=1, window=3, fresh=True)],
     "extend-v1": [Case("v1", [(6, 30), (5, 5)], 4, 1, 17, 17, page_size=1, fresh=True, door="v1")],
     "extend-v2": [Case("sinks", [(6, 30)], 4, 2, 24, 16, page_size=1, window=3, fresh=True, door="v2", sinks=True)],
-    "mla": [Case("latent", 2 * [(2, 70)], 4, 1, 576, 512, page_size=64, latent=True)],
+    "mla": [Case("latent", 2 * [(2, 70)], 4, 1, 576, 512, page_size=64, latent=True, door="flash_mla")],
 }
 
 
@@ -86,6 +86,37 @@ def test_flashinfer_is_called_as_its_door_expects(monkeypatch):
     works = [workload.Workload(case, torch.device("cpu")) for case in TINY_SUITES["decode"] + TINY_SUITES["prefill"]]
     for setting in settings:
         assert max(work.error(call(work.layers[0])) for work in works if (call := setting(door, work))) < 1e-2
+
+
+def test_flash_attention_is_called_as_its_door_expects():
+    works = [workload.Workload(case, torch.device("cpu")) for case in TINY_SUITES["prefill"] + TINY_SUITES["mla"]]
+    settings = [flash.fa3_ragged, partial(flash.fa3_paged, splits=0)]
+    for work in works:
+        (call,) = filter(None, (setting(flash_attn, work) for setting in settings))
+        assert work.error(call(work.layers[0])) < 1e-2
+
+
+def test_both_builds_of_flash_attention_are_timed(monkeypatch, tmp_path):
+    modules = ["flash_attn_interface", "fa3_fwd_interface"]
+    for module in modules:
+        Path(f"{module}.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [peer.module for peer in installed_peers("cuda") if peer.name == "fa3"] == modules
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_builds_that_share_a_name_count_by_the_best(monkeypatch, order):
+    builds = [Peer("torch", "torch", [zeros]), *installed_peers("cpu")][::order]
+    monkeypatch.setattr(runs, "installed_peers", lambda _: builds)
+    assert float(bench("--filter", "even")[1]["even"]["torch_error"]) < 1e-2
+    assert Path("out.csv").read_text().count("torch_us") == 1
+
+
+def test_the_mla_suite_uses_the_door(monkeypatch):
+    spy = Mock(wraps=flash_mla.flash_mla_with_kvcache)
+    monkeypatch.setattr(flash_mla, "flash_mla_with_kvcache", spy)
+    assert bench("mla")[0] == 0
+    assert spy.called
 
 
 def test_the_filter_selects_cases_within_the_named_suites():

@@ -33,6 +33,12 @@ def test_bytes_and_flops(suite, name, bytes_moved, flops):
     assert (case.bytes, case.flops) == (bytes_moved, flops)
 
 
+@pytest.mark.parametrize("device", SUITES)
+def test_extend_and_mla_are_timed_through_the_doors_that_engines_call(device):
+    doors = {suite: {case.door for case in SUITES[device][suite]} for suite in ("extend", "mla")}
+    assert doors == {"extend": {"v1"}, "mla": {"flash_mla"}}
+
+
 def test_the_cpu_suites_hold_the_headline_cases():
     decode, prefill = "bf16 32x2048", "fp32 1x2048"
     assert find("cpu", "decode", decode) == Case(decode, 32 * [(1, 2048)], 32, 8, 128, 128, 16, torch.bfloat16)

@@ -21,8 +21,8 @@ class Case:
     window: int = -1  # a causal query sees this many keys before its own
     latent: bool = False  # V is the leading channels of K
     fresh: bool = False  # Rapt reads the queries' own keys from separate tensors; needs pages of one key
-    door: Literal["v1", "v2"] | None = None  # which of aiter's calls takes the place of a plan; needs `fresh`
-    sinks: bool = False  # in Q's type; not for door "v1"
+    door: Literal["v1", "v2", "flash_mla"] | None = None  # takes the place of a plan; aiter's two calls need `fresh`
+    sinks: bool = False  # in Q's type; among the doors, only for "v2"
     temperature_length: int | None = None  # not for a door
     mask: Literal["all", "fresh"] | None = None  # the keys that a causal mask is spelt out for; not for a door
 

@@ -55,6 +55,7 @@ class Bench:
             return result
         for peer in self._peers:
             timings = [self._time(peer.name, partial(peer.prepare, setting), timer) for setting in peer.settings]
+            timings.append(result.peers.get(peer.name))
             if any(timings):
                 result.peers[peer.name] = min(filter(None, timings), key=_rank)
         return result

@@ -1,4 +1,4 @@
-"""A workload, run through Rapt's own API or its aiter door."""
+"""A workload, run through Rapt's own API or a door that needs no plan."""
 
 import torch
 from torch import Tensor
@@ -7,8 +7,9 @@ from typing_extensions import Unpack
 import rapt
 from rapt._attention import BatchOptions, RunOptions
 from rapt._batch import Keys
+from rapt._cli.bench.peers import flash
 from rapt._cli.bench.workload import Call, Layer, Workload
-from rapt.compat import aiter
+from rapt.compat import aiter, flash_mla
 
 
 def keys(work: Workload) -> Keys:
@@ -50,6 +51,8 @@ def plan_layers(work: Workload, max_sms: int | None = None) -> tuple[rapt.Plan, 
 
 
 def prepare(work: Workload) -> Call:
+    if work.case.door == "flash_mla":
+        return flash.attend_to_latents(flash_mla, work)
     if work.case.door:
         return _through_aiter(work, *_split_off_fresh_keys(work))
     planned, options = plan_layers(work)

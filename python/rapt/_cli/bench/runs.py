@@ -27,7 +27,7 @@ def time_cases(cases: list[tuple[str, Case]], method: Method, csv: Path | None, 
     status = measured = 0
     try:
         with rows.path.open("a", encoding="utf-8", newline="") as file, bar:
-            sheet = Sheet(file, device_name, method.name, [peer.name for peer in peers])
+            sheet = Sheet(file, device_name, method.name, list(dict.fromkeys(peer.name for peer in peers)))
             task = bar.add_task("", total=len(cases))
             for done, (suite, case) in enumerate(cases):
                 bar.update(task, description=f"{suite} {case.name}", completed=done, refresh=True)

@@ -30,7 +30,7 @@ def _dense(dim: int, causal: bool, length: int) -> Case:
 
 def _extend(batch: int, cached: int, new: int, heads: int, dim: int, v_dim: int) -> Case:
     requests = batch * [(new, cached + new)]
-    return Case(f"{batch}x{cached}+{new} d{dim}", requests, heads, 1, dim, v_dim, page_size=1, fresh=True)
+    return Case(f"{batch}x{cached}+{new} d{dim}", requests, heads, 1, dim, v_dim, page_size=1, fresh=True, door="v1")
 
 
 def _extend_v2(batch: int, cached: int, new: int) -> list[Case]:
@@ -39,24 +39,21 @@ def _extend_v2(batch: int, cached: int, new: int) -> list[Case]:
 
 
 def _mla(batch: int, keys: int, heads: int, queries: int = 1) -> Case:
-    requests = batch * [(queries, keys)]
-    return Case(f"{batch}x{keys} h{heads} q{queries}", requests, heads, 1, 576, 512, page_size=64, latent=True)
+    name, requests = f"{batch}x{keys} h{heads} q{queries}", batch * [(queries, keys)]
+    return Case(name, requests, heads, 1, 576, 512, page_size=64, latent=True, door="flash_mla")
 
 
 _EXTEND_V1 = [
-    replace(case, door="v1")
-    for case in (
-        _extend(2, 0, 512, 4, 48, 32),
-        _extend(3, 0, 333, 5, 30, 17),
-        _extend(3, 512, 333, 5, 17, 17),
-        _extend(3, 110, 333, 5, 19, 19),
-        *(_extend(8, 0, new, 16, 128, 128) for new in (1024, 16324)),
-        _extend(2, 64, 32, 1, 192, 128),
-        _extend(4, 64, 96, 16, 192, 128),
-        *(_extend(1, *keys, 16, 576, 512) for keys in ((0, 7), (7, 4), (32, 4), (64, 3), (127, 4), (255, 15))),
-        _extend(3, 452, 16, 16, 576, 512),
-        *(_extend(4, *keys, 16, 576, 512) for keys in ((512, 14), (1024, 16), (2048, 13))),
-    )
+    _extend(2, 0, 512, 4, 48, 32),
+    _extend(3, 0, 333, 5, 30, 17),
+    _extend(3, 512, 333, 5, 17, 17),
+    _extend(3, 110, 333, 5, 19, 19),
+    *(_extend(8, 0, new, 16, 128, 128) for new in (1024, 16324)),
+    _extend(2, 64, 32, 1, 192, 128),
+    _extend(4, 64, 96, 16, 192, 128),
+    *(_extend(1, *keys, 16, 576, 512) for keys in ((0, 7), (7, 4), (32, 4), (64, 3), (127, 4), (255, 15))),
+    _extend(3, 452, 16, 16, 576, 512),
+    *(_extend(4, *keys, 16, 576, 512) for keys in ((512, 14), (1024, 16), (2048, 13))),
 ]
 
 _GPU = {

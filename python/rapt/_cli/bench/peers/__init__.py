@@ -19,7 +19,7 @@ Setting = Callable[[Any, Workload], Call | None]  # plans with the imported modu
 class Peer:
     name: str
     module: str
-    settings: list[Setting]  # the fastest counts
+    settings: list[Setting]  # the fastest counts, among all the builds that share the name
 
     def prepare(self, setting: Setting, work: Workload) -> Call | None:
         module = import_module(self.module)
@@ -43,8 +43,10 @@ def _all_peers(device_type: str) -> Iterator[Peer]:
     yield Peer("flashinfer", "flashinfer", [flashinfer.decode, *prefills, flashinfer.mla])
     yield Peer("xqa", "flashinfer", [flashinfer.xqa])
     yield Peer("batch_attention", "flashinfer", [flashinfer.batch_attention])
-    fa3 = "flash_attn_interface" if _is_installed("flash_attn_interface") else "fa3_fwd_interface"
-    yield Peer("fa3", fa3, [flash.fa3_ragged, *(partial(flash.fa3_paged, splits=splits) for splits in (0, 1))])
+    if _is_installed("flash_attn_interface"):
+        paged = [partial(flash.fa3_paged, splits=splits) for splits in (0, 1)]
+        yield Peer("fa3", "flash_attn_interface", [flash.fa3_ragged, *paged])
+    yield Peer("fa3", "fa3_fwd_interface", [flash.fa3_ragged])  # a build without paging, which may be the faster one
     yield Peer("flashmla", "flash_mla", [flash.flash_mla])
     yield Peer("cudnn", "torch", [sdpa.cudnn])
 

@@ -72,6 +72,11 @@ def flash_mla(library: Any, work: Workload) -> Call | None:
     case = work.case
     if not case.latent or case.page_size != 64 or case.fp8 or len(set(case.q_lens)) > 1:
         return None
+    return attend_to_latents(library, work)
+
+
+def attend_to_latents(library: Any, work: Workload) -> Call:
+    case = work.case
     # The first call fills the schedule in. That call comes before the timed ones.
     batch = (work.block_table, work.kv_lens, case.v_dim, *library.get_mla_metadata())
     attend = library.flash_mla_with_kvcache
