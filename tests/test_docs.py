@@ -1,5 +1,6 @@
 """The manual's examples run and do what they say, and its links lead somewhere."""
 
+import copy
 import math
 from pathlib import Path
 from types import SimpleNamespace
@@ -65,14 +66,35 @@ def check_distributed(ran):
     assert_causal_attention(ran.out[:1], ran.q[:1], stored(ran.k_cache, 0, 20), stored(ran.v_cache, 0, 20))
 
 
+def check_compile(ran):
+    """The last step sees the keys of all four."""
+    for request in range(2):
+        assert_causal_attention(ran.out[request, None], ran.q[-1:, request], ran.k[:, request], ran.v[:, request])
+
+
+def check_transformers(ran):
+    """Each new token is the likeliest under eager attention in float32, or so close that bfloat16 may prefer it."""
+    assert ran.model.config._attn_implementation == "rapt"
+    eager = copy.deepcopy(ran.model).float()
+    eager.set_attn_implementation("eager")
+    prompts, end = [prompt[prompt != 0].tolist() for prompt in ran.prompts], ran.config.eos_token_id
+    batched = {tuple(result.prompt_ids): result.generated_tokens for result in ran.results.values()}
+    assert torch.equal(ran.tokens[:, :4], ran.prompts)
+    for prompt, generated in zip(prompts, ran.tokens[:, 4:].tolist(), strict=True):
+        for new in (generated, batched[tuple(prompt)]):
+            count = new.index(end) + 1 if end in new else ran.greedy.max_new_tokens
+            logits = eager(torch.tensor([prompt + new[: count - 1]], device=eager.device)).logits[0, -count:]
+            assert (logits[range(count), new[:count]] >= logits.amax(-1) - 0.1 * logits.std(-1)).all()
+
+
 def check_tracing(_):
     for name in ("attention", "batch"):
         assert counted(read_slices(Path(f"{name}.perfetto-trace")))["prefill"] > 0
 
 
-# The other pages' examples only have to run.
 CHECKS = {
     "README.md": check_readme,
+    "compile.md": check_compile,
     "concepts.md": check_concepts,
     "distributed.md": check_distributed,
     "extend.md": check_extend,
@@ -80,6 +102,7 @@ CHECKS = {
     "flashinfer.md": check_flashinfer,
     "mla.md": check_mla,
     "tracing.md": check_tracing,
+    "transformers.md": check_transformers,
 }
 
 
@@ -110,13 +133,11 @@ def test_examples(name, default_device, request, monkeypatch, tmp_path):
         for example in examples(PAGES[name]):
             if default_device == "cuda" or not example.needs_gpu:
                 exec(compile(example.code, PAGES[name], "exec"), variables)
-    if name in CHECKS:
-        CHECKS[name](SimpleNamespace(**variables))
+    CHECKS[name](SimpleNamespace(**variables))
 
 
-@pytest.mark.parametrize("name", CHECKS)
-def test_checked_pages_have_examples(name):
-    assert examples(PAGES[name])
+def test_every_page_with_examples_has_a_check():
+    assert set(CHECKS) == {name for name, page in PAGES.items() if examples(page)}
 
 
 @pytest.mark.parametrize("name", PAGES)
