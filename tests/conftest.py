@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("cases", "reference", "sweep")
 pytest_plugins = ["sweep.plugin"]
 
 from cases import KERNEL_NAMES, MLA_KERNELS, forcing  # noqa: E402
+from kernels import insist_on  # noqa: E402
 
 HOPPER_FAMILIES = ("prefill", "mixed", "latent")
 TOO_SMALL_FOR_STRIPED = ((8, 6), (8, 9), (12, 0), (12, 1))  # a block gets 99 KB of shared memory
@@ -57,17 +58,17 @@ def _require(request, name):
 
 
 def _forcing(request, value):
-    """Rapt would quietly choose another kernel in place of an absent one."""
     name = None if request.param in ("cpu", "default") else request.param
     if name:
         _require(request, name)
+        insist_on(name, request.getfixturevalue("monkeypatch"))
     with forcing(name):
         yield value
 
 
 @pytest.fixture(params=KERNELS)
 def kernel(request):
-    """The name of each GPU kernel in turn, which then serves every call that it can."""
+    """The name of each GPU kernel in turn, which must then serve every call."""
     yield from _forcing(request, request.param)
 
 
@@ -112,6 +113,15 @@ def hopper(request):
     """For tests that expect Rapt to choose among all its kernels."""
     for family in HOPPER_FAMILIES:
         _require(request, family)
+
+
+@pytest.fixture
+def several_threads():
+    """For tests of how the CPU divides its work, as `make test` gives a process one thread. The count is restored."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

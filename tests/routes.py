@@ -10,12 +10,8 @@ from collections.abc import Callable, Iterable
 import pytest
 
 import doors
-from cases import Case, Problem, Result, for_striped
-
-_SERVED_DIMS = {
-    **dict.fromkeys(("decode", "decode-wide", "mixed"), (64, 128, 256)),
-    "prefill": range(8, 257, 8),
-}
+from cases import Case, Problem, Result
+from kernels import refusal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,23 +27,18 @@ class Route:
     def device(self) -> str:
         return "cpu" if self.kernel == "cpu" else "cuda"
 
-    def fit(self, case: Case) -> Case | None:
-        """The case in the form that this route takes, if it has one."""
-        if self.kernel == "striped" and case != for_striped(case):
-            return None
+    def _through_door(self, case: Case) -> Case | None:
         if self.is_mla and case.v_place != "in k":
             case = case.but(kv_heads=1, group=case.kv_heads * case.group, dim=576, v_dim=512, v_place="in k")
-        return self.door.fit(case) if case.dim in _SERVED_DIMS.get(self.kernel, [case.dim]) else None
+        return self.door.fit(case)
+
+    def fit(self, case: Case) -> Case | None:
+        """The case in the form that this route takes, if it has one."""
+        fitted = self._through_door(case)
+        return fitted if fitted and not refusal(self.kernel, fitted) else None
 
     def draw(self, case: Case, kind: Callable[..., Problem] = Problem, **arguments) -> Problem:
-        problem = kind(self.fit(case), self.device, **arguments)
-        self.confirm(problem)
-        return problem
-
-    def confirm(self, problem: Problem) -> None:
-        """Makes sure that a forced kernel does serve the problem."""
-        if self.kernel not in ("cpu", "default") and len(problem.q):
-            assert problem.kernel() == self.kernel, f"{problem.kernel()} serves {problem.case}"
+        return kind(self._through_door(case), self.device, **arguments)
 
     def open(self) -> Callable[..., Result]:
         """A call that keeps its plan or wrapper from one problem to the next."""

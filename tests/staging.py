@@ -6,6 +6,7 @@ import torch
 
 import rapt
 from cases import Problem, captured, offsets_of, poisoned
+from kernels import falling_back
 from problems import assert_same_results
 from reference import bits_of
 
@@ -52,9 +53,9 @@ class Stage:
             self.problems[step].verify(result)
 
 
-def occupy_stream() -> torch.cuda.Event:
-    """Queues about 100 ms of work, and returns the event of its end."""
-    torch.cuda._sleep(200_000_000)
+def occupy_stream(tenths: int = 1) -> torch.cuda.Event:
+    """Queues work for about so many tenths of a second, and returns the event of its end."""
+    torch.cuda._sleep(tenths * 200_000_000)
     return torch.cuda.current_stream().record_event()
 
 
@@ -89,7 +90,7 @@ def verify_while_most_sms_are_held(problem: Problem, blocks_per_sm: int) -> None
     keys = rapt.BlockTable(problem.index([[0] * pages]).repeat(requests, 1), problem.index([64 * pages] * requests), 64)
     torch.cuda.synchronize()
     for _ in range(blocks_per_sm):
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(torch.cuda.Stream()), falling_back():
             rapt.attention(q, k, k[..., :512], rapt.Uniform(requests, 1), keys, scratch=scratch[:0])
     for result in results:
         problem.attention(result, scratch=scratch)

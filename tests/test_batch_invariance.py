@@ -8,8 +8,10 @@ import rapt
 from cases import E4M3, Case, Result, captured, is_poisoned, offsets_of, over, poisoned, uneven
 from problems import Crafted, assert_same_results
 from reference import assert_same_bits, bits_of
-from routes import DOORS, GPU_KERNELS, KERNELS, Route, along, cases_along, taking
+from routes import DOORS, KERNELS, Route, along, cases_along, on_gpu, taking
 from traces import planned_items
+
+pytestmark = pytest.mark.usefixtures("several_threads")  # one thread would cut every batch alike
 
 VARIABLE = "RAPT_BATCH_INVARIANT"
 ON = {"batch_invariant": True}
@@ -42,6 +44,7 @@ COMPANY = {
 CROWD = [(1, length) for length in uneven(150, 200)]
 
 unforced = [Route(doors.ATTENTION, kernel) for kernel in ("cpu", "default")]
+forced = [route for route in KERNELS if route.kernel != "striped"]  # which has no invariant form
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +107,7 @@ def test_neighbours_and_place_do_not_matter(route, case):
     verify_company(route, case)
 
 
-@cases_along(GPU_KERNELS, {"one token": TOKEN, "a chunk of a prompt": CHUNK})
+@cases_along(on_gpu(forced), {"one token": TOKEN, "a chunk of a prompt": CHUNK})
 def test_a_forced_kernel_is_invariant_too(route, case):
     verify_company(route, case)
 
@@ -121,7 +124,7 @@ def test_the_default_mode_is_not_invariant(route):
     assert any(differ(result, alone) for result in others)
 
 
-@along([*KERNELS, unforced[1]])
+@along([*forced, unforced[1]])
 def test_long_requests_are_still_split(route):
     problem = draw(route, TOKEN.but(key_lengths=(40_000,), kv_heads=1))
     plan = problem.plan(**ON)
@@ -170,13 +173,10 @@ def test_a_batch_with_more_chunks_than_any_scratch_holds(route):
 
 @over({name: REQUESTS[name] for name in ("one token", "a chunk of a prompt", "MLA")})
 def test_the_number_of_cpu_threads_does_not_matter(case):
-    want, problem, threads = bits_alone(unforced[0], case), draw(unforced[0], case), torch.get_num_threads()
-    try:
-        for count in (1, 3, 7):
-            torch.set_num_threads(count)
-            assert_same_results(problem.attention(**ON), want)
-    finally:
-        torch.set_num_threads(threads)
+    want, problem = bits_alone(unforced[0], case), draw(unforced[0], case)
+    for count in (1, 2, 7):
+        torch.set_num_threads(count)
+        assert_same_results(problem.attention(**ON), want)
 
 
 @pytest.mark.gpu

@@ -83,7 +83,6 @@ def test_a_fault_in_a_graph_is_reported_and_the_graph_lives_on():
 
 def verify_calls_right_after_writes(route, steps, writer: str, call: str) -> None:
     stage = Stage([route.fit(case) for case in steps])
-    route.confirm(stage.fixed)
     plan, results = stage.fixed.plan(), [stage.fixed.new_result() for _ in steps]
     scratch = stage.fixed.new_scratch()
     buffer, *images = (memory.view(torch.bfloat16).view(-1, 2, 1, 128) for memory in (stage.buffer, *stage.images))
@@ -125,7 +124,7 @@ def test_the_previous_kernel_may_write_every_input(route, writer, call):
 @pytest.mark.parametrize("call", ["attention", "run"])
 @along(GPU_KERNELS)
 def test_the_previous_kernel_may_move_the_pages_of_the_same_lengths(route, call):
-    """The plan or the memo still holds, so only the page ids themselves show that a guess was wrong."""
+    """The plan still holds, so only the page ids themselves show that a guess was wrong."""
     verify_calls_right_after_writes(route, [STEPS[1].but(seed=seed) for seed in range(3)], "append", call)
 
 
@@ -207,35 +206,33 @@ def test_a_cache_beyond_32_bit_offsets(kernel):
     problem.verify(problem.attention(k=cache))
 
 
-# Without a plan, the blocks of these kernels remember their parts from one call to the next.
-REMEMBERED = Case(q_lengths=(2, 2, 1, 40), key_lengths=(1500,) * 4, key_form="table")
-REMEMBERED_MLA = REMEMBERED.but(kv_heads=1, group=16, dim=576, v_dim=512, v_place="in k")
-memo_kernels = pytest.mark.parametrize(
+# Without a plan, nothing that one call has worked out may serve a later one whose batch differs.
+REPEATED = Case(q_lengths=(2, 2, 1, 40), key_lengths=(1500,) * 4, key_form="table")
+REPEATED_MLA = REPEATED.but(kv_heads=1, group=16, dim=576, v_dim=512, v_place="in k")
+repeated_on_each_kernel = pytest.mark.parametrize(
     "kernel, case",
-    [("prefill", REMEMBERED), ("latent", REMEMBERED_MLA), ("striped", REMEMBERED_MLA), ("general", REMEMBERED)],
+    [("prefill", REPEATED), ("latent", REPEATED_MLA), ("striped", REPEATED_MLA), ("general", REPEATED)],
     indirect=["kernel"],
     ids=["prefill", "latent", "striped", "general"],
 )
 
 
 def verify_repeats(problem, expected, **changes):
-    """The first call may leave its plan for the others."""
     for result in [problem.attention(scratch=None, **changes) for _ in range(3)]:
         expected.verify(result)
 
 
-@memo_kernels
+@repeated_on_each_kernel
 def test_repeated_calls_follow_lengths_that_change_in_place(kernel, case):
     """Where positions do not matter, a shorter request is one whose last keys are hidden."""
     problem = Problem(case, "cuda")
-    assert problem.kernel() == kernel
     first, longer, swapped = (1400, 30, 700, 900), (1400, 30, 701, 900), (30, 1400, 700, 900)
     for lengths in (first, longer, first, swapped, first, (0, 1500, 1, 64), swapped):
         problem.keys.lengths.copy_(problem.index(lengths))
         verify_repeats(problem, Problem(case.but(end_keys=lengths), "cuda"))
 
 
-@memo_kernels
+@repeated_on_each_kernel
 def test_repeated_calls_follow_scalar_arguments(kernel, case):
     problem = Problem(case, "cuda")
     for change in ({}, {"window_left": 99}, {"window_left": 900}, {"causal": True}, {"window_right": 1}, {}):
@@ -244,7 +241,7 @@ def test_repeated_calls_follow_scalar_arguments(kernel, case):
         verify_repeats(problem, problem, max_sms=max_sms)
 
 
-@memo_kernels
+@repeated_on_each_kernel
 def test_every_repeat_reports_a_faulty_first_request(kernel, case):
     problem = Problem(case, "cuda")
     verify_repeats(problem, problem)

@@ -23,7 +23,6 @@ LONG = Case(q_lengths=(1,), key_lengths=(40_000,), kv_heads=1, group=8, causal=T
 def test_few_and_many_pieces(kernel, case):
     """From 5 pieces on, and at each doubling, twice as many lanes share a strip of the merge."""
     problem = Problem(case, "cuda")
-    assert problem.kernel() == kernel
     for max_sms in (2, 4, 5, 9, 17, 33, 65, None):
         plan = problem.plan(max_sms=max_sms)
         assert planned_items(problem.describe(plan))["reduction"] > 0

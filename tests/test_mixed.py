@@ -38,9 +38,7 @@ on_gpu_only = pytest.mark.parametrize("mixed_backend", ["mixed", "default"], ind
 
 
 def draw(case: Case, backend: str) -> Problem:
-    problem = Problem(case, "cpu" if backend == "cpu" else "cuda")
-    assert backend == "default" or problem.kernel() == backend
-    return problem
+    return Problem(case, "cpu" if backend == "cpu" else "cuda")
 
 
 def both_calls(problem: Problem, **resources):
@@ -205,7 +203,7 @@ SPLIT_DECODE = Case(q_lengths=(1, 1), key_lengths=(9000, 700), dim=64)
 
 @pytest.mark.parametrize("max_sms", [1, 8, 131])
 @over({"split decode": SPLIT_DECODE, "mixed": MIX})
-def test_max_sms(device, case, max_sms):
+def test_max_sms(several_threads, device, case, max_sms):
     problem = Problem(case, device)
     for call in both_calls(problem, max_sms=max_sms):
         buffer = new_buffer(device)

@@ -108,7 +108,6 @@ def test_rope_and_fresh_keys(tiled_backend, case, change):
     }
 )
 def test_the_decode_kernels_serve_fresh_keys(kernel, case):
-    assert Problem(case, "cuda").kernel() == kernel
     verify_case(case, "cuda")
 
 

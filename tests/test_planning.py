@@ -5,7 +5,10 @@ import torch
 
 import rapt
 from cases import E4M3, Case, Problem, is_poisoned, over, poisoned, uneven, verify_case
+from kernels import refusal
 from reference import assert_rows_close, assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 SPLIT = Case(q_lengths=(1, 2, 1, 4), key_lengths=(3000, 0, 17, 1500), dim=64, sinks=torch.float32, causal=True)
 
@@ -48,7 +51,7 @@ def test_more_requests_than_a_grid_has_rows(backend):
     values = torch.randn(97, 1, 64, device=backend).bfloat16()
     offsets = torch.arange(count + 1, device=backend)
     keys = rapt.PageList(offsets, offsets[:-1] % 97)
-    out = rapt.attention(values[:1].expand(count, 1, 64), values, values, offsets, keys)
+    out = rapt.attention(values[:1].repeat(count, 1, 1), values, values, offsets, keys)
     assert_rows_close(out, values[keys.indices], torch.bfloat16)
 
 
@@ -165,6 +168,11 @@ SERVED_BY = {
 def test_a_forced_kernel_serves_what_it_can(hopper, kernel, case, able):
     served = Problem(case, "cuda").kernel()
     assert served == kernel if kernel in able else served.removesuffix("-64") in able
+
+
+@over(SERVED_BY, "case, able")
+def test_the_other_tests_know_what_each_kernel_serves(case, able):
+    assert tuple(kernel for kernel in ANY if not refusal(kernel, case)) == able
 
 
 @pytest.mark.gpu

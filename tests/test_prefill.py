@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rapt
-from cases import E4M3, E5M2, WILD_ID, Case, Problem, over, uneven
+from cases import E4M3, E5M2, WILD_ID, Case, Problem, over, uneven, verify_case
 from reference import assert_lse_close, assert_rows_close, attend
 from staging import verify_repeats_and_replays
 
@@ -32,13 +32,6 @@ def crowd(requests: int) -> Case:
     return Case(q_lengths, key_lengths, causal=True)
 
 
-def verify_on_prefill(case: Case) -> None:
-    problem = Problem(case, "cuda")
-    assert problem.kernel().startswith("prefill")
-    problem.verify(problem.attention())
-    problem.verify(problem.run(problem.plan()))
-
-
 @over(
     {
         "ragged": CHUNKS.but(key_form="gaps"),
@@ -53,14 +46,14 @@ def verify_on_prefill(case: Case) -> None:
 @both_types
 @pytest.mark.parametrize("dim, v_dim", [*TILE_DIMS, (48, 32), (208, 144)])
 def test_every_tile_and_way_of_loading(dim, v_dim, dtype, case):
-    verify_on_prefill(case.but(dim=dim, v_dim=v_dim, dtype=dtype))
+    verify_case(case.but(dim=dim, v_dim=v_dim, dtype=dtype), "cuda")
 
 
 @pytest.mark.parametrize("key_form", ["gaps", "page list"])
 @pytest.mark.parametrize("dim, v_dim", [(8, 16), (40, 56), (72, 72), (136, 104), (192, 192), (248, 248)])
 def test_channels_beyond_the_head_count_as_zero(dim, v_dim, key_form):
     """In strided views, NaN follows each head."""
-    verify_on_prefill(CHUNKS.but(dim=dim, v_dim=v_dim, key_form=key_form, views="strided"))
+    verify_case(CHUNKS.but(dim=dim, v_dim=v_dim, key_form=key_form, views="strided"), "cuda")
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -68,7 +61,7 @@ def test_channels_beyond_the_head_count_as_zero(dim, v_dim, key_form):
 def test_lengths_around_warpgroups_tiles_and_steps(dim, v_dim, causal):
     q_lengths = [edge + beyond for edge in (64, 128, 192, 384) for beyond in (-1, 0, 1)]
     key_lengths = [edge + beyond for edge in (80, 256, 128, 400) for beyond in (1, 0, -1)]
-    verify_on_prefill(Case(q_lengths, key_lengths, group=1, dim=dim, v_dim=v_dim, q_form="gaps", causal=causal))
+    verify_case(Case(q_lengths, key_lengths, group=1, dim=dim, v_dim=v_dim, q_form="gaps", causal=causal), "cuda")
 
 
 @over(
@@ -81,7 +74,7 @@ def test_lengths_around_warpgroups_tiles_and_steps(dim, v_dim, causal):
 )
 @every_tile
 def test_many_tiles_per_block(dim, v_dim, case):
-    verify_on_prefill(case.but(dim=dim, v_dim=v_dim))
+    verify_case(case.but(dim=dim, v_dim=v_dim), "cuda")
 
 
 # `rapt.attention` plans up to 256 requests inside the kernel.
@@ -94,7 +87,7 @@ def test_many_tiles_per_block(dim, v_dim, case):
     }
 )
 def test_hundreds_of_uneven_requests(case):
-    verify_on_prefill(case)
+    verify_case(case, "cuda")
 
 
 @over(
@@ -114,7 +107,7 @@ def test_hundreds_of_uneven_requests(case):
 )
 @every_tile
 def test_few_tiles_over_long_keys(dim, v_dim, case):
-    verify_on_prefill(case.but(dim=dim, v_dim=v_dim))
+    verify_case(case.but(dim=dim, v_dim=v_dim), "cuda")
 
 
 @over(

@@ -5,6 +5,7 @@ import torch
 
 import rapt
 from cases import E4M3, KEY_FORMS, ROW_FORMS, Case, Problem, over, verify_case
+from kernels import falling_back
 from reference import assert_same_bits
 
 WITH_EVERY_INDEX = Case(
@@ -55,20 +56,33 @@ def test_cache_tensors(backend, case, layout):
     verify_case(case.but(layout=layout), backend)
 
 
-def test_requests_may_share_pages(backend):
-    problem = Problem(Case(q_lengths=(1,), key_lengths=(100,), key_form="table", padding_rows=0), backend)
-    keys = rapt.BlockTable(problem.keys.table.expand(3, -1), problem.keys.lengths.expand(3), 16)
-    out, lse = rapt.attention(
-        problem.q.expand(3, -1, -1), problem.k, problem.v, rapt.Uniform(3, 1), keys, return_lse=True
-    )
-    for row in range(3):
+ONE_TOKEN = Case(q_lengths=(1,), key_lengths=(100,), key_form="table", padding_rows=0)
+
+
+def verify_on_shared_pages(problem: Problem, q: torch.Tensor) -> None:
+    keys = rapt.BlockTable(problem.keys.table.expand(len(q), -1), problem.keys.lengths.expand(len(q)), 16)
+    out, lse = rapt.attention(q, problem.k, problem.v, rapt.Uniform(len(q), 1), keys, return_lse=True)
+    for row in range(len(q)):
         problem.verify((out[row : row + 1], lse[row : row + 1]))
+
+
+def test_requests_may_share_pages(backend):
+    problem = Problem(ONE_TOKEN, backend)
+    verify_on_shared_pages(problem, problem.q.repeat(3, 1, 1))
+
+
+def test_requests_may_share_a_row_of_q(backend):
+    """The prefill kernel must give way, as a tensor map cannot have a stride of 0."""
+    problem = Problem(ONE_TOKEN, backend)
+    with falling_back():
+        verify_on_shared_pages(problem, problem.q.expand(3, -1, -1))
 
 
 VIEWED = {
     "paged": Case(key_lengths=(37, 700, 1, 64)),
     "FP8, HND": Case(kv_dtype=E4M3, layout="HND", dim=64),
-    "combined": Case(v_place="combined", out_dtype=torch.float32),
+    "combined": Case(v_place="combined"),
+    "float32 output": Case(v_place="combined", out_dtype=torch.float32),
     "ragged": Case(key_form="ragged", dtype=torch.float16),
     "fresh keys and tails": Case(fresh_lengths=(1, 3, 1, 2), dim=192, tail_dim=64, v_dim=128),
 }
@@ -90,11 +104,13 @@ def test_unaligned_views(device, case):
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "out"])
 def test_one_unaligned_tensor_among_aligned_ones(backend, name):
+    """A kernel that needs it aligned must give way."""
     problem, unaligned = Problem(Case(), backend), Problem(Case(views="unaligned"), backend)
-    if name == "out":
-        problem.verify(problem.attention(unaligned.new_result()))
-    else:
-        problem.verify(problem.attention(**{name: getattr(unaligned, name)}))
+    with falling_back():
+        if name == "out":
+            problem.verify(problem.attention(unaligned.new_result()))
+        else:
+            problem.verify(problem.attention(**{name: getattr(unaligned, name)}))
 
 
 @pytest.mark.parametrize("views", ["strided", "unaligned"])

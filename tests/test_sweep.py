@@ -13,13 +13,10 @@ IMPORTS = (
 
 
 @pytest.fixture(autouse=True)
-def one_thread_beside_a_gpu(request):
-    """Workers that each took every core for their references would slow each other down."""
-    threads = torch.get_num_threads()
+def one_thread_beside_a_gpu(request, several_threads):
+    """Workers that each took several cores for their references would slow each other down."""
     if request.node.get_closest_marker("gpu"):
         torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def test_random_problem(device, problem_seed, runnable_kernels, record_property):

@@ -70,7 +70,6 @@ def test_a_padded_page_stride(route, case):
     cache = cache_tensors(problem)
     padded = side_by_side(list(cache.values()), stride=stride_to_span(len(problem.k)))
     replace_cache(problem, dict(zip(cache, padded, strict=True)))
-    route.confirm(problem)
     problem.verify(route.call(problem))
 
 
@@ -81,7 +80,6 @@ def test_rows_of_q_and_the_output_far_apart(route, case):
     out, lse = problem.new_result()
     problem.q, out = side_by_side([problem.q, out], stride=stride_to_span(len(out)))
     problem.new_result = lambda: Result(out, lse)
-    route.confirm(problem)
     problem.verify(route.call(problem))
 
 
@@ -95,7 +93,6 @@ def test_rows_far_apart_whose_last_channels_a_kernel_fills_with_zeros(route):
     tensors = [tensor[:rows] for tensor in (problem.q, problem.k, problem.v, out)]
     problem.q, problem.k, problem.v, out = side_by_side(tensors, stride=stride_to_span(rows))
     problem.new_result = lambda: Result(out, lse)
-    route.confirm(problem)
     problem.verify(route.call(problem))
 
 

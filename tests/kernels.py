@@ -1,0 +1,103 @@
+"""Holds a test to the GPU kernel that it names. Rapt itself quietly takes another where a forced one cannot serve."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable
+
+import pytest
+
+import rapt
+from cases import Case, Problem
+
+_TUNED = ("decode", "prefill", "mixed", "latent", "striped")
+
+
+def _dims(case: Case) -> tuple[int, int]:
+    return case.dim, case.v_dim or case.dim
+
+
+def _has_unaligned_rows(case: Case) -> bool:
+    unit = 16 // (case.kv_dtype or case.dtype).itemsize
+    return case.views == "unaligned" or any(dim % unit for dim in (*_dims(case), case.tail_dim))
+
+
+def _has_unlike_sources(case: Case) -> bool:
+    return case.fresh_lengths is not None and bool(case.kv_dtype or case.kv_scales)
+
+
+# What is not served, by which kernels or families, and the cases that have it. See `can_serve` and `possible_launches`.
+_LIMITS: list[tuple[str, tuple[str, ...], Callable[[Case], bool]]] = [
+    ("RoPE", _TUNED, lambda case: case.rope is not None),
+    ("rows that are not aligned to 16 bytes", _TUNED, _has_unaligned_rows),
+    ("these dims", ("decode", "mixed"), lambda case: _dims(case) not in ((64, 64), (128, 128), (256, 256))),
+    ("these dims", ("prefill",), lambda case: max(_dims(case)) > 256),
+    ("these dims", ("latent", "striped"), lambda case: case.dim <= 256 or _dims(case)[1] > 512),
+    ("tails", ("decode", "prefill", "mixed"), lambda case: case.tail_dim > 0),
+    ("an FP8 cache", ("striped",), lambda case: case.kv_dtype is not None),
+    ("an FP8 cache above dim 128", ("mixed",), lambda case: case.kv_dtype is not None and case.dim > 128),
+    ("fresh keys unlike the cached ones", ("decode", "mixed", "striped"), _has_unlike_sources),
+    ("an output of another type", _TUNED[1:], lambda case: case.out_dtype not in (None, case.dtype)),
+    ("a Q of no rows", ("prefill", "mixed", "latent"), lambda case: sum(case.q_lengths) + case.padding_rows == 0),
+    ("groups of up to 32 heads", ("latent-32",), lambda case: case.group <= 32),
+]
+
+
+def refusal(kernel: str, case: Case) -> str | None:
+    """Why the kernel is known not to serve the case."""
+    for what, kernels, applies in _LIMITS:
+        if {kernel, kernel.split("-")[0]} & set(kernels) and applies(case):
+            return f"the {kernel} kernel does not serve {what}"
+    return None
+
+
+class FellBack(pytest.fail.Exception):
+    pass
+
+
+_may_fall_back = contextvars.ContextVar("may_fall_back", default=False)
+
+
+@contextlib.contextmanager
+def falling_back():
+    """For calls that are meant to get another kernel than the forced one."""
+    token = _may_fall_back.set(True)
+    try:
+        yield
+    finally:
+        _may_fall_back.reset(token)
+
+
+def insist_on(kernel: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    """A call that another kernel serves fails the test, or skips it if it is a `Problem`'s that has a `refusal`."""
+
+    def confirming(call):
+        @functools.wraps(call)
+        def confirmed(*arguments, **options):
+            if _may_fall_back.get():
+                return call(*arguments, **options)
+            # Unlike `describe`, a survey neither waits for the stream nor adds to it.
+            results = []
+            launch = rapt._core.survey(lambda: results.append(call(*arguments, **options))).launch
+            if not launch.startswith(f"{kernel}:"):
+                raise FellBack(f"{kernel} is forced, but the call ran as '{launch}'")
+            return results[0]
+
+        return confirmed
+
+    def excusing(call):
+        @functools.wraps(call)
+        def excused(problem, *arguments, **options):
+            try:
+                return call(problem, *arguments, **options)
+            except FellBack:
+                if reason := refusal(kernel, problem.case):
+                    pytest.skip(reason)
+                raise
+
+        return excused
+
+    monkeypatch.setattr(rapt, "attention", confirming(rapt.attention))
+    monkeypatch.setattr(rapt.Plan, "run", confirming(rapt.Plan.run))
+    monkeypatch.setattr(Problem, "attention", excusing(Problem.attention))
+    monkeypatch.setattr(Problem, "run", excusing(Problem.run))
