@@ -9,6 +9,7 @@ include(CMakeDependentOption)
 cmake_dependent_option(RAPT_CUDA "Build the GPU kernels" ON CMAKE_CUDA_COMPILER OFF)
 option(RAPT_PYTHON "Build the Python extension" OFF)
 option(RAPT_BUILD_TESTS "Build the C++ tests" OFF)
+option(RAPT_UNIT_TESTS "Among the C++ tests, build the unit tests. Off, they are only configured, for clang-tidy" ON)
 option(RAPT_SANITIZE "Build with AddressSanitizer and UBSan, for the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

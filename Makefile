@@ -1,5 +1,5 @@
 # make run        a short, checked serving batch
-# make test       all C++ and Python tests
+# make test       all C++ and Python tests, in JOBS processes; with ASAN=1 the C++ unit tests run as in test-asan
 # make lint       formatters, linters and the type checker
 # make sanitize   every GPU kernel under compute-sanitizer; TOOLS picks among its four tools
 # make test-asan  the C++ tests under AddressSanitizer and UBSan, from a CPU-only build under build/asan/
@@ -9,6 +9,7 @@
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 PYTHON ?= python3
+JOBS ?= 2
 
 ifeq ($(shell $(PYTHON) -c 'import importlib.util as u; print(bool(u.find_spec("torch")))'),True)
 python := $(PYTHON)
@@ -23,42 +24,56 @@ build_requirements := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.t
 missing_tools := $(foreach tool,cmake ninja,$(if $(shell command -v $(tool)),,$(tool)))
 cxx_sources = $(shell find include src python tests examples -regextype egrep -regex '.*\.(h|cc|cuh|cu)')
 
+# With relative paths, clones share one cache. Depend mode, as nvcc's preprocessed output shows only one architecture.
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= $(CMAKE_CXX_COMPILER_LAUNCHER)
+export CCACHE_BASEDIR ?= $(CURDIR)
+export CCACHE_NOHASHDIR ?= 1
+export CCACHE_DEPEND ?= 1
+
 # $(call install,PACKAGE,BUILD_CXX_TESTS). Verbose, since the first build takes minutes.
 define install
-$(python) -m pip install --quiet $(build_requirements) $(missing_tools)
-$(python) -m pip install --verbose --no-build-isolation --editable '$(1)' \
-  --config-settings=build-dir=build --config-settings=cmake.define.RAPT_BUILD_TESTS=$(2) \
+$(python) -m pip install --verbose --no-build-isolation --editable $(1) --config-settings=build-dir=build \
+  --config-settings=cmake.define.RAPT_BUILD_TESTS=$(2) \
+  --config-settings=cmake.define.RAPT_UNIT_TESTS=$(if $(ASAN),OFF,ON) \
   2>&1 | sed -u '/^ *Requirement already satisfied/d'
 endef
 
 .NOTPARALLEL:
-.PHONY: run test lint sanitize test-asan
+.PHONY: run test lint sanitize test-asan compile build-tools
 
-run: $(venv)
+run: build-tools
 	$(call install,.,OFF)
 	$(python) examples/serve.py
 
-test: $(venv)
-	$(call install,.[test],ON)
-	ctest --test-dir build --output-on-failure --no-tests=error
-	$(python) -m pytest
+test: build-tools $(if $(ASAN),test-asan)
+	$(call install,'.[test]',ON)
+	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
+	OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) --dist worksteal
 
-lint: $(venv)
-	$(call install,.[lint],ON)
+lint: build-tools
+	$(call install,'.[lint]',ON)
 	@echo clang-format && clang-format --dry-run --Werror $(cxx_sources)
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(python) -m mypy
-	run-clang-tidy -p build -j 2 -quiet '\.cc$$'
+	run-clang-tidy -p build -j $(JOBS) -quiet '\.cc$$'
 
-sanitize: $(venv)
-	$(call install,.[test],OFF)
+sanitize: build-tools
+	$(call install,'.[test]',OFF)
 	PYTHON=$(python) tests/sanitize.sh $(TOOLS)
 
 test-asan:
 	cmake -S . -B build/asan -G Ninja -DCMAKE_BUILD_TYPE=Debug -DRAPT_CUDA=OFF -DRAPT_BUILD_TESTS=ON -DRAPT_SANITIZE=ON
 	cmake --build build/asan
-	ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(shell nproc)
+	ctest --test-dir build/asan --output-on-failure --no-tests=error --parallel $(JOBS)
+
+# Needs none of Rapt's dependencies, so they can be installed meanwhile.
+compile: build-tools
+	$(call install,. --no-deps,ON)
+
+build-tools: $(venv)
+	$(python) -m pip install --quiet $(build_requirements) $(missing_tools)
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

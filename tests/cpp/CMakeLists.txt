@@ -3,6 +3,7 @@ FetchContent_Declare(GTest
   GIT_REPOSITORY https://github.com/google/googletest.git
   GIT_TAG v1.15.2
   GIT_SHALLOW ON
+  UPDATE_DISCONNECTED ON  # only the first build needs a network
   FIND_PACKAGE_ARGS)
 set(BUILD_GMOCK OFF)
 set(INSTALL_GTEST OFF)
@@ -14,8 +15,12 @@ target_include_directories(rapt_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_tests PRIVATE rapt GTest::gtest_main)
 target_compile_options(rapt_tests PRIVATE -O1)  # they take longer to compile than to run
 
-include(GoogleTest)
-gtest_discover_tests(rapt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+if(RAPT_UNIT_TESTS)
+  include(GoogleTest)
+  gtest_discover_tests(rapt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+else()
+  set_target_properties(rapt_tests PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 
 foreach(isa IN ITEMS avx2 avx512)
   if(TARGET rapt_cpu_${isa})
