@@ -155,5 +155,33 @@ def test_refusals(lone_rank):
         plan.update(rapt.Ragged(torch.tensor([0, 2]), torch.tensor([3])), rows)
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "k_scale"])
+def test_backward_is_an_error(lone_rank, name):
+    rows, x = rapt.Uniform(1, 1), torch.randn(1, KV_HEADS, DIM)
+    plan = rapt.distributed.Plan(rows, rows, **SHAPE | {"num_q_heads": KV_HEADS}, dtype=x.dtype)
+    operands = {"q": x, "k": x, "v": x, "sinks": torch.zeros(KV_HEADS), "k_scale": torch.ones(KV_HEADS)}
+    want = plan.run(**operands, return_lse=True)
+    leaf = operands[name].clone().requires_grad_()
+    for got, detached in zip(plan.run(**operands | {name: leaf}, return_lse=True), want, strict=True):
+        assert_same_bits(got.detach(), detached)
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            (leaf.sum() + got.sum()).backward(retain_graph=True)
+
+
+def test_no_unwritten_memory_goes_to_other_ranks(lone_rank, monkeypatch):
+    sent, gather = [], dist.all_gather_into_tensor
+    monkeypatch.setattr(
+        dist, "all_gather_into_tensor", lambda *tensors, group: (sent.append(tensors[1]), gather(*tensors))
+    )
+    rows, q, k = rapt.Uniform(1, 1), torch.randn(4, HEADS, DIM), torch.ones(1, KV_HEADS, DIM)
+    torch.use_deterministic_algorithms(True)  # fills new tensors with NaN
+    try:
+        out = rapt.distributed.Plan(rows, rows, **SHAPE, dtype=q.dtype).run(q, k, k)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (out[0] == 1).all() and (out[1:] == 0).all()
+    assert not sent[0].isnan().any()
+
+
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), Path(sys.argv[2]))

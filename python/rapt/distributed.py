@@ -1,8 +1,8 @@
 """Attention over keys that are sharded across the ranks of a `torch.distributed` group."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypedDict
 
 import torch
 import torch.distributed as dist
@@ -69,6 +69,18 @@ def _indptr(rows: Rows, device: torch.device) -> Tensor:
     return _moved(rows.indptr if isinstance(rows, Ragged) else rows, device)
 
 
+class _WithoutBackward(torch.autograd.Function):
+    """The all-gather would detach the result from the operands, and their gradients would silently lack its term."""
+
+    @staticmethod
+    def forward(_: Any, compute: Callable[[], tuple[Tensor, Tensor]], *operands: Tensor) -> tuple[Tensor, Tensor]:
+        return compute()
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError("rapt.distributed has no backward pass: call it under torch.no_grad(), or detach its inputs")
+
+
 class Plan:
     """Like `rapt.Plan`, but `keys` is this rank's shard: a request's keys are those of all ranks, in rank order.
 
@@ -91,7 +103,7 @@ class Plan:
         **options: Unpack[_PlanOptions],
     ) -> None:
         arguments = _honoured(options, _PlanOptions.__annotations__)
-        self._group, self._rank, self._device = group, dist.get_rank(group), torch.device(device)
+        self._group, self._rank = group, dist.get_rank(group)
         if self._rank < 0:
             raise ValueError("group: expected one that this process belongs to")
         self._row_shape = (num_q_heads, arguments.get("v_head_dim", head_dim))
@@ -99,6 +111,7 @@ class Plan:
         arguments |= {"dtype": dtype, "device": device}
         self._plans = [rapt.Plan(queries, keys, **arguments)]
         if causal:
+            self._device = torch.empty(0, device=device).device  # a bare "cuda" would follow the current device
             self._plans.append(rapt.Plan(queries, keys, causal=True, **arguments))
             self._divide(queries, keys, arguments.get("max_q_len"))
 
@@ -122,26 +135,36 @@ class Plan:
     ) -> Any:
         """Returns the output over all shards, or (output, LSE) with `return_lse`, with the same bits on every rank."""
         arguments = _honoured(options, _RunOptions.__annotations__)
+
+        def compute() -> tuple[Tensor, Tensor]:
+            return self._attend(q, k, v, sinks, out_dtype or q.dtype, arguments)
+
+        operands = [each for each in (q, k, v, sinks, *arguments.values()) if getattr(each, "requires_grad", False)]
+        result = _WithoutBackward.apply(compute, *operands) if operands else compute()
+        return result if return_lse else result[0]
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor | None, sinks: Tensor | None, dtype: torch.dtype, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
         # Outputs and LSEs share a message, whose size keeps each rank's outputs aligned to 16 bytes once gathered.
         shape = (len(q), *self._row_shape)
         out_size, lse_size = math.prod(shape), math.prod(shape[:2])
-        message = q.new_empty((out_size + lse_size + 3) // 4 * 4, dtype=torch.float32)
+        # No plan writes rows of padding: `merge` must skip them, and the other ranks must not get freed memory.
+        message = q.new_full(((out_size + lse_size + 3) // 4 * 4,), -math.inf, dtype=torch.float32)
 
         def unpacked(flat: Tensor) -> tuple[Tensor, Tensor]:
             outs, lses = flat[..., :out_size], flat[..., out_size : out_size + lse_size]
             return outs.unflatten(-1, shape), lses.unflatten(-1, shape[:2])
 
         out, lse = unpacked(message)
-        lse.fill_(-math.inf)  # no plan writes rows of padding
         for plan in self._plans:
             # A sink belongs in the softmax once.
-            plan.run(q, k, v, out=out, lse=lse, sinks=sinks if self._rank == 0 else None, **arguments)
+            plan.run(q, k, v, out=out, lse=lse, sinks=sinks if self._rank == 0 else None, **options)
 
         # One stack may have any number of parts, whereas `merge` takes only 16 pairs.
         outs, lses = unpacked(self._gathered(message))
         stack = (outs.transpose(0, 1), lses.transpose(0, 1))
-        result = rapt.merge([stack], out=q.new_empty(shape, dtype=out_dtype or q.dtype))
-        return result if return_lse else result[0]
+        return rapt.merge([stack], out=q.new_empty(shape, dtype=dtype))
 
     def _gathered(self, flat: Tensor) -> Tensor:
         """[ranks, elements]."""
