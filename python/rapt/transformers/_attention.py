@@ -10,8 +10,9 @@ from rapt._attention import AttentionOptions
 from rapt._batch import Keys, Rows
 from rapt.transformers._keywords import refuse, screen
 from rapt.transformers._masks import RaptMask, from_tensor, unpadded
-from rapt.transformers._paged import attend_paged
+from rapt.transformers._paged import attend_paged, holds_keys_and_values
 from rapt.transformers._patterns import Pattern
+from rapt.transformers._steps import Step
 
 
 def attention_forward(
@@ -30,19 +31,19 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim], without the attention weights."""
     screen(keywords, dropout, query=query, key=key, value=value, s_aux=s_aux)
-    cached_key, cached_value = keywords.get("states_to_cache", (key, value))
-    if cached_key is not key or cached_value is not value:
-        refuse(f"continuous batching of {type(module).__name__}, which changes its keys or values after caching them")
+    step, layer_index = keywords.get("rapt_step"), None
+    if step is not None:
+        layer_index = _enter(step, module, key, value, attention_mask, keywords)
     query, key, value = _operand(query), _operand(key), _operand(value)
     if query.is_cuda and query.dtype == torch.float32:
         refuse("float32 on the GPU: load the model with dtype=torch.bfloat16 or torch.float16")
 
     options: AttentionOptions = {"scale": scaling, "soft_cap": softcap, "sinks": s_aux}
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    if keywords.get("cache") is not None:
+    if step is not None and holds_keys_and_values(keywords["cache"], layer_index):
         if not causal:
             refuse("continuous batching with is_causal=False")
-        out = attend_paged(module.layer_idx, _rows(query), _rows(key), _rows(value), sliding_window, keywords, options)
+        out = attend_paged(layer_index, _rows(query), _rows(key), _rows(value), sliding_window, keywords, options)
     else:
         starts = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
         shape = (query.shape[0], 1, query.shape[2], key.shape[2])
@@ -57,7 +58,22 @@ def attention_forward(
     return out.unflatten(0, (query.shape[0], query.shape[2])), None
 
 
+def _enter(step: Step, module: Any, key: Tensor, value: Tensor, mask: object, keywords: dict[str, Any]) -> Any:
+    """The layer's index in the paged cache."""
+    layer_index, cached_key, cached_value = keywords.get("rapt_update") or (module.layer_idx, key, value)
+    step.enter(layer_index)
+    if keywords.get("cache") is None:
+        step.refuse(layer_index, "does not cache keys of its own")
+    if holds_keys_and_values(keywords["cache"], layer_index) and (cached_key is not key or cached_value is not value):
+        step.refuse(layer_index, "changes its keys or values after caching them")
+    if isinstance(mask, Tensor) or (isinstance(mask, RaptMask) and mask.is_materialised):
+        step.refuse(layer_index, "makes a mask of its own")
+    return layer_index
+
+
 def _fit(mask: RaptMask | Tensor, shape: tuple[int, int, int, int], device: torch.device) -> RaptMask:
+    if isinstance(mask, RaptMask) and mask.is_materialised:
+        mask = mask.as_tensor()
     if isinstance(mask, Tensor):
         return from_tensor(mask.to(device), shape)
     if mask.shape == shape:

@@ -9,7 +9,7 @@ from torch import Tensor
 # Models forward whatever they were called with. These have no bearing on attention, or are read elsewhere.
 _ACCEPTED = frozenset(
     [
-        *("cache", "cu_seq_lens_k", "cu_seq_lens_q", "read_index", "states_to_cache", "write_index"),
+        *("cache", "cu_seq_lens_k", "cu_seq_lens_q", "read_index", "write_index", "rapt_step", "rapt_update"),
         *("max_length_k", "max_length_q", "max_seqlen_k", "max_seqlen_q", "deterministic"),
         *("cache_position", "position_ids", "seq_idx", "token_type_ids", "mm_token_type_ids", "use_cache"),
         *("labels", "shift_labels", "num_items_in_batch", "logits_indices", "logits_processor_args", "logits_to_keep"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,16 +12,17 @@ from transformers import masking_utils
 import rapt
 from rapt.transformers._keywords import refuse
 from rapt.transformers._patterns import Pattern, recognise
+from rapt.transformers._stand_in import TensorStandIn
 
 # Older code hides a key by adding -10000, which bfloat16 rounds to this.
 _HIDING_BIAS = -9984.0
 
 
-@dataclass
-class RaptMask:
-    """Stands in for the 4-D mask. It is no tensor, so that a model with attention of its own cannot misread it."""
+@dataclass(eq=False)
+class RaptMask(TensorStandIn):
+    """Stands in for the additive 4-D mask of eager attention, and becomes that for a model that computes with it."""
 
-    ndim: ClassVar[int] = 4  # transformers takes a mask of two axes for padding
+    ndim: ClassVar[int] = 4
 
     shape: tuple[int, int, int, int]  # batch, 1, queries, keys
     pattern: Pattern
@@ -31,33 +32,108 @@ class RaptMask:
     end_keys: Tensor | None = None
     entries: rapt.Mask | None = None
     sequence_starts: Tensor | None = None  # an indptr over all tokens of the batch
+    dtype: torch.dtype = torch.float32
+    whole: "RaptMask | None" = None  # the mask whose last queries this one views
+    tensor: Tensor | None = None
 
     @property
     def hides_by_position_only(self) -> bool:
         return self.uses_whole_pages and self.first_keys is None and self.entries is None
 
+    @property
+    def is_materialised(self) -> bool:
+        """If so, the model may have written to the tensor, and only that counts."""
+        return self.tensor is not None if self.whole is None else self.whole.is_materialised
+
+    def as_tensor(self) -> Tensor:
+        if self.whole is not None:
+            return self.whole.as_tensor()[:, :, -self.shape[2] :]
+        if self.tensor is None:
+            hidden = torch.full(self.shape, torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device)
+            self.tensor = hidden.masked_fill_(self._visible(), 0)
+        return self.tensor
+
+    def _visible(self) -> Tensor:
+        """Goes by the fields. The mask function would not do later on, as a static cache moves its offset in place."""
+        _, _, queries, keys = self.shape
+        key = torch.arange(keys, device=self.device)
+        lengths = self.keys.lengths.view(-1, 1, 1, 1)
+        ahead = key - (lengths + torch.arange(-queries, 0, device=self.device).unsqueeze(1))
+        visible = (key < lengths).expand(self.shape)
+        if self.pattern.causal:
+            visible = visible & (ahead <= 0)
+        if self.pattern.window_left >= 0:
+            visible = visible & (ahead >= -self.pattern.window_left)
+        if self.pattern.window_right >= 0:
+            visible = visible & (ahead <= self.pattern.window_right)
+        if (ids := self.pattern.sequence_ids) is not None:
+            visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
+        if self.first_keys is not None:
+            visible = visible & (key >= self.first_keys.view(-1, 1, 1, 1))
+        if self.end_keys is not None:
+            visible = visible & (key < self.end_keys.view(-1, 1, 1, 1))
+        return visible if self.entries is None else visible & self.entries.data.view(self.shape)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # An additive tensor would make every layer wait for the device, to look for a bias.
+        if function is torch.cat and args and all(isinstance(m, cls) and not m.is_materialised for m in args[0]):
+            visible = torch.cat([mask._visible() for mask in args[0]], *args[1:], **(kwargs or {}))
+            if visible.shape[1] == 1:
+                joined = from_tensor(visible, (visible.shape[0], 1, visible.shape[2], visible.shape[3]))
+                return replace(joined, dtype=args[0][0].dtype)
+        # Padding with False takes the mask for a bool one, as Gemma 4's audio encoder does in transformers 5.17.
+        if function is pad and kwargs is not None and kwargs.get("value") is False:
+            args = (args[0].as_tensor() == 0, *args[1:])
+        return TensorStandIn.__torch_function__(function, types, args, kwargs)
+
+    # The rest spares common uses the tensor, whose size is queries times keys.
+
+    @property
+    def device(self) -> torch.device:
+        return self.keys.lengths.device
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
     def contiguous(self) -> "RaptMask":
-        """Some versions of `generate` ask this of any mask."""
         return self
 
-    def to(self, device: object = None, **_: object) -> "RaptMask":
+    def to(self, *args: Any, **kwargs: Any) -> "RaptMask | Tensor":
         """A model spread over several devices moves its mask to each."""
-        if not isinstance(device, torch.device | str | int):
-            self._refuse_tensor_use()
+        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        if self.is_materialised or target.dtype != self.dtype or kwargs.get("copy"):
+            converted: Tensor = self.as_tensor().to(*args, **kwargs)
+            return converted
 
         def move(value: Any) -> Any:
             if is_dataclass(value) and not isinstance(value, type):
                 return replace(value, **{field.name: move(getattr(value, field.name)) for field in fields(value)})
-            return value.to(device) if isinstance(value, Tensor) else value
+            return value.to(target.device) if isinstance(value, Tensor) else value
 
-        moved: RaptMask = move(self)
+        moved: RaptMask = self if target.device == self.device else move(self)
         return moved
 
-    def _refuse_tensor_use(self, *_: object, **__: object) -> NoReturn:
-        refuse("this model, which computes with its attention mask outside transformers' attention interface")
-
-    __add__ = __radd__ = __getitem__ = size = _refuse_tensor_use
-    dtype = property(_refuse_tensor_use)
+    def __getitem__(self, index: Any) -> "RaptMask | Tensor":
+        """Rapt aligns queries with the end of the keys, so the last ones need no other description."""
+        if isinstance(index, tuple) and len(index) <= 4 and all(isinstance(each, slice) for each in index):
+            spans = [each.indices(size) for each, size in zip((*index, *[slice(None)] * 4), self.shape, strict=False)]
+            batch, _, queries, keys = self.shape
+            first = spans[2][0]
+            if first < queries and spans == [(0, batch, 1), (0, 1, 1), (first, queries, 1), (0, keys, 1)]:
+                if first == 0:
+                    return self
+                if self.sequence_starts is None:
+                    view = replace(self, shape=(batch, 1, queries - first, keys), whole=self)
+                    if self.entries is not None:
+                        view.entries = _entries(view, self.entries.data.view(self.shape)[:, :, first:])
+                    return view
+        return self.as_tensor()[index]
 
 
 def make_mask(
@@ -69,9 +145,11 @@ def make_mask(
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Tensor | RaptMask | None = None,
     use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **_hints: Any,
-) -> RaptMask:
+) -> RaptMask | Tensor:
     """Query i stands at `q_offset + i` and key j at `kv_offset + j`. `attention_mask` is False for padding.
 
     A static cache gives `q_offset` as a tensor.
@@ -88,21 +166,23 @@ def make_mask(
         mask = _hide_padding(mask, pad(is_token, (0, kv_length - is_token.shape[1])))
     if mask is not None and mask.pattern.sequence_ids is not None:
         mask = _split_sequences(mask, mask.pattern.sequence_ids)
-    if mask is not None:
-        return mask
-    visible: Any = masking_utils.sdpa_mask(
-        batch_size=batch_size,
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,
-        kv_offset=kv_offset,
-        mask_function=mask_function,
-        attention_mask=attention_mask,
-        allow_is_causal_skip=False,
-        use_vmap=use_vmap,
-        device=device,
-    )
-    return from_tensor(visible, shape)
+    if mask is None:
+        visible: Any = masking_utils.sdpa_mask(
+            batch_size=batch_size,
+            q_length=q_length,
+            kv_length=kv_length,
+            q_offset=q_offset,
+            kv_offset=kv_offset,
+            mask_function=mask_function,
+            attention_mask=attention_mask,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        mask = from_tensor(visible, shape)
+    mask.dtype = dtype
+    # In transformers 5.17, this model extends its mask only if that is an instance of `Tensor`.
+    return mask.as_tensor() if getattr(config, "model_type", None) == "deepseek_v4" else mask
 
 
 def unpadded(shape: tuple[int, int, int, int], pattern: Pattern, device: torch.device | str) -> RaptMask:

@@ -9,7 +9,6 @@ from torch import Tensor
 import rapt
 from rapt._attention import AttentionOptions
 from rapt._batch import Keys
-from rapt.transformers._keywords import refuse
 
 _ALLOCATORS = ("FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator")
 
@@ -22,9 +21,14 @@ class _Layer:
     ring_size: int | None  # a sliding layer keeps only this many keys of each request
 
 
-def holds_keys_and_values(cache: Any, layer_index: int) -> bool:
+def cached_layers(cache: Any) -> list[int]:
+    layers = cache.layer_to_allocator if _has_allocators(cache) else cache.layer_index_to_group_indices
+    return list(layers)
+
+
+def holds_keys_and_values(cache: Any, layer_index: Any) -> bool:
     """Other caches hold latents, which the model expands before it attends."""
-    return type(cache.layer_to_allocator[layer_index]).__name__ in _ALLOCATORS
+    return not _has_allocators(cache) or type(cache.layer_to_allocator[layer_index]).__name__ in _ALLOCATORS
 
 
 def attend_paged(
@@ -38,6 +42,9 @@ def attend_paged(
 ) -> Tensor:
     """Attends to the cached and the new keys, and caches the new ones."""
     layer = _find_layer(step["cache"], layer_index)
+    shapes, cache_shapes = [k.shape[1:], v.shape[1:]], [layer.k_cache.shape[1:], layer.v_cache.shape[1:]]
+    if shapes != cache_shapes:
+        step["rapt_step"].refuse(layer_index, f"has keys and values of {shapes}, but a cache for {cache_shapes}")
     read_slots, write_slots = step["read_index"][layer.group], step["write_index"][layer.group]
     q_starts, k_starts = step["cu_seq_lens_q"], step["cu_seq_lens_k"]
     if isinstance(k_starts, dict):
@@ -65,13 +72,15 @@ def attend_paged(
     return out
 
 
+def _has_allocators(cache: Any) -> bool:
+    return hasattr(cache, "layer_to_allocator")  # from 5.18
+
+
 def _find_layer(cache: Any, index: int) -> _Layer:
-    if hasattr(cache, "layer_index_to_group_indices"):  # before 5.18
+    if not _has_allocators(cache):
         group, place = cache.layer_index_to_group_indices[index]
         window = cache.sliding_windows[index]
         return _Layer(cache.key_cache[place], cache.value_cache[place], group, None if window == 1 else window)
     allocator = cache.layer_to_allocator[index]
-    if not holds_keys_and_values(cache, index):
-        refuse(f"continuous batching over a {type(allocator).__name__}")
     k_cache, v_cache = allocator._kv_token_views[index]  # of one pool, from different offsets to its end
     return _Layer(k_cache[: v_cache.shape[0]], v_cache, allocator.index, getattr(allocator, "sliding_window", None))
