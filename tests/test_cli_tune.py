@@ -106,6 +106,14 @@ def test_second_sweep_adds_and_measures_against_the_default(script):
     ]
 
 
+def test_an_earlier_winner_goes_when_the_default_wins(script):
+    script(never_is_fastest)
+    tune("decode", "extend-v2")
+    script(lambda _, choice: 1 if choice is None else 2)
+    tune("decode")
+    assert [entry["measured"][0]["case"] for entry in entries_of(TABLE)] == ["extend-v2 door, back to back"]
+
+
 @pytest.mark.parametrize("on_other, is_kept", [(1.0, True), (1.01, False), (2.0, False)])
 def test_winner_makes_no_case_of_its_bucket_slower(on_other, is_kept, script):
     script(lambda name, choice: 1 if choice is None else on_other if name == "longer" else 0.2)

@@ -40,7 +40,7 @@ void apply_choice(const Bucket& bucket, const std::optional<Choice>& choice) {
   api::apply_entries(choice ? std::vector<tuning::Entry>{{bucket, choice}} : std::vector<tuning::Entry>{});
 }
 
-void add_to_table(const Path& path, const Bucket& bucket, const Choice& choice,
+void add_to_table(const Path& path, const Bucket& bucket, const std::optional<Choice>& choice,
                   const std::vector<std::tuple<std::string, double, double>>& cases) {
   tuning::Winner winner{bucket, choice};
   for (const auto& [name, default_us, tuned_us] : cases) winner.measurements.push_back({name, default_us, tuned_us});
@@ -62,7 +62,7 @@ void bind_tuner(nb::module_& module) {
   module.def("apply_choice", apply_choice, nb::arg(), nb::arg().none());
   module.def(
       "prepare_table", [](const Path& path) { tuning::add_to_table(path, {}); }, unlocked);
-  module.def("add_to_table", add_to_table, unlocked);
+  module.def("add_to_table", add_to_table, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), unlocked);
 }
 
 }  // namespace rapt::binding

@@ -227,9 +227,13 @@ void add(Json& table, const Winner& winner, const std::string& file) {
     return entry.bucket.key == winner.bucket.key && entry.bucket.is_on(winner.bucket.device);
   });
   Json& list = table["entries"];
+  if (!winner.choice) {
+    if (own != entries.end()) list.erase(own - entries.begin());
+    return;
+  }
   if (own == entries.end()) list.push_back(to_json(winner.bucket));
   Json& entry = list[own - entries.begin()];
-  entry["choice"] = to_json(winner.choice);
+  entry["choice"] = to_json(*winner.choice);
   entry["measured"] = to_json(winner.measurements);
 }
 

@@ -35,7 +35,7 @@ struct Measurement {
 
 struct Winner {
   Bucket bucket;
-  Choice choice;
+  std::optional<Choice> choice;  // without one the default has won, and the bucket's entry goes
   std::vector<Measurement> measurements;
 };
 

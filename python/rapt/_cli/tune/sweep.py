@@ -63,13 +63,13 @@ class Sweep:
             winner = contest.find_winner(lambda choice: self._announce(f"{names}: {choice}"))
         except _CASE_FAILURES as error:
             return self._give_up(names, error)
-        if winner:  # at once, so that a sweep that is cut short keeps it
-            times = [
-                (f"{one.name}, {self._method.name}", one.default * 1e6, (one.tuned or one.default) * 1e6)
-                for one in entrants
-            ]
-            _core.add_to_table(self._out, entrants[0].survey.bucket, winner, times)
-            self._winners += 1
+        times = [
+            (f"{one.name}, {self._method.name}", one.default * 1e6, (one.tuned or one.default) * 1e6)
+            for one in entrants
+        ]
+        # At once, so that a sweep that is cut short keeps it.
+        _core.add_to_table(self._out, entrants[0].survey.bucket, winner, times)
+        self._winners += winner is not None
         for entrant in entrants:
             self._report.add_row(entrant.name, *_cells(entrant.default, entrant.tuned), str(winner or "default"))
             if self._is_verbose:
