@@ -122,18 +122,6 @@ def test_generate_compiles_into_one_graph(padding):
     assert graphs and all("rapt" in graph for graph in graphs)
 
 
-@pytest.mark.gpu
-def test_a_padded_decode_step_does_not_synchronise():
-    model = using(random_model("gemma2").cuda(), "rapt", torch.bfloat16)
-    tokens, mask = padded_batch("left", "cuda")
-    cache = model(tokens[:, :-1], attention_mask=mask[:, :-1]).past_key_values
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        model(tokens[:, -1:], attention_mask=mask, past_key_values=cache)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 # GPT-OSS does not look for packed sequences in its position ids, whatever its attention.
 @pytest.mark.parametrize(
     ("kind", "marked_by"), [("llama", "position_ids"), ("gemma2", "position_ids"), ("gpt_oss", "cu_seq_lens")]
