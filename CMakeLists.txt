@@ -40,11 +40,13 @@ add_library(rapt STATIC
   src/api/tuning.cc
   src/core/check_append.cc
   src/core/check_batch.cc
+  src/core/check_memory.cc
   src/core/check_merge.cc
   src/core/check_operands.cc
   src/core/fault.cc
   src/core/host_plan.cc
   src/core/key_tensors.cc
+  src/core/overlap.cc
   src/core/require.cc)
 target_include_directories(rapt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(rapt PUBLIC cxx_std_20)

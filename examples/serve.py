@@ -78,7 +78,9 @@ class PlainServer:
 
 def main() -> None:
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() and rapt._core.cuda_kernels() else "cpu"
+    if problem := rapt._core.driver_problem():
+        print(f"running on the CPU, since {problem}")
+    device = "cuda" if not problem and torch.cuda.is_available() and rapt._core.cuda_kernels() else "cpu"
     server, plain = Server(device), PlainServer(device)
     print(f"Rapt {rapt.__version__} on {device}: {LAYERS} layers, {HEADS}/{KV_HEADS} heads of {DIM}, {DTYPE}")
     for name, new_tokens in STEPS:

@@ -7,6 +7,7 @@ import torch
 
 import rapt
 from cases import Case, Problem, Result, as_view, is_poisoned, over, poisoned
+from rapt.compat import flash_mla
 from reference import assert_lse_close, assert_rows_close
 
 ROWS, HEADS = 7, 3
@@ -70,11 +71,20 @@ def test_masked_rows_stay_untouched(device):
     assert is_poisoned(out[~wanted]) and is_poisoned(lse[~wanted])
 
 
-def test_empty_parts_count_for_nothing_whatever_they_hold(device):
+@pytest.mark.parametrize("empty_lse", [-math.inf, math.inf])
+def test_empty_parts_count_for_nothing_whatever_they_hold(device, empty_lse):
     stack = draw_stack(device)
     stack.lse[0] = stack.lse[1, 0] = stack.lse[2, 1:] = -math.inf
     stack.out[stack.lse.isneginf()] = math.nan
-    assert_merged(rapt.merge(pairs_of(stack)), stack)
+    assert_merged(rapt.merge(pairs_of(Result(stack.out, stack.lse.nan_to_num(neginf=empty_lse)))), stack)
+
+
+def test_an_empty_result_of_flash_mla_merges(device):
+    q, cache = (torch.zeros(1, 1, 1, 576, dtype=torch.bfloat16, device=device) for _ in range(2))
+    table = torch.zeros(1, 1, dtype=torch.int32, device=device)
+    out, lse = flash_mla.flash_mla_with_kvcache(q, cache, table, table[0], 512, *flash_mla.get_mla_metadata())
+    merged, _ = rapt.merge([(out[0], lse[0]), (torch.full_like(out[0], 3), torch.zeros_like(lse[0]))])
+    assert (merged == 3).all()
 
 
 def test_nan_in_a_part_stays_visible(device):

@@ -1,20 +1,29 @@
-"""Separate plans, and calls without one, from several threads at once, each on a stream of its own."""
+"""Several threads at once: with plans and streams of their own, or all on one plan."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import doors
+import rapt
 from cases import E4M3, Case, Problem, Result
 from problems import assert_same_results
+from reference import assert_rows_close
 from routes import ROUTES, Route, along, taking
 from staging import occupy_stream
 
 SPLIT = Case(q_lengths=(1, 1, 1), key_lengths=(5000, 17, 1200), kv_heads=1, group=8, causal=True)
 CALLS_PER_THREAD = 8
+
+pytestmark = pytest.mark.usefixtures("several_threads")
 
 
 def verify_at_once(problems: list[Problem], calls: list[Callable[[Problem], Result]]) -> None:
@@ -23,6 +32,7 @@ def verify_at_once(problems: list[Problem], calls: list[Callable[[Problem], Resu
     start = occupy_stream() if is_gpu else None
 
     def work(problem, call):
+        torch.get_num_threads()  # which gives a new thread torch's count now, and not between two calls
         with torch.cuda.stream(torch.cuda.Stream()) if is_gpu else contextlib.nullcontext():
             if is_gpu:
                 start.wait()
@@ -58,3 +68,37 @@ def test_threads_on_different_kernels(route):
         SPLIT.but(dim=68),
     ]
     verify_at_once([route.draw(case) for case in cases], [route.open() for _ in cases])
+
+
+def use_while_another_thread_updates(device: str, method: str) -> None:
+    """Each plan grows several times. Whichever batch a run meets, its first request is the same."""
+    problem = Problem(Case((1,) * 1024, (16,) * 1024, q_form="uniform", key_form="table", dim=64), device)
+    table, lengths = problem.keys.table, problem.keys.lengths
+    steps = [(rapt.Uniform(n, 1), rapt.BlockTable(table[:n], lengths[:n], 16)) for n in (1, 8, 64, 1024, 2)]
+    plans, end = [problem.plan(scratch=None)], time.monotonic() + 2
+    want = problem.expected.out[:1]
+    sys.setswitchinterval(1e-5)
+
+    def use():
+        while time.monotonic() < end:
+            if method == "describe":
+                assert "items" in problem.describe(plans[0])
+            else:
+                assert_rows_close(plans[0].run(problem.q, problem.k, problem.v)[:1], want, problem.q.dtype)
+
+    with ThreadPoolExecutor(2) as pool:
+        users = [pool.submit(use) for _ in range(2)]
+        while time.monotonic() < end:
+            plans[0] = problem.plan(queries=steps[0][0], keys=steps[0][1], scratch=None)
+            for step in steps * 3:
+                plans[0].update(*step)
+        for user in users:
+            user.result()
+
+
+@pytest.mark.parametrize("method", ["run", "describe"])
+def test_one_plan_may_be_used_while_another_thread_updates_it(device, method):
+    """In a process of its own, since the failures are a crash and a deadlock that holds the interpreter's lock."""
+    code = f"import test_threads; test_threads.use_while_another_thread_updates({device!r}, {method!r})"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=90)

@@ -1,6 +1,7 @@
 """A trace has an event for each item of the plan, and recording it changes nothing else."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +31,6 @@ def verify_trace(problem: Problem, **resources):
     plan, buffer = problem.plan(**resources), new_buffer(problem.device)
     items = planned_items(problem.describe(plan))
     for call in (lambda **trace: problem.run(plan, **trace), lambda **trace: problem.attention(**resources, **trace)):
-        buffer.view(torch.int64).zero_()
         traced, plain = call(trace=buffer), call()
         problem.verify(traced)
         for got, want in zip(traced, plain, strict=True):
@@ -62,6 +62,56 @@ def test_up_to_32_rows_per_kv_head_count_as_decode(device, tokens, name):
     buffer = new_buffer(device)
     Problem(Case((tokens,), (tokens,), group=4), device).attention(trace=buffer)
     assert set(counted(slices_of(buffer))) == {name}
+
+
+def test_a_buffer_that_is_used_again_holds_the_last_call(device):
+    long, short, buffer = Problem(SPLIT, device), Problem(Case((1,), (9,)), device), new_buffer(device)
+    long.attention(trace=buffer)
+    plan = short.plan(max_sms=1)
+    short.run(plan, trace=buffer)
+    assert blocks_of(buffer) == 1
+    assert counted(slices_of(buffer)) == planned_items(short.describe(plan))
+
+
+def test_late_records_give_true_times():
+    """The words are laid out by hand, as docs/tracing.md describes them."""
+    second, start = 10**9, 5 * 2**32 - 1000
+
+    def plain(time, writer, is_end):
+        return time % 2**32 << 32 | writer << 12 | 1 << 2 | is_end
+
+    def late(time, gap):
+        return time % 2**32 << 32 | gap >> 30 << 4 | 2 << 2 | 3
+
+    first = [plain(start, 0, 0), late(start + 61 * second, 61 * second), 0, 0]
+    other = [late(start + 3 * second, 3 * second), plain(start + 7 * second, 1, 1)]
+    other += [late(start + 12 * second, 5 * second), late(start + 3612 * second, 3600 * second)]
+    words = [1 << 32 | 2, *(word for pair in zip(first, other, strict=True) for word in pair)]
+    records = rapt._trace.read(torch.tensor(words, dtype=torch.uint64)).records
+    times = {writer: [record for record in records if record.writer == writer] for writer in (0, 1)}
+    origin = times[0][0].nanoseconds
+    assert [(record.kind, record.nanoseconds - origin) for record in times[0]] == [(0, 0), (1, 61 * second)]
+    assert [(record.kind, (record.nanoseconds - origin) / second) for record in times[1]] == [
+        (0, 3),
+        (1, 7),
+        (0, 12),
+        (1, 3612),
+    ]
+
+
+def test_a_failed_export_leaves_the_earlier_file(tmp_path, monkeypatch):
+    path, buffer = tmp_path / "trace", new_buffer("cpu")
+    path.write_bytes(b"earlier")
+    Problem(UNSPLIT, "cpu").attention(trace=buffer)
+
+    def interrupted(path, data, write=Path.write_bytes):
+        write(path, data[:1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        rapt.export_trace(buffer, path)
+    assert path.read_bytes() == b"earlier"
 
 
 def test_a_small_buffer_loses_events_with_a_warning_and_is_not_overrun(every_backend):

@@ -23,7 +23,12 @@ inline void check_cuda(cudaError_t status) {
 inline std::vector<rapt::Device> available_devices() {
   std::vector<rapt::Device> devices(1);
 #ifdef WITH_CUDA
-  if (int gpus = 0; cudaGetDeviceCount(&gpus) == cudaSuccess && gpus > 0) devices.push_back({.cuda_index = 0});
+  // Without any driver the version is 0. With one that is too old, the error should be heard.
+  int driver = 0, gpus = 0;
+  check_cuda(cudaDriverGetVersion(&driver));
+  if (const cudaError_t status = cudaGetDeviceCount(&gpus); driver > 0 && status != cudaErrorNoDevice)
+    check_cuda(status);
+  if (gpus > 0) devices.push_back({.cuda_index = 0});
 #endif
   return devices;
 }

@@ -69,9 +69,10 @@ struct Score {
   Tensor sinks;  // [query heads] one more logit, never scaled or capped, whose value is zero
 };
 
-// The last axis of Q, K, V and the output has stride 1. All other strides are free.
+// The last axis of Q, K, V and the output has stride 1. All other strides are free. What a call writes overlaps nothing
+// else that it is given, except that `out` may lie row for row on `q`.
 struct Operands {
-  Tensor q;       // [rows, query heads, dim]. Rows beyond the last request are padding: their results stay untouched
+  Tensor q;       // [rows, query heads, dim]. Rows that belong to no request are padding
   Tensor q_tail;  // the channels that follow q's (MLA), optional
   KeySource cached;
   KeySource fresh;  // ragged and in Q's type; given if and only if the batch has fresh keys
@@ -80,11 +81,25 @@ struct Operands {
   Tensor lse;            // [rows, query heads] float32, optional
   float lse_factor = 1;  // multiplies the natural logarithm; log2(e) gives base 2
   float empty_lse = -std::numeric_limits<float>::infinity();  // of a row with neither a key nor a sink
-  Tensor trace;  // zeroed 64-bit words, optional: receives the begin and end of each item, as docs/tracing.md describes
+  Tensor trace;  // 64-bit words, optional: receives the begin and end of each item, as docs/tracing.md describes
+  // Padding then gets 0, and an LSE of `empty_lse`. Otherwise its results stay untouched.
+  bool fill_out_padding = false;
+  bool fill_lse_padding = false;
 };
 
-// A batch, divided over the device once and run for any number of layers, on one stream at a time.
-// It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference.
+// Tensors that one run uses in place of those that its plan keeps by reference, for callers whose tensors move. Each is
+// optional, and has the type, device and strides of the plan's, and at least its sizes. A graph that captures such a
+// run keeps to them whatever later updates say, so they must fit those batches too.
+struct StandIns {
+  Tensor page_ids;
+  Tensor mask_data;
+  Tensor scratch;
+};
+
+// A batch, divided over the device once and run for any number of layers, on one stream at a time but from
+// any thread.
+// It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference. Its own
+// memory lives as long as it does, or a CUDA graph that has captured it.
 class Plan {
  public:
   Plan(const Batch& batch, const Shape& shape, const Visibility& visibility = {}, const Resources& resources = {},
@@ -98,6 +113,10 @@ class Plan {
   void update(const Batch& batch, Stream stream = {});
 
   void run(const Operands& operands, Stream stream = {}) const;
+  void run(const Operands& operands, Stream stream, const StandIns& stand_ins) const;
+
+  // Whether a CUDA graph that has captured `run` or `update` may still be launched.
+  bool is_captured() const;
 
   // The kernel that `run` would launch and its items, for people to read. It waits for the stream.
   std::string describe(const Operands& operands, Stream stream = {}) const;

@@ -13,7 +13,9 @@ struct Stream {
   void* handle = nullptr;
 };
 
-// Returns GPU memory aligned to 256 bytes. Rapt may drop it while work queued on the call's stream still uses it.
+// Returns GPU memory aligned to 256 bytes. Rapt may drop it while work is queued on the streams that the call, or the
+// plan, was given. What a plan needs while its stream is captured comes from CUDA's allocator instead, since a graph's
+// pool may hand the same memory to another graph.
 using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
 
 // What attention may use of its device, and how freely.

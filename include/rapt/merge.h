@@ -19,7 +19,7 @@ struct MergeOptions {
 };
 
 // Combines up to 16 partial results or stacks, in order, into the result over all their keys.
-// `result` may be one of them.
+// A part whose LSE is infinite is empty. `result` may be one of the parts, and overlaps them in no other way.
 void merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options = {},
            Stream stream = {});
 

@@ -2,10 +2,12 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
+#include <limits>
 #include <string_view>
 #include <unordered_map>
 
-#include "core/require.h"
+#include "core/check_operands.h"
 
 namespace rapt::binding {
 namespace {
@@ -43,9 +45,15 @@ std::int64_t to_integer(nb::handle object, const char* name) {
 float to_float(nb::handle object, const char* name) { return to_value<float>(object, name, "a number"); }
 bool to_flag(nb::handle object) { return static_cast<bool>(nb::bool_(object)); }
 
-Scale to_scale(nb::handle object, const char* name) {
-  if (is_tensor(object)) return {.per_head = to_tensor(object, name)};
+Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd) {
+  if (is_tensor(object)) return {.per_head = autograd.read(object, name)};
   return {.value = to_value<float>(object, name, "a number or a tensor")};
+}
+
+// 0 means no cap, so one that is too small for a float must not become that.
+float to_soft_cap(nb::handle object, const char* name) {
+  const auto cap = to_value<double>(object, name, "a number");
+  return static_cast<float>(cap > 0 ? std::max<double>(cap, std::numeric_limits<float>::min()) : cap);
 }
 
 Rope to_rope(nb::handle rope) {
@@ -58,8 +66,8 @@ struct Option {
   nb::handle value;
   const char* name;
 
-  Tensor tensor() const { return to_tensor(value, name); }
-  Scale scale() const { return to_scale(value, name); }
+  Tensor tensor(RunArguments& run) const { return run.autograd.read(value, name); }
+  Scale scale(RunArguments& run) const { return to_scale(value, name, run.autograd); }
   float number() const { return to_float(value, name); }
 };
 
@@ -87,25 +95,27 @@ const OptionTable<RunArguments>& run_options() {
       {"return_lse", [](To to, Option o) { to.return_lse = to_flag(o.value); }},
       {"lse_factor", [](To to, Option o) { to.operands.lse_factor = o.number(); }},
       {"empty_lse", [](To to, Option o) { to.operands.empty_lse = o.number(); }},
-      {"trace", [](To to, Option o) { to.operands.trace = o.tensor(); }},
+      {"trace", [](To to, Option o) { to.operands.trace = to.autograd.write(o.value, o.name); }},
+      {"fill_out_padding", [](To to, Option o) { to.operands.fill_out_padding = to_flag(o.value); }},
+      {"fill_lse_padding", [](To to, Option o) { to.operands.fill_lse_padding = to_flag(o.value); }},
       {"kv_layout", [](To to, Option o) { to.operands.cached.layout = to_layout(o.value); }},
       {"scale", [](To to, Option o) { to.operands.score.scale = o.number(); }},
-      {"soft_cap", [](To to, Option o) { to.operands.score.soft_cap = o.number(); }},
-      {"sinks", [](To to, Option o) { to.operands.score.sinks = o.tensor(); }},
-      {"alibi_slopes", [](To to, Option o) { to.operands.score.alibi_slopes = o.tensor(); }},
+      {"soft_cap", [](To to, Option o) { to.operands.score.soft_cap = to_soft_cap(o.value, o.name); }},
+      {"sinks", [](To to, Option o) { to.operands.score.sinks = o.tensor(to); }},
+      {"alibi_slopes", [](To to, Option o) { to.operands.score.alibi_slopes = o.tensor(to); }},
       {"alibi_by_row", [](To to, Option o) { to.operands.score.alibi_by_row = to_flag(o.value); }},
       {"temperature_length",
-       [](To to, Option o) { to.operands.score.temperature_length = to_value<int>(o.value, o.name, "an integer"); }},
+       [](To to, Option o) { to.operands.score.temperature_length = to_int(o.value, o.name, INT32_MIN, INT32_MAX); }},
       {"rope", [](To to, Option o) { to.operands.score.rope = to_rope(o.value); }},
-      {"k_scale", [](To to, Option o) { to.operands.cached.k_scale = o.scale(); }},
-      {"v_scale", [](To to, Option o) { to.operands.cached.v_scale = o.scale(); }},
-      {"q_tail", [](To to, Option o) { to.operands.q_tail = o.tensor(); }},
-      {"k_tail", [](To to, Option o) { to.operands.cached.k_tail = o.tensor(); }},
-      {"fresh_k", [](To to, Option o) { to.operands.fresh.k = o.tensor(); }},
-      {"fresh_v", [](To to, Option o) { to.operands.fresh.v = o.tensor(); }},
-      {"fresh_k_tail", [](To to, Option o) { to.operands.fresh.k_tail = o.tensor(); }},
-      {"fresh_k_scale", [](To to, Option o) { to.operands.fresh.k_scale = o.scale(); }},
-      {"fresh_v_scale", [](To to, Option o) { to.operands.fresh.v_scale = o.scale(); }},
+      {"k_scale", [](To to, Option o) { to.operands.cached.k_scale = o.scale(to); }},
+      {"v_scale", [](To to, Option o) { to.operands.cached.v_scale = o.scale(to); }},
+      {"q_tail", [](To to, Option o) { to.operands.q_tail = o.tensor(to); }},
+      {"k_tail", [](To to, Option o) { to.operands.cached.k_tail = o.tensor(to); }},
+      {"fresh_k", [](To to, Option o) { to.operands.fresh.k = o.tensor(to); }},
+      {"fresh_v", [](To to, Option o) { to.operands.fresh.v = o.tensor(to); }},
+      {"fresh_k_tail", [](To to, Option o) { to.operands.fresh.k_tail = o.tensor(to); }},
+      {"fresh_k_scale", [](To to, Option o) { to.operands.fresh.k_scale = o.scale(to); }},
+      {"fresh_v_scale", [](To to, Option o) { to.operands.fresh.v_scale = o.scale(to); }},
   };
   return table;
 }
@@ -121,9 +131,10 @@ bool apply(const OptionTable<Arguments>& table, Arguments* arguments, std::strin
 
 }  // namespace
 
-Tensor BatchArguments::hold(nb::handle tensor, const char* name) {
+Tensor BatchArguments::hold(nb::handle tensor, const char* name, nb::handle* also_as) {
   const Tensor view = to_tensor(tensor, name);
   if (view) tensors.push_back(nb::borrow(tensor));
+  if (also_as != nullptr) *also_as = tensor;
   if (device.is_cpu()) device = view.device;
   return view;
 }
@@ -145,10 +156,11 @@ Keys BatchArguments::to_keys(nb::handle keys) {
   const auto lengths = [&] { return hold(keys.attr(w.lengths), "keys.lengths"); };
   const auto page_size = [&] { return to_integer(keys.attr(w.page_size), "keys.page_size"); };
   if (is_a(keys, w.page_list)) {
-    return PageList{hold(keys.attr(w.indptr), "keys.indptr"), hold(keys.attr(w.indices), "keys.indices"), lengths(),
-                    page_size(), hold(keys.attr(w.last_page_lengths), "keys.last_page_lengths")};
+    return PageList{hold(keys.attr(w.indptr), "keys.indptr"), hold(keys.attr(w.indices), "keys.indices", &page_ids),
+                    lengths(), page_size(), hold(keys.attr(w.last_page_lengths), "keys.last_page_lengths")};
   }
-  if (is_a(keys, w.block_table)) return BlockTable{hold(keys.attr(w.table), "keys.table"), lengths(), page_size()};
+  if (is_a(keys, w.block_table))
+    return BlockTable{hold(keys.attr(w.table), "keys.table", &page_ids), lengths(), page_size()};
   if (!is_a(keys, w.ragged) && !is_a(keys, w.uniform)) {
     fail_type("keys", "a rapt.PageList, BlockTable, Ragged or Uniform", keys);
   }
@@ -157,25 +169,41 @@ Keys BatchArguments::to_keys(nb::handle keys) {
 
 Mask BatchArguments::to_mask(nb::handle mask) {
   if (!is_a(mask, words().mask)) fail_type("mask", "a rapt.Mask", mask);
-  return {hold(mask.attr("data"), "mask.data"), hold(mask.attr("offsets"), "mask.offsets"),
+  return {hold(mask.attr("data"), "mask.data", &mask_data), hold(mask.attr("offsets"), "mask.offsets"),
           to_flag(mask.attr("packed")), hold(mask.attr("column_offsets"), "mask.column_offsets"),
           to_flag(mask.attr("fresh_only"))};
 }
 
 RunArguments::RunArguments(nb::handle q, nb::handle k, nb::handle v)
-    : operands{.q = to_tensor(q, "q"), .cached = {.k = to_tensor(k, "k"), .v = to_tensor(v, "v")}} {}
+    : operands{.q = autograd.read(q, "q"), .cached = {.k = autograd.read(k, "k"), .v = autograd.read(v, "v")}} {}
 
-void RunArguments::allocate_results(int v_head_dim) {
+void RunArguments::allocate_results(const core::Dims& dims) {
   const Tensor& q = operands.q;
-  core::Named{"q", q}.given().shaped("[rows, query heads, dim]", {core::kAnySize, core::kAnySize, core::kAnySize});
-  if (!out.is_valid()) out = new_tensor({q.shape[0], q.shape[1], v_head_dim}, out_dtype.value_or(q.dtype), q.device);
-  if (!lse.is_valid() && return_lse) lse = new_tensor({q.shape[0], q.shape[1]}, DType::kFloat32, q.device);
-  operands.out = to_tensor(out, "out");
-  if (out_dtype) core::Named{"out", operands.out}.typed({*out_dtype});
-  if (lse.is_valid()) operands.lse = to_tensor(lse, "lse");
+  const auto [rows, heads, v_dim] = core::result_shape(q, dims);
+  const auto allocate = [&](nb::object& result, Sizes shape, DType dtype) {
+    result = new_tensor(shape, dtype, q.device);
+    autograd.add_new(result);
+    return Tensor::contiguous(address_of(result), dtype, shape, q.device);
+  };
+  if (out.is_valid()) {
+    operands.out = autograd.write(out, "out");
+    if (out_dtype) core::Named{"out", operands.out}.typed({*out_dtype});
+  } else {
+    operands.out = allocate(out, {rows, heads, v_dim}, out_dtype.value_or(q.dtype));
+    operands.fill_out_padding = true;
+  }
+  if (lse.is_valid()) {
+    operands.lse = autograd.write(lse, "lse");
+  } else if (return_lse) {
+    operands.lse = allocate(lse, {rows, heads}, DType::kFloat32);
+    operands.fill_lse_padding = true;
+  }
 }
 
-nb::object RunArguments::results() const { return return_lse ? nb::make_tuple(out, lse) : out; }
+nb::object RunArguments::finish() const {
+  autograd.commit();
+  return return_lse ? nb::make_tuple(out, lse) : out;
+}
 
 void read_options(const nb::dict& options, BatchArguments* batch, RunArguments* run) {
   for (const auto& [key, value] : options) {
@@ -184,6 +212,15 @@ void read_options(const nb::dict& options, BatchArguments* batch, RunArguments* 
       core::fail<Error::Kind::kType>(name, ": not an option of this call");
     }
   }
+}
+
+void look_up_batch_classes() { words(); }
+
+Resources to_resources(nb::handle scratch, nb::handle max_sms, nb::handle batch_invariant) {
+  // For `max_sms`, 0 means all in C++, and None does here.
+  return {.scratch = to_tensor(scratch, "scratch"),
+          .max_sms = max_sms.is_none() ? 0 : to_int(max_sms, "max_sms", 1, INT32_MAX),
+          .batch_invariant = to_flag(batch_invariant)};
 }
 
 Layout to_layout(nb::handle name) {

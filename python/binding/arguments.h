@@ -4,23 +4,27 @@
 #include <optional>
 #include <vector>
 
+#include "autograd.h"
 #include "core/check_batch.h"
-#include "torch_bridge.h"
+#include "core/problem.h"
 
 namespace rapt::binding {
 
 struct BatchArguments {
   Batch batch;
-  std::vector<nb::object> tensors;  // all that `batch` points into
-  Device device;                    // a GPU if any of them is on one
+  std::vector<nb::object> tensors;   // all that `batch` points into
+  nb::handle page_ids = nb::none();  // two of those
+  nb::handle mask_data = nb::none();
+  Device device;  // a GPU if any of them is on one
 
-  Tensor hold(nb::handle tensor, const char* name);
+  Tensor hold(nb::handle tensor, const char* name, nb::handle* also_as = nullptr);
   Rows to_rows(nb::handle rows, const core::RowNames& names);
   Keys to_keys(nb::handle keys);
   Mask to_mask(nb::handle mask);
 };
 
 struct RunArguments {
+  AutogradNotes autograd;
   Operands operands;
   nb::object out;
   nb::object lse;
@@ -29,13 +33,18 @@ struct RunArguments {
 
   RunArguments(nb::handle q, nb::handle k, nb::handle v);
   // Makes the output and the LSE, unless the caller gave them.
-  void allocate_results(int v_head_dim);
-  nb::object results() const;
+  void allocate_results(const core::Dims& dims);
+  // After the call. Returns its results.
+  nb::object finish() const;
 };
 
 // Applies keyword options. Those that belong to a null destination are unknown.
 void read_options(const nb::dict& options, BatchArguments* batch, RunArguments* run);
 
+// At import, like `look_up_torch`.
+void look_up_batch_classes();
+
+Resources to_resources(nb::handle scratch, nb::handle max_sms, nb::handle batch_invariant);
 Layout to_layout(nb::handle name);
 Visibility to_visibility(const nb::tuple& fields);
 Slots to_slots(nb::handle slots);

@@ -1,5 +1,8 @@
 #include "latent_call.h"
 
+#include <algorithm>
+
+#include "autograd.h"
 #include "core/limits.h"
 #include "core/require.h"
 
@@ -26,16 +29,21 @@ Tensor with_merged_rows(const Tensor& q) {
 
 nb::tuple attend_to_latents(nb::handle q, nb::handle k_cache, nb::handle block_table, nb::handle cache_seqlens,
                             nb::handle head_dim_v, nb::handle scale, bool causal) {
-  const Tensor queries = to_tensor(q, "q");
-  const Tensor keys = to_tensor(k_cache, "k_cache");
+  AutogradNotes autograd;
+  const Tensor queries = autograd.read(q, "q");
+  const Tensor keys = autograd.read(k_cache, "k_cache");
   core::Named{"q", queries}.given().shaped("[requests, tokens, heads, dim]", {kAnySize, kAnySize, kAnySize, kAnySize});
   core::Named{"k_cache", keys}.given().shaped("[pages, slots, KV heads, dim]",
                                               {kAnySize, kAnySize, kAnySize, kAnySize});
-  const auto v_dim = to_value<std::int64_t>(head_dim_v, "head_dim_v", "an integer");
-  core::require_range("head_dim_v", v_dim, 1, keys.shape[3]);
+  const auto [requests, tokens, heads, dim, unused] = queries.shape;
+  // Before anything is allocated.
+  core::require_range("q: the number of rows", requests * tokens, 0, core::kMaxRows);
+  core::require_range("num_q_heads", heads, 1, core::kMaxHeads);
+  core::require_range("head_dim", dim, 1, core::kMaxDim);
+  const int v_dim =
+      to_int(head_dim_v, "head_dim_v", 1, static_cast<int>(std::min<std::int64_t>(keys.shape[3], core::kMaxDim)));
   const nb::object copy = rows_can_merge(queries) ? nb::object() : q.attr("contiguous")();
 
-  const auto [requests, tokens, heads, dim, unused] = queries.shape;
   const Batch batch{Uniform{requests, tokens}, BlockTable{to_tensor(block_table, "block_table"),
                                                           to_tensor(cache_seqlens, "cache_seqlens"), keys.shape[1]}};
   Operands operands{.q = with_merged_rows(copy.is_valid() ? to_tensor(copy, "q") : queries),
@@ -50,9 +58,12 @@ nb::tuple attend_to_latents(nb::handle q, nb::handle k_cache, nb::handle block_t
   operands.out = {address_of(out),          queries.dtype, queries.device, 3, {row_count, heads, v_dim},
                   {heads * v_dim, v_dim, 1}};
   operands.lse = {address_of(lse), DType::kFloat32, queries.device, 2, {row_count, heads}, {heads, 1}};
-  call_on(queries.device, [&](Stream stream) {
-    attention(batch, operands, {.causal = causal}, {.allocate = allocator_for_call(stream)}, stream);
-  });
+  const Stream stream = current_stream(queries.device);
+  const Resources resources{.allocate = allocator_for_call(queries.device, stream)};
+  call_on(queries.device, [&] { attention(batch, operands, {.causal = causal}, resources, stream); });
+  autograd.add_new(out);
+  autograd.add_new(lse);
+  autograd.commit();
   return nb::make_tuple(out, lse);
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/require.h"
+#include "cuda/gpu.h"
 
 namespace rapt::binding {
 namespace {
@@ -14,6 +15,9 @@ struct Torch {
   nb::handle module = nb::module_::import_("torch").release();
   nb::handle tensor_type = member("Tensor");
   nb::handle empty = member("empty");
+  nb::handle is_grad_enabled = member("is_grad_enabled");
+  nb::handle increment_version = nb::getattr(module.attr("autograd").attr("graph"), "increment_version").release();
+  nb::handle current_device = cuda_function("_cuda_getDevice");
   nb::handle raw_stream = cuda_function("_cuda_getCurrentRawStream");
   nb::handle raw_allocate = cuda_function("_cuda_cudaCachingAllocator_raw_alloc");
   nb::handle raw_free = cuda_function("_cuda_cudaCachingAllocator_raw_delete");
@@ -36,6 +40,7 @@ struct Torch {
   nb::handle is_cpu = interned("is_cpu");
   nb::handle is_cuda = interned("is_cuda");
   nb::handle get_device = interned("get_device");
+  nb::handle requires_grad = interned("requires_grad");
   nb::handle shape = interned("shape");
   nb::handle stride = interned("stride");
 
@@ -68,6 +73,8 @@ nb::handle from_dtype(DType dtype) {
 
 }  // namespace
 
+void look_up_torch() { torch(); }
+
 nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
 bool is_a(nb::handle object, nb::handle type) {
@@ -77,6 +84,20 @@ bool is_a(nb::handle object, nb::handle type) {
 bool is_tensor(nb::handle object) { return is_a(object, torch().tensor_type); }
 
 void* address_of(nb::handle tensor) { return PyLong_AsVoidPtr(tensor.attr(torch().data_ptr)().ptr()); }
+
+bool is_on_cpu(nb::handle tensor) { return nb::getattr(tensor, torch().is_cpu).is(Py_True); }
+
+bool is_grad_enabled() { return torch().is_grad_enabled().is(Py_True); }
+
+bool requires_grad(nb::handle tensor) { return nb::getattr(tensor, torch().requires_grad).is(Py_True); }
+
+void increment_version(nb::handle tensor) { torch().increment_version(tensor); }
+
+int to_int(nb::handle object, const char* name, int low, int high) {
+  const auto value = to_value<std::int64_t>(object, name, "an integer");
+  core::require_range(name, value, low, high);
+  return static_cast<int>(value);
+}
 
 void fail_type(const char* name, const char* expected, nb::handle got) {
   const bool is_brief = PyLong_Check(got.ptr()) || PyFloat_Check(got.ptr()) || PyUnicode_Check(got.ptr());
@@ -98,7 +119,7 @@ Tensor to_tensor(nb::handle object, const char* name) {
   Tensor tensor{.dtype = to_dtype(object.attr(names.dtype), name)};
   if (nb::getattr(object, names.is_cuda).is(Py_True)) {
     tensor.device.cuda_index = nb::cast<int>(object.attr(names.get_device)());
-  } else if (!nb::getattr(object, names.is_cpu).is(Py_True)) {
+  } else if (!is_on_cpu(object)) {
     core::fail(name, ": expected device cpu or cuda, got ", nb::str(object.attr("device")).c_str());
   }
   const nb::object shape = object.attr(names.shape);
@@ -125,6 +146,12 @@ Stream current_stream(Device device) {
   return {PyLong_AsVoidPtr(torch().raw_stream(device.cuda_index).ptr())};
 }
 
+nb::object current_stream_object(Device device) {
+  return torch().module.attr("cuda").attr("current_stream")(device.cuda_index);
+}
+
+bool is_capturing(Device device) { return !device.is_cpu() && gpu::is_capturing(device, current_stream(device)); }
+
 nb::object new_tensor(Sizes shape, DType dtype, Device device) {
   const nb::object place = device.is_cpu() ? nb::borrow(torch().cpu) : nb::int_(device.cuda_index);
   return torch().empty(to_tuple(shape), nb::arg("dtype") = from_dtype(dtype), nb::arg("device") = place);
@@ -136,22 +163,21 @@ nb::object new_tensor_beside(nb::handle other, Sizes shape, Sizes strides, DType
   return torch().new_empty_strided(other, to_tuple(shape), to_tuple(strides), nb::arg("dtype") = from_dtype(dtype));
 }
 
-Allocator allocator_for_call(Stream stream) {
+Allocator allocator_for_call(Device device, Stream stream) {
+  if (device.is_cpu()) return {};
+  // The raw allocator is quicker than making a tensor, but serves only torch's current device.
+  if (nb::cast<int>(torch().current_device()) != device.cuda_index) {
+    return [](Device place, std::size_t bytes) {
+      nb::object tensor = new_tensor({static_cast<std::int64_t>(bytes)}, DType::kByte, place);
+      void* data = address_of(tensor);
+      return std::shared_ptr<void>(data, [owner = std::move(tensor)](void*) {});
+    };
+  }
   return [stream](Device, std::size_t bytes) {
     const nb::object address = torch().raw_allocate(bytes, reinterpret_cast<std::uintptr_t>(stream.handle));
     return std::shared_ptr<void>(PyLong_AsVoidPtr(address.ptr()),
                                  [](void* data) { torch().raw_free(reinterpret_cast<std::uintptr_t>(data)); });
   };
-}
-
-std::shared_ptr<void> allocate(Device device, std::size_t bytes) {
-  const nb::gil_scoped_acquire gil;
-  nb::object tensor = new_tensor({static_cast<std::int64_t>(bytes)}, DType::kByte, device);
-  void* data = address_of(tensor);
-  return {data, [owner = tensor.release()](void*) {
-            const nb::gil_scoped_acquire held;
-            owner.dec_ref();
-          }};
 }
 
 }  // namespace rapt::binding

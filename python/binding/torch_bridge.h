@@ -4,12 +4,16 @@
 #include <nanobind/nanobind.h>
 
 #include <initializer_list>
+#include <mutex>
 
 #include "rapt/rapt.h"
 
 namespace rapt::binding {
 
 namespace nb = nanobind;
+
+// At import. Done on first use, it would run Python under a static object's guard, which is another lock.
+void look_up_torch();
 
 // A string that Python looks up by address. It lives as long as the process.
 nb::handle interned(const char* text);
@@ -23,7 +27,15 @@ DType to_dtype(nb::handle object, const char* name);
 Device to_device(nb::handle object);
 
 Stream current_stream(Device device);
+nb::object current_stream_object(Device device);
+bool is_capturing(Device device);
+
 void* address_of(nb::handle tensor);
+bool is_on_cpu(nb::handle tensor);
+
+bool is_grad_enabled();
+bool requires_grad(nb::handle tensor);
+void increment_version(nb::handle tensor);
 
 using Sizes = std::initializer_list<std::int64_t>;
 
@@ -32,17 +44,27 @@ nb::object new_tensor(Sizes shape, DType dtype, Device device);
 nb::object new_tensor_beside(nb::handle other, Sizes shape);
 nb::object new_tensor_beside(nb::handle other, Sizes shape, Sizes strides, DType dtype);
 
-// Both take from torch's allocator. The second makes no tensor, and needs its device to be the current one.
-std::shared_ptr<void> allocate(Device device, std::size_t bytes);
-Allocator allocator_for_call(Stream stream);
+// From torch's allocator, for a call on the device's current stream.
+Allocator allocator_for_call(Device device, Stream stream);
 
 // CPU calls take long enough to let other threads in. GPU calls only launch, and would wait to get the lock back.
 template <class Call>
 void call_on(Device device, Call call) {
-  const Stream stream = current_stream(device);
-  if (!device.is_cpu()) return call(stream);
+  if (!device.is_cpu()) return call();
   const nb::gil_scoped_release unlocked;
-  call(stream);
+  call();
+}
+
+// Any call into Python may let go of the interpreter's lock and then need it back. So whoever waits for another lock
+// must not hold that one.
+template <template <class> class Lock, class Mutex>
+Lock<Mutex> acquire(Mutex& mutex) {
+  Lock<Mutex> lock(mutex, std::try_to_lock);
+  if (!lock) {
+    const nb::gil_scoped_release unlocked;
+    lock.lock();
+  }
+  return lock;
 }
 
 [[noreturn]] void fail_type(const char* name, const char* expected, nb::handle got);
@@ -53,5 +75,7 @@ T to_value(nb::handle object, const char* name, const char* expected) {
   if (!nb::try_cast(object, value)) fail_type(name, expected, object);
   return value;
 }
+
+int to_int(nb::handle object, const char* name, int low, int high);
 
 }  // namespace rapt::binding

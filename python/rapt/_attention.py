@@ -125,6 +125,11 @@ class Plan:
             return _compile.run(self._ticket.shape[0], q, k, v, options)
         return self._plan.run(q, k, v, options)
 
+    @property
+    def is_captured(self) -> bool:
+        """Whether a CUDA graph that has captured `run` or `update` may still be replayed."""
+        return self._plan.is_captured()
+
     def describe(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> str:
         """The kernel that `run` would launch and its items, for people to read. It waits for the stream."""
         return self._plan.describe(q, k, v, options)

@@ -9,6 +9,7 @@ from rapt._batch import Keys, Positions, Rows
 __version__: str
 
 _Options = Mapping[str, object]
+_Kept = tuple[Tensor | None, Tensor | None]
 _Visibility = tuple[bool, int, int]
 
 class Plan:
@@ -23,8 +24,15 @@ class Plan:
         max_sms: int | None,
         batch_invariant: bool,
     ) -> None: ...
-    def update(self, queries: Rows, keys: Keys, options: _Options) -> None: ...
+    def update(self, queries: Rows, keys: Keys, options: _Options) -> _Kept: ...
+    def kept_tensors(self) -> _Kept:
+        """The page ids and the mask's data, each None unless the plan reads them at every run."""
+    def is_captured(self) -> bool: ...
     def run(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> Any: ...
+    def run_on(
+        self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options, page_ids: Tensor | None, mask: Tensor | None
+    ) -> Any:
+        """`run`, with stand-ins for the kept tensors. A graph keeps to a stand-in unless it has the planned address."""
     def describe(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> str: ...
 
 def attention(
@@ -88,11 +96,16 @@ def apply_choice(bucket: Bucket, choice: Choice | None) -> None:
 def prepare_table(path: PathLike[str]) -> None:
     """Creates an empty table if there is none. Raises whatever `add_to_table` would."""
 
-def add_to_table(path: PathLike[str], bucket: Bucket, choice: Choice, cases: list[tuple[str, float, float]]) -> None:
-    """`cases` are (name, microseconds by default, microseconds with the choice)."""
+def add_to_table(
+    path: PathLike[str], bucket: Bucket, choice: Choice | None, cases: list[tuple[str, float, float]]
+) -> None:
+    """`cases` are (name, microseconds by default, microseconds with the choice). No choice removes the entry."""
 
 def cuda_kernels() -> list[str]:
     """The GPU kernels in this build; none if it was made without nvcc."""
+
+def driver_problem() -> str:
+    """Empty unless an NVIDIA driver is installed and is too old for this build."""
 
 def cpu_description() -> str:
     """The vector instructions and thread count that the CPU back end uses here."""

@@ -3,16 +3,18 @@
 import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rapt._files import replacing
+
 EVENT_NAMES = ("prefill", "decode", "reduction")
-BEGIN, END, INSTANT = range(3)
+BEGIN, END, INSTANT, _LATE = range(4)
 
 _TIMER_PERIOD = 1 << 32
+_TICK = 1 << 30  # in which a late record counts its gap
 
 
 class Record(NamedTuple):
@@ -39,8 +41,8 @@ def export(buffer: Tensor, argument: str, event_names: Sequence[str], path: str 
     """For a public function, whose caller knows the buffer as `argument`."""
     recording = read(buffer, argument)
     for record in recording.records:
-        if record.kind > INSTANT or record.event >= len(event_names):
-            raise ValueError(f"{argument} holds {record}, whose kind is unknown or which event_names lacks")
+        if record.event >= len(event_names):
+            raise ValueError(f"{argument} holds {record}, whose event event_names lacks")
     write_perfetto(recording, event_names, path)
     if recording.has_lost_events:
         words_per_round = 2 * recording.blocks * recording.groups
@@ -64,11 +66,8 @@ def read(buffer: Tensor, argument: str = "buffer") -> Recording:
     if blocks * groups == 0 and (header or len(places)):
         raise ValueError(f"{argument} is not blank, but its first word counts no blocks or no groups")
     # A word's place names its writer. Its bits 12 to 23 should too, but FlashInfer leaves the group out.
-    records = [
-        Record((word >> 32) % _TIMER_PERIOD, word & 3, word >> 2 & 0x3FF, word >> 24 & 0xFF, place % (blocks * groups))
-        for place, word in zip(places.tolist(), body[places].tolist(), strict=True)
-    ]
-    return Recording(blocks, groups, header < 0, _unwrap_timer(records))
+    words = zip((places % max(blocks * groups, 1)).tolist(), body[places].tolist(), strict=True)
+    return Recording(blocks, groups, header < 0, _decode(list(words)))
 
 
 def write_perfetto(recording: Recording, event_names: Sequence[str], path: str | os.PathLike[str]) -> None:
@@ -91,18 +90,26 @@ def write_perfetto(recording: Recording, event_names: Sequence[str], path: str |
         packet.track_event.track_uuid = tracks[record.sm, record.writer]
         if record.kind != END:
             packet.track_event.name = event_names[record.event]
-    Path(path).write_bytes(trace.SerializeToString())
+    with replacing(path) as draft:
+        draft.write_bytes(trace.SerializeToString())
 
 
-def _unwrap_timer(records: list[Record]) -> list[Record]:
-    """The timer's low half starts over every 4.3 s, which may happen within a kernel, and on a CPU several times.
+def _decode(words: list[tuple[int, int]]) -> list[Record]:
+    """Takes (writer, word) pairs. A word has the timer's low half, which starts over every 4.3 s.
 
-    Writers start at about the same time, and each one's time only moves forwards.
+    Writers start at about the same time, and each one's time only moves forwards. A late record says roughly how far.
     """
-    starts = {record.writer: record.nanoseconds for record in reversed(records)}
-    times = dict.fromkeys(starts, max(starts.values(), default=0) - _TIMER_PERIOD // 2)
-    unwrapped = []
-    for record in records:
-        times[record.writer] += (record.nanoseconds - times[record.writer]) % _TIMER_PERIOD
-        unwrapped.append(record._replace(nanoseconds=times[record.writer]))
-    return unwrapped
+    first_words = dict(reversed(words)).values()
+    start = max(((word >> 32) % _TIMER_PERIOD for word in first_words if word & 3 != _LATE), default=0)
+    last: dict[int, Record] = {}
+    records = []
+    for writer, word in words:
+        kind, event, before = word & 3, word >> 2 & 0x3FF, last.get(writer)
+        earliest = before.nanoseconds if before else start - _TIMER_PERIOD // 2
+        if kind == _LATE:
+            kind, event = END if before and before.kind == BEGIN else BEGIN, event & 3
+            earliest = (before.nanoseconds if before else start) + ((word >> 4 & 0xFFFFF) - 1) * _TICK
+        nanoseconds = earliest + ((word >> 32) - earliest) % _TIMER_PERIOD
+        last[writer] = Record(nanoseconds, kind, event, word >> 24 & 0xFF, writer)
+        records.append(last[writer])
+    return records

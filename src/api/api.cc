@@ -1,8 +1,11 @@
 // The public functions: each validates, then hands over to the back end of the device.
 #include <cstdlib>
+#include <mutex>
+#include <shared_mutex>
 
 #include "api/tuning.h"
 #include "core/check_append.h"
+#include "core/check_memory.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
 #include "cpu/cpu.h"
@@ -11,6 +14,8 @@
 
 namespace rapt {
 namespace {
+
+constexpr StandIns kNoStandIns;
 
 std::string describe_form(const core::KeyForm& form) {
   return core::text(form.is_paged ? core::text("pages of ", form.page_size) : "ragged keys",
@@ -26,19 +31,6 @@ core::Policy check_policy(const Resources& resources) {
   return {resources.max_sms, resources.batch_invariant || setting == "1"};
 }
 
-void check_scratch(const Tensor& scratch, Device device) {
-  if (!scratch) return;
-  core::Named{"scratch", scratch}.on(device);
-  int64_t elements = 1;
-  for (int axis = scratch.rank - 1; axis >= 0; --axis) {
-    core::require(scratch.shape[axis] <= 1 || scratch.strides[axis] == elements,
-                  "scratch: expected a contiguous tensor");
-    elements *= scratch.shape[axis];
-  }
-  core::require(reinterpret_cast<std::uintptr_t>(scratch.data) % 16 == 0,
-                "scratch: expected an address that is a multiple of 16");
-}
-
 }  // namespace
 
 struct Plan::State {
@@ -46,10 +38,12 @@ struct Plan::State {
   Device device;
   Visibility visibility;
   core::Policy policy;
+  Tensor scratch;
   api::Tuning tuning{device, policy};
   core::CheckedBatch batch;
   cpu::Schedule cpu_schedule;
   std::unique_ptr<gpu::Plan> gpu_plan;
+  std::shared_mutex in_use;
 
   // A refused batch leaves the plan as it was.
   void adopt(core::CheckedBatch checked, Stream stream) {
@@ -61,7 +55,17 @@ struct Plan::State {
     batch = std::move(checked);
   }
 
-  core::Problem check(const Operands& operands) const { return core::check_operands(operands, dims, batch, device); }
+  core::Problem check(const Operands& operands, const StandIns& stand_ins) const {
+    core::Problem problem = core::check_operands(operands, dims, batch, device);
+    problem.stand_ins = core::check_stand_ins(stand_ins, batch, scratch);
+    const auto either = [](const Tensor& stand_in, const Tensor& planned) -> const Tensor& {
+      return stand_in ? stand_in : planned;
+    };
+    const core::Writes writes = core::check_writes(operands, either(stand_ins.scratch, scratch));
+    writes.require_apart_from({"the page ids of keys", either(stand_ins.page_ids, batch.page_ids)});
+    writes.require_apart_from({"mask.data", either(stand_ins.mask_data, batch.mask_data)});
+    return problem;
+  }
 };
 
 Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility, const Resources& resources,
@@ -69,12 +73,13 @@ Plan::Plan(const Batch& batch, const Shape& shape, const Visibility& visibility,
     : state_(new State{.dims = core::check_shape(shape),
                        .device = shape.device,
                        .visibility = visibility,
-                       .policy = check_policy(resources)}) {
+                       .policy = check_policy(resources),
+                       .scratch = resources.scratch}) {
   core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
-  check_scratch(resources.scratch, shape.device);
+  core::check_scratch(resources.scratch, shape.device);
   if (!shape.device.is_cpu()) {
     state_->gpu_plan = gpu::make_plan(shape.device, state_->dims, state_->policy,
-                                      state_->tuning.choices_for_plan(state_->dims, checked), resources);
+                                      state_->tuning.choices_for_plan(state_->dims, checked), resources, stream);
   }
   state_->adopt(std::move(checked), stream);
 }
@@ -85,6 +90,7 @@ Plan::~Plan() = default;
 
 void Plan::update(const Batch& batch, Stream stream) {
   core::CheckedBatch checked = core::check_batch(batch, state_->visibility, state_->device);
+  const std::unique_lock lock(state_->in_use);
   if (checked.form != state_->batch.form) {
     core::fail("keys: expected ", describe_form(state_->batch.form), ", as first planned, got ",
                describe_form(checked.form), " (another form or page_size needs another plan)");
@@ -92,8 +98,11 @@ void Plan::update(const Batch& batch, Stream stream) {
   state_->adopt(std::move(checked), stream);
 }
 
-void Plan::run(const Operands& operands, Stream stream) const {
-  const core::Problem problem = state_->check(operands);
+void Plan::run(const Operands& operands, Stream stream) const { run(operands, stream, kNoStandIns); }
+
+void Plan::run(const Operands& operands, Stream stream, const StandIns& stand_ins) const {
+  const std::shared_lock lock(state_->in_use);
+  const core::Problem problem = state_->check(operands, stand_ins);
   const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
   if (state_->gpu_plan) {
     state_->gpu_plan->run(state_->batch, problem, choice, stream);
@@ -102,8 +111,11 @@ void Plan::run(const Operands& operands, Stream stream) const {
   }
 }
 
+bool Plan::is_captured() const { return state_->gpu_plan && state_->gpu_plan->is_captured(); }
+
 std::string Plan::describe(const Operands& operands, Stream stream) const {
-  const core::Problem problem = state_->check(operands);
+  const std::shared_lock lock(state_->in_use);
+  const core::Problem problem = state_->check(operands, kNoStandIns);
   const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
   return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, choice, stream)
                           : cpu::describe(state_->cpu_schedule, problem, choice);
@@ -115,7 +127,8 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
   const core::Dims dims = core::check_shape(shape);
   const core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
   const core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
-  check_scratch(resources.scratch, shape.device);
+  core::check_scratch(resources.scratch, shape.device);
+  core::require_apart(core::check_writes(operands, resources.scratch), batch);
   const core::Policy policy = check_policy(resources);
   const api::Tuning tuning(shape.device, policy);
   const tuning::Choice* choice = tuning.find(checked, problem);

@@ -32,7 +32,8 @@ class Placement {
   explicit Placement(std::span<const tuning::Entry> entries) {
     const auto is_for_cpu = [&](const tuning::Entry& entry) { return entry.bucket.is_on(devices_.begin()->second); };
     // Asking for GPUs starts their driver, after which a process cannot fork and use them.
-    const int gpus = std::ranges::all_of(entries, is_for_cpu) ? 0 : gpu::device_count();
+    has_asked_for_gpus_ = !std::ranges::all_of(entries, is_for_cpu);
+    const int gpus = has_asked_for_gpus_ ? gpu::device_count() : 0;
     for (int index = 0; index < gpus; ++index) devices_[index] = name_of({index});
     for (size_t index = 0; index < entries.size(); ++index) place(entries[index], index + 1);
   }
@@ -48,6 +49,8 @@ class Placement {
     for (const std::string& name : absent_devices_) add_item(absent, " and ", core::text("'", name, "'"));
     for (const auto& [index, name] : devices_) add_item(present, " and ", core::text("'", name, "'"));
     if (!absent.empty()) warning = core::text("the entries for ", absent, " are not applied: Rapt runs on ", present);
+    if (const std::string problem = has_asked_for_gpus_ ? gpu::driver_problem() : ""; !problem.empty())
+      add_item(warning, "; ", problem);
     if (!unknown_entries_.empty())
       add_item(warning, "; ", "this release of Rapt does not know the choice of " + unknown_entries_);
     return warning;
@@ -73,6 +76,7 @@ class Placement {
   std::map<int, Tuning::Choices> choices_;
   std::vector<std::string> absent_devices_;
   std::string unknown_entries_;
+  bool has_asked_for_gpus_;
 };
 
 std::string about(const std::filesystem::path& path, const std::string& warning) {

@@ -80,9 +80,9 @@ struct BatchView {
 
 // Keys are numbered through both sources, the cached ones first.
 struct Request {
-  Fault fault;         // a faulty request has no keys, and its rows become NaN
   int64_t page_begin;  // offset into the page ids, or the first row of ragged keys
   int64_t mask_begin;  // the entry for query 0 and key 0
+  Fault fault;         // a faulty request has no keys, and its rows become NaN
   int mask_row_length;
   int q_begin;
   int q_count;
@@ -91,11 +91,10 @@ struct Request {
   int key_count;
   int fresh_begin;
   int hidden_at_end;
-  int index;    // in the batch
-  int padding;  // named, so that a copy writes all of the words that kernels read
+  int index;  // in the batch
 
   RAPT_SHARED bool is_same_as(const Request& other) const {
-    return fault.word == other.fault.word && page_begin == other.page_begin && mask_begin == other.mask_begin &&
+    return fault.is_same_as(other.fault) && page_begin == other.page_begin && mask_begin == other.mask_begin &&
            mask_row_length == other.mask_row_length && q_begin == other.q_begin && q_count == other.q_count &&
            first_key == other.first_key && cached_count == other.cached_count && key_count == other.key_count &&
            fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end;
@@ -104,6 +103,8 @@ struct Request {
   RAPT_SHARED int end_key() const { return key_count - hidden_at_end; }
   RAPT_SHARED int position(int token) const { return token + key_count - q_count; }
 };
+
+static_assert(sizeof(Request) == 64, "without padding, so that a copy writes all of the words that kernels read");
 
 struct Span {
   int64_t begin;
@@ -132,7 +133,7 @@ RAPT_SHARED Span resolve_span(const Spans& spans, const SpanEntries& entries, in
   if (begin < 0 || end < begin || end > spans.list_size) {
     return {0, 0, Fault::of(bad_offsets, request, begin < 0 ? begin : end)};
   }
-  const int64_t room = lesser<int64_t>(end - begin, kMaxKeys + 2) * page_size;
+  const int64_t room = page_size == 1 ? end - begin : lesser<int64_t>(end - begin, int64_t{1} << 34) * page_size;
   int64_t count = spans.lengths ? length : room;
   if (spans.lengths_of_last_page) {
     if (room == 0) return {begin, 0, {}};

@@ -4,8 +4,26 @@
 
 #include "core/check_batch.h"
 #include "core/key_tensors.h"
+#include "core/overlap.h"
 
 namespace rapt::core {
+namespace {
+
+// Whether V is some of K's channels, the same in the source and in the cache, so that both writes agree.
+bool repeats_keys(const AppendProblem& problem) {
+  const AppendSide &k = problem.k, &v = problem.v;
+  const int64_t bytes_in = reinterpret_cast<std::intptr_t>(v.to.data) - reinterpret_cast<std::intptr_t>(k.to.data);
+  const int64_t first = bytes_in / size_of(problem.to_dtype);
+  if (first < 0 || first + v.dim > k.dim || v.scale != k.scale) return false;
+  const auto from_channel = [&](RowsView rows, DType dtype) {
+    rows.data += first * size_of(dtype);
+    return rows;
+  };
+  return v.to == from_channel(k.to, problem.to_dtype) &&
+         (problem.rows == 0 || v.from == from_channel(k.from, problem.from_dtype));
+}
+
+}  // namespace
 
 AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots) {
   const KeyTensors pages = as_pages({"k_cache", cache.k}, {"v_cache", cache.v}, cache.layout, true);
@@ -20,7 +38,7 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
 
   const auto side = [&](const Named& from, const Named& to, const char* scale_name, float scale) {
     to.on(device).typed({pages.k.dtype}).shaped(kKeyAxes, {pages.k.shape[0], pages.k.shape[1], heads, kAnySize});
-    const int64_t dim = to.with_dense_rows().writable().tensor.shape[3];
+    const int64_t dim = to.with_dense_rows().tensor.shape[3];
     require(dim <= kMaxDim, to.name, ": expected at most ", kMaxDim, " channels, got ", dim);
     from.on(device).typed({k.dtype}).shaped("[rows, KV heads, dim]", {rows, heads, dim}).with_dense_rows();
     require(std::isfinite(scale) && scale != 0, scale_name, ": expected a finite number other than 0, got ", scale);
@@ -35,7 +53,17 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
                         .pages = pages.k.shape[0],
                         .page_size = pages.k.shape[1]};
 
-  const auto indices = [&](const Named& named, int64_t size) { return check_indices(named.on(device), size); };
+  Writes writes;
+  writes.add({"k_cache", pages.k});
+  if (!repeats_keys(problem)) writes.add({"v_cache", pages.v});
+  writes.require_apart_from({"k", k});
+  writes.require_apart_from({"v", v});
+
+  const auto indices = [&](const Named& named, int64_t size) {
+    const IndexArray array = check_indices(named.on(device), size);
+    writes.require_apart_from(named);
+    return array;
+  };
   if (const auto* positions = std::get_if<Positions>(&slots)) {
     problem.slots = indices({"slots.positions", positions->positions}, rows);
     problem.requests = indices({"slots.requests", positions->requests}, rows);

@@ -83,6 +83,8 @@ class BatchChecker {
     }
   }
 
+  Tensor if_on_device(const Tensor& tensor) const { return tensor.device == device_ ? tensor : Tensor{}; }
+
   IndexArray indices(const Named& named, int64_t size) {
     const IndexArray array = check_indices(named, size);
     place(named);
@@ -114,6 +116,7 @@ class BatchChecker {
     require(!(list.lengths && list.last_page_lengths), "keys: expected lengths or last_page_lengths, got both");
     const bool of_last_page = static_cast<bool>(list.last_page_lengths);
     checked_.view.lookup.page_ids = indices({"keys.indices", list.indices}, kAnySize);
+    checked_.page_ids = if_on_device(list.indices);
     return {.indptr = offsets({names.indptr, list.indptr}),
             .lengths = of_last_page ? per_request({"keys.last_page_lengths", list.last_page_lengths})
                                     : per_request({names.lengths, list.lengths}),
@@ -126,6 +129,7 @@ class BatchChecker {
     table.given().shaped("[requests, pages]", {checked_.view.requests, kAnySize});
     checked_.view.lookup.page_ids = view_indices(table);
     place(table);
+    checked_.page_ids = if_on_device(blocks.table);
     return {.lengths = indices({names.lengths, blocks.lengths}, checked_.view.requests),
             .stride = blocks.table.strides[0],
             .pages = blocks.table.shape[1],
@@ -136,6 +140,7 @@ class BatchChecker {
     BatchView& view = checked_.view;
     const Named data{"mask.data", mask.data};
     place(data.given().typed({DType::kByte}).shaped("[bytes]", {kAnySize}).with_dense_rows());
+    checked_.mask_data = if_on_device(mask.data);
     view.lookup.mask = static_cast<const uint8_t*>(address_of(mask.data));
     view.lookup.mask_is_packed = mask.packed;
     view.lookup.mask_is_fresh_only = mask.fresh_only;

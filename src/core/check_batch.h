@@ -58,6 +58,8 @@ struct CheckedBatch {
   Need cached_pages;
   Need fresh_rows;
   std::vector<HostBytes> to_upload;  // the CPU tensors of a GPU call, which `view` still points to
+  Tensor page_ids;                   // these two if they are on the call's device, where a plan reads them at each run
+  Tensor mask_data;
 };
 
 CheckedBatch check_batch(const Batch& batch, const Visibility& visibility, Device device);

@@ -3,15 +3,52 @@
 #include <cmath>
 
 #include "core/key_tensors.h"
+#include "core/overlap.h"
 
 namespace rapt::core {
+namespace {
+
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return a.data == b.data && size_of(a.dtype) == size_of(b.dtype);
+}
+
+// Each element is then read before it is written, by the same thread.
+bool is_in_place(const Tensor& result, const Tensor& partial) {
+  if (partial.rank == result.rank) return is_same_view(result, partial);
+  if (!overlap(result, partial)) return false;
+  for (int64_t index = 0; index < partial.shape[1]; ++index) {
+    const Tensor part = along_second_axis(partial, index);
+    if (!is_same_view(result, part) && overlap(result, part)) return false;
+  }
+  return true;
+}
+
+void check_overlaps(std::span<const Partial> partials, const Partial& result, const MergeOptions& options) {
+  Writes writes;
+  writes.add({"out", result.out});
+  writes.add({"lse", result.lse});
+  for (const auto& [out, lse] : partials) {
+    writes.require_apart_from({"partials: out", out}, is_in_place(result.out, out) ? &result.out : nullptr);
+    writes.require_apart_from({"partials: lse", lse}, is_in_place(result.lse, lse) ? &result.lse : nullptr);
+  }
+  writes.require_apart_from({"rows", options.rows});
+}
+
+}  // namespace
 
 std::array<int64_t, 3> merged_shape(std::span<const Partial> partials) {
   require_range("partials: their number", std::ssize(partials), 1, kMaxPartials);
   const Named first{"partials: out", partials[0].out};
   const Tensor& out = first.given().tensor;
   if (out.rank != 3 && out.rank != 4) first.fail_shape("[rows, heads, dim] or [rows, parts, heads, dim]");
-  return {out.shape[0], out.shape[out.rank - 2], out.shape[out.rank - 1]};
+  const std::array shape = {out.shape[0], out.shape[out.rank - 2], out.shape[out.rank - 1]};
+  require_range("partials: the number of rows", shape[0], 0, kMaxRows);
+  require_range("partials: the number of heads", shape[1], 0, kMaxHeads);
+  require_range("partials: the number of channels", shape[2], 0, kMaxRows);
+  return shape;
 }
 
 MergeProblem check_merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options) {
@@ -20,9 +57,6 @@ MergeProblem check_merge(std::span<const Partial> partials, const Partial& resul
   const int64_t heads = shape[1];
   const int64_t dim = shape[2];
   const Device device = partials[0].out.device;
-  require_range("partials: the number of rows", rows, 0, kMaxRows);
-  require_range("partials: the number of heads", heads, 0, kMaxHeads);
-  require_range("partials: the number of channels", dim, 0, kMaxRows);
   require(std::isfinite(options.lse_factor) && options.lse_factor > 0,
           "lse_factor: expected a positive, finite number, got ", options.lse_factor);
 
@@ -53,13 +87,13 @@ MergeProblem check_merge(std::span<const Partial> partials, const Partial& resul
     problem.partials[problem.count++] = view(out, {"partials: lse", partial.lse}, partial.out.rank == 4);
     out.typed({problem.dtype});
   }
-  problem.result =
-      view(Named{"out", result.out}.given().writable(), Named{"lse", result.lse}.given().writable(), false);
+  problem.result = view({"out", result.out}, {"lse", result.lse}, false);
   if (options.rows) {
     Named{"rows", options.rows}.on(device).typed({DType::kByte}).shaped("[rows]", {rows});
     problem.row_mask = static_cast<const uint8_t*>(options.rows.data);
     problem.row_mask_stride = options.rows.strides[0];
   }
+  check_overlaps(partials, result, options);
   return problem;
 }
 

@@ -1,5 +1,6 @@
 #include "core/check_operands.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/key_tensors.h"
@@ -23,7 +24,16 @@ int narrow_stride(const Named& named, int axis) {
   return static_cast<int>(stride);
 }
 
-int saturated(int64_t size) { return static_cast<int>(lesser<int64_t>(size, INT32_MAX)); }
+// Within these, neither a cap nor its reciprocal makes a logit overflow or flush to zero. A larger cap changes no logit
+// below 2^84, and under a smaller one all weights are equal anyway.
+constexpr float kLeastSoftCap = 0x1p-96F, kLargestSoftCap = 0x1p96F;
+
+float usable_soft_cap(float cap) { return cap == 0 || cap > kLargestSoftCap ? 0 : std::max(cap, kLeastSoftCap); }
+
+int narrowed(const char* name, int64_t size, int64_t low, int64_t high) {
+  require_range(name, size, low, high);
+  return static_cast<int>(size);
+}
 
 void require_finite(const char* name, double value) {
   require(std::isfinite(value), name, ": expected a finite number, got ", value);
@@ -38,13 +48,11 @@ class OperandChecker {
     Problem problem{.dims = dims_};
     if (operands.q_tail) {
       problem.q_tail = query_rows({"q_tail", operands.q_tail}, kAnySize, kAnySize);
-      tail_dim_ = saturated(operands.q_tail.shape[2]);
-      require_range("q_tail: the number of channels", tail_dim_, 0, dims_.head_dim - 1);
+      tail_dim_ = narrowed("q_tail: the number of channels", operands.q_tail.shape[2], 0, dims_.head_dim - 1);
     }
     problem.main_dim = dims_.head_dim - tail_dim_;
     problem.q = query_rows({"q", operands.q}, operands.q_tail ? operands.q_tail.shape[0] : kAnySize, problem.main_dim);
-    require_range("q: the number of rows", operands.q.shape[0], 0, kMaxRows);
-    problem.q_rows = static_cast<int>(operands.q.shape[0]);
+    problem.q_rows = static_cast<int>(result_shape(operands.q, dims_)[0]);
 
     const bool has_tail = static_cast<bool>(operands.q_tail);
     problem.cached =
@@ -59,6 +67,10 @@ class OperandChecker {
               "fresh_k, fresh_v, fresh_k_tail and their scales: expected none, since the batch has no fresh keys");
     }
     problem.score = score(operands.score);
+    for (const SourceView* keys : {&problem.cached, &problem.fresh}) {
+      const double scale = double{problem.score.scale} * keys->k_scale.value;
+      require(std::abs(scale) <= kMaxScale, "scale: expected at most 2^100, k_scale included, got ", scale);
+    }
     problem.out = output(operands);
     if (operands.trace) problem.trace = trace({"trace", operands.trace});
 
@@ -123,15 +135,15 @@ class OperandChecker {
 
   ScoreView score(const Score& score) const {
     ScoreView view{.scale = score.scale.value_or(static_cast<float>(1 / std::sqrt(dims_.head_dim))),
-                   .soft_cap = score.soft_cap,
+                   .soft_cap = usable_soft_cap(score.soft_cap),
                    .temperature_length = score.temperature_length,
                    .alibi_by_row = score.alibi_by_row,
                    .has_rope = score.rope.has_value(),
                    .alibi_slopes = head_values({"alibi_slopes", score.alibi_slopes}),
                    .sinks = head_values({"sinks", score.sinks})};
     require_finite("scale", view.scale);
-    require_finite("soft_cap", view.soft_cap);
-    require(view.soft_cap >= 0, "soft_cap: expected 0 or more, got ", view.soft_cap);
+    require_finite("soft_cap", score.soft_cap);
+    require(score.soft_cap >= 0, "soft_cap: expected 0 or more, got ", score.soft_cap);
     require(view.temperature_length == 0 || view.temperature_length > 1,
             "temperature_length: expected 0, or 2 or more, got ", view.temperature_length);
     if (score.rope) {
@@ -156,14 +168,16 @@ class OperandChecker {
     const int64_t rows = operands.q.shape[0];
     const Named out{"out", operands.out};
     out.on(device_).typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
-    out.shaped(kRowAxes, {rows, dims_.q_heads, dims_.v_dim}).with_dense_rows().writable();
+    out.shaped(kRowAxes, {rows, dims_.q_heads, dims_.v_dim}).with_dense_rows();
     require_finite("lse_factor", operands.lse_factor);
     OutputView view{.rows = view_rows(operands.out, 1),
                     .lse_factor = operands.lse_factor * kLn2,
                     .empty_lse = operands.empty_lse,
-                    .dtype = operands.out.dtype};
+                    .dtype = operands.out.dtype,
+                    .fills_out_padding = operands.fill_out_padding,
+                    .fills_lse_padding = operands.fill_lse_padding && operands.lse};
     if (const Named lse{"lse", operands.lse}; lse.tensor) {
-      lse.on(device_).typed({DType::kFloat32}).shaped("[rows, query heads]", {rows, dims_.q_heads}).writable();
+      lse.on(device_).typed({DType::kFloat32}).shaped("[rows, query heads]", {rows, dims_.q_heads});
       view.lse = static_cast<float*>(lse.tensor.data);
       view.lse_row_stride = lse.tensor.strides[0];
       view.lse_head_stride = lse.tensor.strides[1];
@@ -211,13 +225,19 @@ Shape shape_of(const Operands& operands, const KeyForm& form) {
   const int64_t head_dim = dim_of({"q", operands.q}) + (operands.q_tail ? dim_of({"q_tail", operands.q_tail}) : 0);
   const KeySource& cached = operands.cached;
   const auto [k, v] = as_pages({"k", cached.k}, {"v", cached.v}, cached.layout, form.is_paged);
-  return {.num_q_heads = saturated(operands.q.shape[1]),
-          .num_kv_heads = saturated(k.shape[2]),
-          .head_dim = saturated(head_dim),
-          .v_head_dim = saturated(v.shape[3]),
+  return {.num_q_heads = narrowed("num_q_heads", operands.q.shape[1], 1, kMaxHeads),
+          .num_kv_heads = narrowed("num_kv_heads", k.shape[2], 1, kMaxHeads),
+          .head_dim = narrowed("head_dim", head_dim, 1, kMaxDim),
+          .v_head_dim = narrowed("v_head_dim", v.shape[3], 1, kMaxDim),
           .dtype = operands.q.dtype,
           .kv_dtype = k.dtype,
           .device = operands.q.device};
+}
+
+std::array<int64_t, 3> result_shape(const Tensor& q, const Dims& dims) {
+  Named{"q", q}.given().shaped(kRowAxes, {kAnySize, dims.q_heads, kAnySize});
+  require_range("q: the number of rows", q.shape[0], 0, kMaxRows);
+  return {q.shape[0], dims.q_heads, dims.v_dim};
 }
 
 Problem check_operands(const Operands& operands, const Dims& dims, const CheckedBatch& batch, Device device) {

@@ -11,6 +11,9 @@ Dims check_shape(const Shape& shape);
 // The shape that these tensors imply. Only `check_operands` says whether they all agree with it.
 Shape shape_of(const Operands& operands, const KeyForm& form);
 
+// [rows, heads, V dim], within the limits, for callers who allocate the results before the other checks.
+std::array<int64_t, 3> result_shape(const Tensor& q, const Dims& dims);
+
 Problem check_operands(const Operands& operands, const Dims& dims, const CheckedBatch& batch, Device device);
 
 }  // namespace rapt::core

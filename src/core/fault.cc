@@ -7,7 +7,7 @@ namespace rapt::core {
 namespace {
 
 std::string explain(const Fault& fault) {
-  const int value = fault.value();
+  const int64_t value = fault.value();
   const std::string request = text("request ", fault.subject());
   const std::string row = text("appended row ", fault.subject());
   const auto offsets = [&](const char* argument, const char* bound) {

@@ -29,20 +29,25 @@ enum class FaultKind : uint8_t {
   kTimeOut,
 };
 
-// One word, so that a report is never seen half written.
+// In words of 32 bits, so that a request takes no more room for it.
 struct Fault {
-  uint64_t word = 0;
+  uint32_t what = 0;  // the kind, then the subject
+  uint32_t value_low = 0;
+  uint32_t value_high = 0;
 
   // `subject` is the request, or the appended row.
   static RAPT_SHARED Fault of(FaultKind kind, int64_t subject, int64_t value) {
-    const auto saturated = static_cast<uint32_t>(clamped<int64_t>(value, INT32_MIN, INT32_MAX));
-    return {uint64_t{saturated} << 32 | lesser<uint64_t>(subject, 0xFFFFFF) << 8 | static_cast<uint8_t>(kind)};
+    return {static_cast<uint32_t>(lesser<uint64_t>(subject, 0xFFFFFF)) << 8 | static_cast<uint8_t>(kind),
+            static_cast<uint32_t>(value), static_cast<uint32_t>(value >> 32)};
   }
 
-  RAPT_SHARED explicit operator bool() const { return word != 0; }
-  FaultKind kind() const { return static_cast<FaultKind>(word & 0xFF); }
-  int subject() const { return static_cast<int>(word >> 8 & 0xFFFFFF); }
-  int value() const { return static_cast<int>(word >> 32); }
+  RAPT_SHARED explicit operator bool() const { return what != 0; }
+  RAPT_SHARED bool is_same_as(const Fault& other) const {
+    return what == other.what && value_low == other.value_low && value_high == other.value_high;
+  }
+  FaultKind kind() const { return static_cast<FaultKind>(what & 0xFF); }
+  int subject() const { return static_cast<int>(what >> 8); }
+  int64_t value() const { return static_cast<int64_t>(uint64_t{value_high} << 32 | value_low); }
 
   // Throws the Error that explains this fault, if it is one.
   void raise(const char* context = "") const;

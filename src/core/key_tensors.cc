@@ -11,14 +11,14 @@ void swap_axes(Tensor& tensor, int a, int b) {
   std::swap(tensor.strides[a], tensor.strides[b]);
 }
 
-Tensor half_of(Tensor both, int64_t half) {
-  if (both.data != nullptr) both.data = static_cast<char*>(both.data) + half * both.strides[1] * size_of(both.dtype);
-  for (auto* axes : {&both.shape, &both.strides}) std::shift_left(axes->begin() + 1, axes->end(), 1);
-  --both.rank;
-  return both;
-}
-
 }  // namespace
+
+Tensor along_second_axis(Tensor all, int64_t index) {
+  if (all.data != nullptr) all.data = static_cast<char*>(all.data) + index * all.strides[1] * size_of(all.dtype);
+  for (auto* axes : {&all.shape, &all.strides}) std::shift_left(axes->begin() + 1, axes->end(), 1);
+  --all.rank;
+  return all;
+}
 
 Tensor as_pages(const Named& named, Layout layout, bool is_paged) {
   Tensor tensor = named.given().tensor;
@@ -43,8 +43,8 @@ KeyTensors as_pages(const Named& k, const Named& v, Layout layout, bool is_paged
   if (k.given().tensor.rank < 4 || k.tensor.shape[1] != 2) {
     k.fail_shape(text("[pages, 2, ...], holding K and V, since there is no ", v.name));
   }
-  return {as_pages({k.name, half_of(k.tensor, 0)}, layout, is_paged),
-          as_pages({k.name, half_of(k.tensor, 1)}, layout, is_paged)};
+  return {as_pages({k.name, along_second_axis(k.tensor, 0)}, layout, is_paged),
+          as_pages({k.name, along_second_axis(k.tensor, 1)}, layout, is_paged)};
 }
 
 RowsView view_rows(const Tensor& tensor, int head_axis) {

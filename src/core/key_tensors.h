@@ -14,6 +14,9 @@ struct KeyTensors {
   Tensor v;
 };
 
+// all[:, index]
+Tensor along_second_axis(Tensor all, int64_t index);
+
 Tensor as_pages(const Named& named, Layout layout, bool is_paged);
 
 // Also takes apart a `k` that holds both.

@@ -11,6 +11,7 @@ inline constexpr int kMaxRows = 1 << 30;            // of Q, and of fresh keys
 inline constexpr int kMaxHeads = 1 << 12;
 inline constexpr int kMaxDim = 576;
 inline constexpr int kMaxPartials = 16;
+inline constexpr double kMaxScale = 0x1p100;     // leaves room for the change of base and the temperature
 inline constexpr int kUnbounded = 2 * kMaxKeys;  // a window this wide hides nothing
 
 }  // namespace rapt::core

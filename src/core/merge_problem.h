@@ -36,7 +36,9 @@ struct MergeProblem {
     for (int index = 0; index < count; ++index) {
       const PartialView& partial = partials[index];
       for (KeyPlace place{row, 0}; place.slot < partial.parts; ++place.slot) {
-        visit(SoftmaxState{partial.lse_at(place, head) * lse_to_base2, 1}, partial.out.row(place, head));
+        // Libraries mark a row without keys by either infinity.
+        const float lse = partial.lse_at(place, head);
+        visit(SoftmaxState{lse == kInfinity ? -kInfinity : lse * lse_to_base2, 1}, partial.out.row(place, head));
       }
     }
   }

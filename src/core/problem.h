@@ -88,8 +88,17 @@ struct OutputView {
   float lse_factor;  // of the base-2 logarithm
   float empty_lse;
   DType dtype;
+  bool fills_out_padding;
+  bool fills_lse_padding;
 
   RAPT_SHARED float& lse_at(int64_t row, int head) const { return lse[row * lse_row_stride + head * lse_head_stride]; }
+};
+
+// Where a run finds what its plan holds by reference. Null for the planned place.
+struct StandInView {
+  const void* page_ids;
+  const uint8_t* mask;
+  void* scratch;
 };
 
 struct Problem {
@@ -103,6 +112,7 @@ struct Problem {
   ScoreView score;
   OutputView out;
   TraceView trace;
+  StandInView stand_ins;
 };
 
 // All of a run's tensors that decides what its items are.

@@ -87,14 +87,6 @@ const Named& Named::with_dense_rows() const {
   return *this;
 }
 
-const Named& Named::writable() const {
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    require(tensor.strides[axis] != 0 || tensor.shape[axis] == 1 || is_empty(tensor), name,
-            ": cannot be written, since axis ", axis, " has stride 0");
-  }
-  return *this;
-}
-
 void Named::fail_shape(const std::string& expected) const {
   fail(name, ": expected shape ", expected, ", got ", listed(sizes_of(tensor)));
 }

@@ -50,8 +50,6 @@ struct Named {
   // `axes` is for the message, as in "[rows, heads, dim]".
   const Named& shaped(const char* axes, std::initializer_list<int64_t> sizes) const;
   const Named& with_dense_rows() const;
-  // No two elements at one address through a stride of 0.
-  const Named& writable() const;
   [[noreturn]] void fail_shape(const std::string& expected) const;
 };
 

@@ -84,6 +84,9 @@ RAPT_SHARED RowResult finish_row(const Problem& problem, const Request& request,
   float factor = 1;
   if (score.sinks) {
     const SoftmaxState sink{score.sinks[head] * kLog2E - shift, 1};
+    // Too large for base 2: it outweighs every key, and is the LSE.
+    if (sink.reference == kInfinity && !request.fault)
+      return {0, score.sinks[head] * (kLog2E * problem.out.lse_factor)};
     factor = state.raise_to(sink.reference);
     state.absorb(sink);
   }

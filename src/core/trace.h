@@ -28,13 +28,14 @@ struct Stamp {
   uint32_t writer;
   uint32_t writers;
   uint32_t sm;
-  uint32_t nanoseconds;
+  uint64_t nanoseconds;
 };
 
 // One writer's state, which starts as zeros. Its events never overlap.
 struct TraceWriter {
   uint32_t records;  // odd during an event
   Event event;
+  uint64_t since;  // the time of the last record. Before the first, that of the call's start, or 0 if it is unknown
 
   // Ends the present event, if there is one. An event whose end would have no room is left out whole.
   RAPT_SHARED void begin(const TraceView& trace, const Stamp& stamp, Event next) {
@@ -65,8 +66,14 @@ struct TraceWriter {
   }
 
   RAPT_SHARED void write(const TraceView& trace, const Stamp& stamp) {
-    const uint32_t low = records % 2 | static_cast<uint32_t>(event) << 2 | stamp.writer % 4096 << 12 | stamp.sm << 24;
-    trace.words[place(stamp, records++)] = uint64_t{stamp.nanoseconds} << 32 | low;
+    // A record has 32 bits of the time, so one that comes too late for those to tell also has the gap, coarsely.
+    constexpr uint32_t kLate = 3;
+    const auto ticks = static_cast<uint32_t>(since == 0 ? 0 : (stamp.nanoseconds - since) >> 30);
+    const bool is_late = ticks >= (records == 0 ? 1 : 4);
+    const uint32_t own = is_late ? kLate | lesser(ticks, 0xFFFFFU) << 4 : records % 2 | stamp.writer % 4096 << 12;
+    trace.words[place(stamp, records++)] =
+        stamp.nanoseconds << 32 | stamp.sm << 24 | own | static_cast<uint32_t>(event) << 2;
+    since = stamp.nanoseconds;
   }
 };
 

@@ -7,6 +7,7 @@
 
 #include "core/host_plan.h"
 #include "core/item_counts.h"
+#include "core/padding.h"
 #include "core/score.h"
 #include "cpu/cpu.h"
 #include "cpu/kernel.h"
@@ -44,6 +45,14 @@ core::Costs costs_for(const core::Dims& dims) {
           .slack_percent = 5};
 }
 
+std::optional<Schedule> with_stand_ins(const Schedule& planned, const core::StandInView& stand_ins) {
+  if (stand_ins.page_ids == nullptr && stand_ins.mask == nullptr) return std::nullopt;
+  Schedule schedule = planned;
+  if (stand_ins.page_ids != nullptr) schedule.lookup.page_ids.data = stand_ins.page_ids;
+  if (stand_ins.mask != nullptr) schedule.lookup.mask = stand_ins.mask;
+  return schedule;
+}
+
 void raise_faults(const Schedule& schedule, const core::Problem& problem) {
   const core::Lookup& lookup = schedule.lookup;
   for (const core::Request& request : schedule.requests) {
@@ -53,6 +62,24 @@ void raise_faults(const Schedule& schedule, const core::Problem& problem) {
       if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, request.index, page).raise();
     }
   }
+}
+
+void fill_padding(const Schedule& schedule, const core::Problem& problem) {
+  if (!problem.out.fills_out_padding && !problem.out.fills_lse_padding) return;
+  int row = 0;
+  const auto fill_up_to = [&](int end) {
+    for (; row < end; ++row) core::fill_padding_row(problem, row, 0, 1);
+  };
+  for (const core::Request& request : schedule.requests) {
+    if (request.q_count == 0) continue;
+    fill_up_to(request.q_begin);
+    row = request.q_begin + request.q_count;
+  }
+  fill_up_to(problem.q_rows);
+}
+
+std::uint64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 // Equal arrays that start on cache lines. They hold garbage, so one that is never used costs no physical memory.
@@ -141,9 +168,11 @@ class Run {
         split_units_(parts_) {}
 
   void execute() {
+    std::fill_n(problem_.trace.words, problem_.trace.size, 0);
+    const std::uint64_t start = problem_.trace ? nanoseconds() : 0;
 #pragma omp parallel num_threads(threads_)
     {
-      core::TraceWriter writer{};
+      core::TraceWriter writer{.since = start};
 #pragma omp for schedule(dynamic)
       for (int part = 0; part < parts_; ++part) {
         core::Walk walk{};
@@ -171,9 +200,7 @@ class Run {
   void traced(core::TraceWriter& writer, core::Event event, Work work) const {
     const auto now = [&] {
       const auto thread = static_cast<std::uint32_t>(omp_get_thread_num());
-      const std::chrono::nanoseconds time = std::chrono::steady_clock::now().time_since_epoch();
-      return core::Stamp{thread, static_cast<std::uint32_t>(threads_), thread,
-                         static_cast<std::uint32_t>(time.count())};
+      return core::Stamp{thread, static_cast<std::uint32_t>(threads_), thread, nanoseconds()};
     };
     if (problem_.trace) writer.begin(problem_.trace, now(), event);
     work();
@@ -268,7 +295,9 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
   return schedule;
 }
 
-void attend(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice) {
+void attend(const Schedule& planned, const core::Problem& problem, const tuning::Choice* choice) {
+  const std::optional<Schedule> redirected = with_stand_ins(planned, problem.stand_ins);
+  const Schedule& usual = redirected ? *redirected : planned;
   raise_faults(usual, problem);
   const std::optional<Schedule> tuned = tuned_schedule(usual, problem.dims, choice);
   if (tuning::Survey* survey = tuning::active_survey) {
@@ -276,6 +305,7 @@ void attend(const Schedule& usual, const core::Problem& problem, const tuning::C
     survey->launch = describe(usual, problem, choice);
   }
   Run(tuned ? *tuned : usual, problem).execute();
+  fill_padding(usual, problem);
 }
 
 std::string describe(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice) {

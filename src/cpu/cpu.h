@@ -26,7 +26,7 @@ struct Schedule {
 
 Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy);
 // `choice` is a tuning table's, or null.
-void attend(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice);
+void attend(const Schedule& planned, const core::Problem& problem, const tuning::Choice* choice);
 std::string describe(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice);
 void append(const core::AppendProblem& problem);
 void merge(const core::MergeProblem& problem);

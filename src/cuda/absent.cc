@@ -11,7 +11,7 @@ namespace {
 }  // namespace
 
 std::unique_ptr<Plan> make_plan(Device, const core::Dims&, core::Policy, const std::vector<tuning::Choice>&,
-                                const Resources&) {
+                                const Resources&, Stream) {
   refuse();
 }
 void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Policy, const tuning::Choice*,
@@ -21,8 +21,10 @@ void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Polic
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
+bool is_capturing(Device, Stream) { return false; }
 std::vector<std::string> kernel_names() { return {}; }
 bool has_variant(std::string_view) { return false; }
+std::string driver_problem() { return {}; }
 int device_count() { return 0; }
 std::string device_name(Device) { refuse(); }
 int sm_count(Device) { refuse(); }

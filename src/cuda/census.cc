@@ -20,6 +20,7 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
                              const core::Problem& problem, const Queue& queue) {
   core::require(!queue.is_capturing(),
                 "describe: expected a stream that is not being captured, since it reads the plan back");
+  const OutsideCapture outside;
   core::ItemCounts counts;
   for (const PlannerParams::Schedule& schedule : schedules) {
     const core::Tiling& tiling = schedule.tiling;

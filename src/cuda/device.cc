@@ -16,18 +16,6 @@ std::array<std::atomic<DeviceState*>, kMaxDevices>& devices() {
   return states;
 }
 
-// Rapt's first call on a device or a stream may come during a capture, which forbids allocating by default.
-class OutsideCapture {
- public:
-  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 // Zeros, after `leading_ones` bytes that have every bit set.
 void* allocate_filled(size_t bytes, size_t leading_ones = 0) {
   const OutsideCapture outside;
@@ -43,24 +31,6 @@ void* allocate_filled(size_t bytes, size_t leading_ones = 0) {
 }
 
 }  // namespace
-
-void check_status(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  core::fail<Error::Kind::kRuntime>("CUDA failed while ", action, ": ", cudaGetErrorString(status));
-}
-
-CurrentDevice::CurrentDevice(int index) {
-  int current = 0;
-  check_status(cudaGetDevice(&current), "looking for the current device");
-  if (current == index) return;
-  check_status(cudaSetDevice(index), "selecting a device");
-  previous_ = current;
-}
-
-CurrentDevice::~CurrentDevice() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
-}
 
 DeviceState& DeviceState::of(Device device) {
   core::require_range("device", device.cuda_index, 0, kMaxDevices - 1);
@@ -89,9 +59,9 @@ DeviceState::DeviceState(int index) : index_(index) {
   sms_ = attribute(cudaDevAttrMultiProcessorCount);
   max_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   shared_bytes_per_sm_ = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  void* word = nullptr;
-  check_status(cudaHostAlloc(&word, sizeof(uint64_t), cudaHostAllocMapped), "mapping host memory");
-  fault_word_ = new (word) uint64_t{0};
+  void* slot = nullptr;
+  check_status(cudaHostAlloc(&slot, sizeof(FaultSlot), cudaHostAllocMapped), "mapping host memory");
+  fault_slot_ = new (slot) FaultSlot{};
   // All ones is NaN in every type that a cache can have.
   nan_row_ = static_cast<const char*>(allocate_filled(size_t{2} * kNanRowBytes, kNanRowBytes));
   memos_ = static_cast<uint64_t*>(allocate_filled(kMemoSets * sms_ * kMemoWords * sizeof(uint64_t)));
@@ -104,9 +74,12 @@ int DeviceState::shared_bytes_for_blocks_per_sm(int blocks) const {
 }
 
 void DeviceState::raise_fault() const {
-  const std::atomic_ref word(*fault_word_);
-  if (word.load(std::memory_order_relaxed) == 0) return;
-  core::Fault{word.exchange(0)}.raise(" (found on the GPU, by an earlier call)");
+  core::Fault& reported = fault_slot_->fault;
+  const std::atomic_ref what(reported.what);
+  if (what.load() == 0) return;
+  core::Fault fault = reported;  // before the slot is free for another
+  fault.what = what.exchange(0);
+  fault.raise(" (found on the GPU, by an earlier call)");
 }
 
 void DeviceState::synchronise_and_check_all() {

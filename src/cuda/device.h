@@ -1,7 +1,5 @@
-// What Rapt keeps per GPU, and the few things that it asks of the CUDA runtime.
+// What Rapt keeps per GPU, and launching on one of its streams.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include <atomic>
 #include <map>
@@ -10,11 +8,10 @@
 #include <unordered_map>
 
 #include "cuda/params.h"
+#include "cuda/runtime.h"
 #include "rapt/context.h"
 
 namespace rapt::gpu {
-
-void check_status(cudaError_t status, const char* action);
 
 inline constexpr int kCountersPerProgramAndSm = 4;
 
@@ -31,11 +28,12 @@ class DeviceState {
   static DeviceState& of(Device device);
   static void synchronise_and_check_all();
 
+  Device place() const { return {index_}; }
   bool is_hopper() const { return major_ == 9; }
   int sms() const { return sms_; }
   int max_shared_bytes() const { return max_shared_bytes_; }
   int shared_bytes_for_blocks_per_sm(int blocks) const;
-  uint64_t* fault_word() const { return fault_word_; }
+  FaultSlot* fault_slot() const { return fault_slot_; }
   const char* nan_row() const { return nan_row_; }
   // One of several sets, each with an entry per SM.
   uint64_t* memo_entries(uint64_t choice) const;
@@ -55,7 +53,7 @@ class DeviceState {
   int sms_ = 0;
   int max_shared_bytes_ = 0;
   int shared_bytes_per_sm_ = 0;
-  uint64_t* fault_word_ = nullptr;  // in mapped host memory
+  FaultSlot* fault_slot_ = nullptr;  // in mapped host memory
   const char* nan_row_ = nullptr;
   uint64_t* memos_ = nullptr;
 
@@ -66,24 +64,14 @@ class DeviceState {
   std::unordered_map<const void*, bool> waits_itself_;
 };
 
-// Makes a device current for a scope.
-class CurrentDevice {
- public:
-  explicit CurrentDevice(int index);
-  CurrentDevice(const CurrentDevice&) = delete;
-  CurrentDevice& operator=(const CurrentDevice&) = delete;
-  ~CurrentDevice();
-
- private:
-  int previous_ = -1;
-};
-
 // A stream for the length of one call. Unless it is being captured, making one throws what an earlier kernel reported.
 class Queue {
  public:
   Queue(DeviceState& device, Stream stream);
 
+  DeviceState& device() const { return *device_; }
   cudaStream_t stream() const { return stream_; }
+  unsigned long long capture() const { return capture_; }  // 0 for none
   bool is_capturing() const { return capture_ != 0; }
 
   // Zeroed, and shared only with launches that are ordered with this one: those of its stream, or in a graph those that

@@ -1,8 +1,8 @@
 // The GPU calls that need no plan.
 #include "cuda/gpu.h"
 
-#include "cuda/device.h"
 #include "cuda/kernel_table.h"
+#include "cuda/memory.h"
 
 namespace rapt::gpu {
 namespace {
@@ -16,10 +16,10 @@ LaunchShape warp_per_row(const DeviceState& device, int64_t rows) {
 
 void append(Device device, const core::AppendProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
-  const uint64_t* fault_word = state.fault_word();
+  const FaultSlot* fault_slot = state.fault_slot();
   Queue(state, stream)
       .launch_early(append_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads),
-                    {&problem, &fault_word});
+                    {&problem, &fault_slot});
 }
 
 void merge(Device device, const core::MergeProblem& problem, Stream stream) {
@@ -28,7 +28,12 @@ void merge(Device device, const core::MergeProblem& problem, Stream stream) {
       .launch_early(merge_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads), {&problem});
 }
 
-void check() { DeviceState::synchronise_and_check_all(); }
+void check() {
+  release_shares_of_dead_graphs();
+  DeviceState::synchronise_and_check_all();
+}
+
+bool is_capturing(Device device, Stream stream) { return Queue(DeviceState::of(device), stream).is_capturing(); }
 
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;

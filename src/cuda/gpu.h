@@ -21,21 +21,25 @@ class Plan {
   virtual void update(const core::CheckedBatch& batch, Stream stream) = 0;
   virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
                    Stream stream) const = 0;
+  virtual bool is_captured() const = 0;
   virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem,
                                const tuning::Choice* choice, Stream stream) const = 0;
 };
 
 std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy,
-                                const std::vector<tuning::Choice>& choices, const Resources& resources);
+                                const std::vector<tuning::Choice>& choices, const Resources& resources, Stream stream);
 void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
             const tuning::Choice* choice, const Resources& resources, Stream stream);
 void append(Device device, const core::AppendProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();
+bool is_capturing(Device device, Stream stream);
 
 std::vector<std::string> kernel_names();
 bool has_variant(std::string_view name);
 
+// Empty unless a driver is installed and is too old for this build, which CUDA reports like having none.
+std::string driver_problem();
 int device_count();
 std::string device_name(Device device);
 int sm_count(Device device);

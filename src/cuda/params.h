@@ -16,15 +16,22 @@ inline constexpr int kWarpSize = 32;
 // Up to this many requests, each block of a call without a plan can work out its own part.
 inline constexpr int kMaxSelfPlannedRequests = 256;
 
+struct alignas(16) FaultSlot {
+  core::Fault fault;
+};
+
 // All that a block must know of the batch. As it is on the device, a captured launch follows later plans.
 struct Assignment {
   core::Lookup lookup;
-  const core::Request* requests;   // null where blocks plan for themselves
+  const core::Request* batch_requests;  // these two only in a stored plan
+  int64_t batch_size;
+  const core::Request* requests;   // those of this block's program; null where blocks plan for themselves
   const uint32_t* entries_before;  // [requests + 1], if the batch is handed out by a queue
   core::Part part;                 // and then only the first of its entries that the block runs
   int workers;                     // in a mixed launch, fewer than the tiling has
   int request_count;
   uint32_t queue_entries;  // 0 for none
+  int dense_rows;          // of the whole batch: a Q of up to this many rows has no padding
 };
 
 inline constexpr int kMaxBlockWarps = 16;
@@ -79,7 +86,7 @@ struct AttentionParams {
   DecodeGeometry decode;
   core::Tiling tiling;
   Partials partials;
-  uint64_t* fault_word;
+  FaultSlot* fault_slot;
   const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
@@ -108,6 +115,7 @@ struct PlannerParams {
 
   core::BatchView batch;
   core::Mix mix;
+  core::Request* batch_requests;
   Schedule schedules[kMaxSchedules];
 };
 

@@ -1,6 +1,5 @@
 // Attention on the GPU, with a stored plan and without one.
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "core/score.h"
@@ -10,81 +9,10 @@
 #include "cuda/memo.h"
 #include "cuda/tensor_maps.h"
 #include "cuda/tuned_launch.h"
+#include "cuda/upload.h"
 
 namespace rapt::gpu {
 namespace {
-
-using Block = std::shared_ptr<void>;
-
-Block allocate_with_cuda(Device device, size_t bytes) {
-  const CurrentDevice current(device.cuda_index);
-  void* memory = nullptr;
-  check_status(cudaMalloc(&memory, bytes), "allocating");
-  return {memory, cudaFree};
-}
-
-// For memory that one call needs: neither taking nor dropping it waits for the device.
-Allocator stream_ordered_allocator(cudaStream_t stream) {
-  return [stream](Device, size_t bytes) {
-    void* memory = nullptr;
-    check_status(cudaMallocAsync(&memory, bytes, stream), "allocating");
-    return Block(memory, [stream](void* block) { cudaFreeAsync(block, stream); });
-  };
-}
-
-// Device memory that can grow. What it outgrows stays, since a captured graph may point there; doubling bounds that.
-class Buffer {
- public:
-  Buffer(Device device, const Allocator& allocate) : device_(device), allocate_(&allocate) {}
-
-  char* reserve(size_t bytes) {
-    if (bytes > capacity_) {
-      const size_t capacity = std::max(bytes, 2 * capacity_);
-      blocks_.push_back((*allocate_)(device_, capacity));
-      capacity_ = capacity;
-    }
-    return blocks_.empty() ? nullptr : static_cast<char*>(blocks_.back().get());
-  }
-
- private:
-  Device device_;
-  const Allocator* allocate_;
-  std::vector<Block> blocks_;
-  size_t capacity_ = 0;
-};
-
-// Copies the batch's CPU tensors to the device, all at once, and returns the view that points to the copies.
-core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, const Queue& queue) {
-  core::BatchView view = batch.view;
-  if (batch.to_upload.empty()) return view;
-  core::require(!queue.is_capturing(), "queries, keys: expected index tensors on the GPU while a graph is captured, ",
-                "since a replay would not read those on the CPU again");
-  // Views of one tensor may start together; the longest serves them all.
-  std::map<const void*, size_t> sizes;
-  for (const auto& [data, size] : batch.to_upload) sizes[data] = std::max(sizes[data], size);
-  std::map<const void*, size_t> offsets;
-  std::vector<char> packed;
-  for (const auto& [data, size] : sizes) {
-    packed.resize(offsets[data] = core::round_up<size_t>(packed.size(), 16));
-    packed.insert(packed.end(), static_cast<const char*>(data), static_cast<const char*>(data) + size);
-  }
-  char* copy = buffer.reserve(packed.size());
-  // From pageable memory, so the bytes have been taken when this returns.
-  check_status(cudaMemcpyAsync(copy, packed.data(), packed.size(), cudaMemcpyHostToDevice, queue.stream()),
-               "copying index tensors");
-
-  const auto moved = [&](const void* data) -> const void* {
-    const auto found = offsets.find(data);
-    return found == offsets.end() ? data : copy + found->second;
-  };
-  for (core::IndexArray* array : {&view.queries.indptr, &view.queries.lengths, &view.cached.indptr,
-                                  &view.cached.lengths, &view.fresh.indptr, &view.fresh.lengths, &view.first_keys,
-                                  &view.end_keys, &view.mask_offsets, &view.mask_columns, &view.lookup.page_ids}) {
-    array->data = moved(array->data);
-  }
-  view.lookup.mask = static_cast<const core::uint8_t*>(moved(view.lookup.mask));
-  return view;
-}
 
 size_t bytes_of(const Tensor& tensor) {
   size_t bytes = core::size_of(tensor.dtype);
@@ -104,32 +32,26 @@ float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
 // a run never plans again, and whichever launch a graph has captured follows every update.
 class Schedules {
  public:
-  Schedules(Device device, const core::Dims& dims, std::vector<Launch> launches, const Tensor& scratch,
-            Allocator allocate)
-      : device_(&DeviceState::of(device)),
-        launches_(std::move(launches)),
-        allocate_(std::move(allocate)),
-        scratch_(scratch.data),
-        own_scratch_(device, allocate_),
-        uploads_(device, allocate_),
-        assignment_memory_(device, allocate_),
-        request_memory_(device, allocate_) {
+  Schedules(const core::Dims& dims, std::vector<Launch> launches, const Tensor& scratch, Arena& arena,
+            const Queue& queue)
+      : device_(&queue.device()), launches_(std::move(launches)), arena_(&arena), scratch_(scratch.data) {
     size_t wanted = 0;
     for (Launch& launch : launches_) {
       if (scratch && !launch.is_batch_invariant()) launch.limit_scratch(bytes_of(scratch));
       if (launch.variant == Variant::kMixed) planner_.mix = mix_of(launch, *device_, dims);
       wanted = std::max(wanted, launch.scratch_bytes());
     }
-    if (!scratch || bytes_of(scratch) < wanted) scratch_ = own_scratch_.reserve(wanted);
+    has_own_scratch_ = wanted > (scratch ? bytes_of(scratch) : 0);
+    if (has_own_scratch_) scratch_ = arena.take(wanted, queue);
   }
-  Schedules(const Schedules&) = delete;
-  Schedules& operator=(const Schedules&) = delete;
 
   DeviceState& device() const { return *device_; }
   const std::vector<Launch>& launches() const { return launches_; }
 
   // Leaves the planning to the blocks of the attention kernel.
-  void adopt(const core::CheckedBatch& batch, const Queue& queue) { planner_.batch = upload(batch, uploads_, queue); }
+  void adopt(const core::CheckedBatch& batch, const Queue& queue) {
+    planner_.batch = upload(batch, uploads_, *arena_, queue);
+  }
 
   void plan(const core::CheckedBatch& batch, const Queue& queue) {
     const size_t requests = batch.view.requests;
@@ -137,12 +59,13 @@ class Schedules {
     for_each_program([&](const Program& program) {
       parts += program.tiling.parts, ++programs, lists += program.role != Role::kWhole;
     });
-    auto* assignments = reinterpret_cast<Assignment*>(assignment_memory_.reserve(parts * sizeof(Assignment)));
+    auto* assignments =
+        reinterpret_cast<Assignment*>(assignment_memory_.reserve(parts * sizeof(Assignment), *arena_, queue));
     const size_t sums = programs * (requests + 1);
     auto* whole_list = reinterpret_cast<core::Request*>(request_memory_.reserve(
-        lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t))));
+        lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)), *arena_, queue));
     adopt(batch, queue);
-    core::Request* last_list = whole_list;
+    core::Request* last_list = planner_.batch_requests = whole_list;
     auto* cost_before = reinterpret_cast<int64_t*>(whole_list + lists * requests);
     auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
     schedules_.clear();
@@ -176,7 +99,7 @@ class Schedules {
         .decode = launch.decode,
         .tiling = first.tiling,
         .partials = first.partials,
-        .fault_word = device_->fault_word(),
+        .fault_slot = device_->fault_slot(),
         .nan_row = device_->nan_row(),
         .inputs_are_aligned = launch.kernel->family != Family::general || inputs_are_aligned(problem),
         .output_is_aligned = core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0,
@@ -184,7 +107,12 @@ class Schedules {
         .extents = core::Extents::of(problem),
         .problem = problem,
         .batch = planner_.batch};
-    params.partials.slots = static_cast<float*>(scratch_);
+    void* const stand_in = has_own_scratch_ ? nullptr : problem.stand_ins.scratch;
+    params.partials.slots = static_cast<float*>(stand_in != nullptr ? stand_in : scratch_);
+    if (const core::TraceView& trace = problem.trace) {
+      check_status(cudaMemsetAsync(trace.words, 0, trace.size * sizeof *trace.words, queue.stream()),
+                   "clearing a trace");
+    }
     params.partials.arrivals = queue.arrival_counters();
     const void* function = launch.kernel_for(problem).function;
     const auto start = [&](const auto&... more) {
@@ -219,9 +147,9 @@ class Schedules {
 
   DeviceState* device_;
   std::vector<Launch> launches_;
-  Allocator allocate_;
+  Arena* arena_;
   void* scratch_;
-  Buffer own_scratch_;
+  bool has_own_scratch_;
   Buffer uploads_;
   Buffer assignment_memory_;
   Buffer request_memory_;
@@ -231,10 +159,10 @@ class Schedules {
 
 class StoredPlan final : public Plan {
  public:
-  StoredPlan(Device device, const core::Dims& dims, std::vector<Launch> launches, std::vector<TunedLaunch> tuned,
-             const Resources& resources)
-      : schedules_(device, dims, std::move(launches), resources.scratch,
-                   resources.allocate ? resources.allocate : allocate_with_cuda),
+  StoredPlan(const core::Dims& dims, std::vector<Launch> launches, std::vector<TunedLaunch> tuned,
+             const Resources& resources, const Queue& queue)
+      : arena_(std::make_shared<Arena>(Arena::Use::kPlan, resources.allocate)),
+        schedules_(dims, std::move(launches), resources.scratch, *arena_, queue),
         tuned_(std::move(tuned)),
         group_(dims.group) {
     // A small scratch has changed the programs.
@@ -246,12 +174,15 @@ class StoredPlan final : public Plan {
     core::require(!captured || captured == kind_of_all(batch.view, group_),
                   "queries: expected rapt.Uniform on the same side of ", core::kMostDecodeRows,
                   " rows per KV head as when a graph captured this batch-invariant plan");
-    schedules_.plan(batch, Queue(schedules_.device(), stream));
+    const Queue queue(schedules_.device(), stream);
+    join(queue);
+    schedules_.plan(batch, queue);
   }
 
   void run(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
            Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
+    join(queue);
     const Call call{batch, problem, true, queue.is_capturing()};
     const auto [index, launch, taken_choice] = choose(call, choice);
     fill_survey(schedules_.device(), schedules_.launches(), call, launch, taken_choice);
@@ -263,6 +194,11 @@ class StoredPlan final : public Plan {
     schedules_.run(index, launch, batch.form, problem, queue);
   }
 
+  bool is_captured() const override {
+    release_shares_of_dead_graphs();
+    return arena_.use_count() > 1;
+  }
+
   std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
                        Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
@@ -272,13 +208,21 @@ class StoredPlan final : public Plan {
   }
 
  private:
+  // A graph may outlive the plan.
+  void join(const Queue& queue) const {
+    if (!queue.is_capturing()) return release_shares_of_dead_graphs();
+    if (last_capture_.exchange(queue.capture()) != queue.capture()) share_with_graph(arena_, queue);
+  }
+
   Pick choose(const Call& call, const tuning::Choice* choice) const {
     return pick_launch(schedules_.device(), schedules_.launches(), tuned_, call, choice);
   }
 
+  std::shared_ptr<Arena> arena_;
   Schedules schedules_;
   std::vector<TunedLaunch> tuned_;
   int group_;
+  mutable std::atomic<unsigned long long> last_capture_ = 0;
   // A graph holds a launch that gives only such requests their usual bits.
   mutable std::atomic<std::optional<core::Event>> captured_kind_;
 };
@@ -286,11 +230,11 @@ class StoredPlan final : public Plan {
 }  // namespace
 
 std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy,
-                                const std::vector<tuning::Choice>& choices, const Resources& resources) {
-  const DeviceState& state = DeviceState::of(device);
+                                const std::vector<tuning::Choice>& choices, const Resources& resources, Stream stream) {
+  DeviceState& state = DeviceState::of(device);
   std::vector<Launch> launches = possible_launches(state, dims, policy);
   std::vector<TunedLaunch> tuned = add_tuned(state, launches, dims, choices);
-  return std::make_unique<StoredPlan>(device, dims, std::move(launches), std::move(tuned), resources);
+  return std::make_unique<StoredPlan>(dims, std::move(launches), std::move(tuned), resources, Queue(state, stream));
 }
 
 void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
@@ -303,8 +247,8 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   const Call call{batch, problem, false, queue.is_capturing()};
   const auto [index, launch, taken_choice] = pick_launch(state, launches, tuned, call, choice);
   fill_survey(state, launches, call, launch, taken_choice);
-  Schedules schedules(device, problem.dims, {launch}, resources.scratch,
-                      resources.allocate ? resources.allocate : stream_ordered_allocator(queue.stream()));
+  Arena arena(Arena::Use::kOneCall, resources.allocate);
+  Schedules schedules(problem.dims, {launch}, resources.scratch, arena, queue);
   if (batch.view.requests <= kMaxSelfPlannedRequests && launch.variant != Variant::kMixed) {
     schedules.adopt(batch, queue);
   } else {

@@ -33,14 +33,8 @@ struct Mapping {
   }
 
   void encode(CUtensorMap& map) const {
-    // Through the runtime, so that libcuda need not be linked.
-    static const auto encode_tiled = [] {
-      void* function = nullptr;
-      check_status(
-          cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
-          "looking for the tensor map encoder");
-      return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-    }();
+    static const auto encode_tiled =
+        reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
     std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(channels)};
     std::array<cuuint64_t, 4> strides{};
     std::array<cuuint32_t, 5> box = {tile::kPanelChannels};

@@ -10,16 +10,34 @@ set(INSTALL_GTEST OFF)
 FetchContent_MakeAvailable(GTest)
 
 add_executable(rapt_tests
-  api_test.cc mix_test.cc number_test.cc planner_test.cc request_test.cc softmax_test.cc tuning_test.cc)
+  api_test.cc mix_test.cc number_test.cc overlap_test.cc planner_test.cc request_test.cc softmax_test.cc trace_test.cc
+  tuning_test.cc)
 target_include_directories(rapt_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_tests PRIVATE rapt GTest::gtest_main)
 target_compile_options(rapt_tests PRIVATE -O1)  # they take longer to compile than to run
 
+include(GoogleTest)
 if(RAPT_UNIT_TESTS)
-  include(GoogleTest)
   gtest_discover_tests(rapt_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 else()
   set_target_properties(rapt_tests PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
+if(RAPT_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(rapt_cuda_tests cuda_test.cc)
+  target_include_directories(rapt_cuda_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(rapt_cuda_tests PRIVATE rapt GTest::gtest_main CUDA::cudart_static)
+  gtest_discover_tests(rapt_cuda_tests DISCOVERY_MODE PRE_TEST TEST_FILTER Capture.*)
+
+  # The CUDA runtime takes this for the driver.
+  add_library(old_driver SHARED old_driver.cc)
+  set_target_properties(old_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/old_driver)
+  add_test(NAME OldDriver.IsNamedAsTheCause
+    COMMAND rapt_cuda_tests --gtest_also_run_disabled_tests --gtest_filter=DISABLED_OldDriver.*)
+  set_tests_properties(OldDriver.IsNamedAsTheCause PROPERTIES ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:old_driver>
+                       PASS_REGULAR_EXPRESSION "PASSED  . 1 test")
 endif()
 
 foreach(isa IN ITEMS avx2 avx512)
@@ -40,7 +58,6 @@ add_test(NAME Package.BuildsAndRunsTheExample
 add_library(linted_example OBJECT EXCLUDE_FROM_ALL ${example_dir}/paged_decode.cc)
 target_link_libraries(linted_example PRIVATE rapt::rapt)
 if(RAPT_CUDA)
-  find_package(CUDAToolkit REQUIRED)
   target_compile_definitions(linted_example PRIVATE WITH_CUDA)
   target_link_libraries(linted_example PRIVATE CUDA::cudart_static)
 endif()

@@ -2,8 +2,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <numeric>
+#include <thread>
 
 #include "cpu/kernel.h"
 #include "rapt/rapt.h"
@@ -320,6 +322,23 @@ TEST(Plan, CopiesLengthsAndFollowsAnUpdate) {
   plan.update(second.batch());
   plan.run(second.operands());
   check_result(second, kCausal);
+}
+
+TEST(Plan, MayBeDescribedWhileAnotherThreadUpdatesIt) {
+  const Shape shape{.num_q_heads = 1, .num_kv_heads = 1, .head_dim = 8};
+  Paged paged(shape, std::vector<Lengths>(300, {1, 7}));
+  Plan plan(paged.batch(), shape);
+  const std::string description = plan.describe(paged.operands());
+  std::atomic<bool> has_ended = false;
+  std::thread updates([&] {
+    for (int step = 0; step < 300; ++step) plan.update(paged.batch());
+    has_ended = true;
+  });
+  while (!has_ended) {
+    EXPECT_EQ(plan.describe(paged.operands()), description);
+    std::this_thread::yield();
+  }
+  updates.join();
 }
 
 TEST(Attention, RefusesBadInputBeforeWriting) {

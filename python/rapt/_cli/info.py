@@ -16,12 +16,18 @@ def execute(args: Namespace) -> int:
         "rapt": [_core.__version__],
         "torch": [torch.__version__],
         "CPU": [_core.cpu_description()],
-        "GPU": [_describe_gpu(index) for index in range(torch.cuda.device_count())] or ["none"],
+        "GPU": _describe_gpus(),
         "kernels": _core.cuda_kernels() or ["none: built without CUDA"],
     }
     for title, lines in sections.items():
         print(f"{title:9}" + f"\n{'':9}".join(lines))
     return 0
+
+
+def _describe_gpus() -> list[str]:
+    if problem := _core.driver_problem():
+        return [f"none usable: {problem}"]
+    return [_describe_gpu(index) for index in range(torch.cuda.device_count())] or ["none"]
 
 
 def _describe_gpu(index: int) -> str:

@@ -25,12 +25,12 @@ __device__ void write_row(const core::AppendProblem& problem, const core::Append
 }
 
 __global__ void __launch_bounds__(kRowKernelThreads)
-    append(const __grid_constant__ core::AppendProblem problem, uint64_t* fault_word) {
+    append(const __grid_constant__ core::AppendProblem problem, FaultSlot* fault_slot) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
     const core::Destination destination = core::find_destination(problem, row);
-    if (destination.fault && head == 0 && lane_index() == 0) report(fault_word, destination.fault);
+    if (destination.fault && head == 0 && lane_index() == 0) report(fault_slot, destination.fault);
     if (!destination.is_written) return;
     write_row(problem, problem.k, row, head, destination.place);
     write_row(problem, problem.v, row, head, destination.place);

@@ -1,6 +1,7 @@
 // The planner on the device: one block per schedule.
 #include <cub/block/block_scan.cuh>
 
+#include "core/padding.h"
 #include "cuda/kernel_table.h"
 
 namespace rapt::gpu {
@@ -12,10 +13,11 @@ struct Sums {
   int64_t entries;
   int most_keys;
   int requests;
+  core::OwnedRows rows;  // of the whole batch, whichever program has them
 
   __device__ Sums operator+(const Sums& other) const {
-    return {cost + other.cost, tiles + other.tiles, entries + other.entries, max(most_keys, other.most_keys),
-            requests + other.requests};
+    return {cost + other.cost,         tiles + other.tiles, entries + other.entries, max(most_keys, other.most_keys),
+            requests + other.requests, rows + other.rows};
   }
 };
 
@@ -53,7 +55,8 @@ __device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView
 __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ PlannerParams params) {
   __shared__ core::Cut cuts[kPlannerThreads];
   const core::BatchView& batch = params.batch;
-  const auto& [full_tiling, role, requests, cost_before, entries_before, assignments] = params.schedules[blockIdx.x];
+  const PlannerParams::Schedule& schedule = params.schedules[blockIdx.x];
+  const auto& [full_tiling, role, requests, cost_before, entries_before, assignments] = schedule;
   const int thread = threadIdx.x;
 
   core::Tiling tiling = full_tiling;
@@ -76,20 +79,32 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
       own = {core::cost_of_request(tiling, batch.lookup, request), tiling.tiles(request),
              core::queue_entries(tiling, request), core::most_keys(tiling, batch.lookup, request), 1};
     }
+    own.rows = core::OwnedRows::of(request.q_begin, request.q_count);
     const Sums before = sum_before(own, total);
     // Blocks that share a list write the same to it, and so need nothing from each other.
     if (own.requests > 0) requests[before.requests] = request;
+    if (index < batch.requests && role != Role::kWhole) params.batch_requests[index] = request;
     if (own.requests > 0 || index == batch.requests)
       cost_before[before.requests] = before.cost, entries_before[before.requests] = before.entries;
   }
   __syncthreads();
 
   const core::CostedBatch costed{requests, cost_before, total.requests};
+  const auto assign = [&](int index, const core::Part& part, int64_t queue_entries) {
+    store(schedule.assignments + index, {.lookup = batch.lookup,
+                                         .batch_requests = params.batch_requests,
+                                         .batch_size = batch.requests,
+                                         .requests = costed.requests,
+                                         .entries_before = queue_entries > 0 ? schedule.entries_before : nullptr,
+                                         .part = part,
+                                         .workers = tiling.workers(),
+                                         .request_count = total.requests,
+                                         .queue_entries = static_cast<uint32_t>(queue_entries),
+                                         .dense_rows = total.rows.dense_rows()});
+  };
   if (core::prefers_queue(tiling, total.cost, total.entries, total.most_keys)) {
     for (int part = thread; part < tiling.parts; part += kPlannerThreads) {
-      store(assignments + part, {batch.lookup, requests, entries_before,
-                                 core::find_queued_part(tiling, batch.lookup, costed, entries_before, part),
-                                 tiling.workers(), total.requests, static_cast<uint32_t>(total.entries)});
+      assign(part, core::find_queued_part(tiling, batch.lookup, costed, entries_before, part), total.entries);
     }
   } else {
     const bool are_alike = !__syncthreads_or(costed.has_outlier(thread, kPlannerThreads));
@@ -97,11 +112,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     for (int part = thread; part - thread < tiling.parts; part += kPlannerThreads - 1) {
       if (part <= tiling.parts) cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, part);
       __syncthreads();
-      if (part < tiling.parts && thread + 1 < kPlannerThreads) {
-        store(assignments + part,
-              {batch.lookup, requests, nullptr, core::make_part(costed, cuts[thread], cuts[thread + 1]),
-               tiling.workers(), total.requests});
-      }
+      if (part < tiling.parts && thread + 1 < kPlannerThreads)
+        assign(part, core::make_part(costed, cuts[thread], cuts[thread + 1]), 0);
       __syncthreads();
     }
   }

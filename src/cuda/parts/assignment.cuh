@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "core/padding.h"
 #include "cuda/parts/faults.cuh"
 #include "cuda/parts/team.cuh"
 
@@ -49,6 +50,7 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
   const int lane = lane_index();
   int64_t total = 0, entries = 0, tiles = 0;
   int most_keys = 0;
+  core::OwnedRows rows{};
 #pragma unroll 1
   for (int index = lane; index - lane < batch.requests; index += kWarpSize) {
     int64_t cost = 0, own_entries = 0;
@@ -56,6 +58,7 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
       const core::Request& request = space.requests[index];
       cost = core::cost_of_request(tiling, batch.lookup, request);
       tiles += tiling.tiles(request);
+      rows = rows + core::OwnedRows::of(request.q_begin, request.q_count);
       own_entries = core::queue_entries(tiling, request);
       most_keys = max(most_keys, core::most_keys(tiling, batch.lookup, request));
     }
@@ -63,38 +66,44 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
     if constexpr (kMayQueue) entries_before[index + 1] = running_sum(own_entries, entries);
   }
   const core::CostedBatch costed{space.requests, space.cost_before, batch.requests};
+  rows = {sum_of_lanes<1, 16>(rows.count), __reduce_max_sync(kAllLanes, rows.end)};
+  const auto assign = [&](const core::Part& own_part, uint32_t queue_entries) {
+    assignment = {.lookup = batch.lookup,
+                  .entries_before = entries_before,
+                  .part = own_part,
+                  .workers = tiling.workers(),
+                  .request_count = batch.requests,
+                  .queue_entries = queue_entries,
+                  .dense_rows = rows.dense_rows()};
+  };
   if (lane == 0) space.cost_before[0] = 0;
   __syncwarp();
   if constexpr (kMayQueue) {
     if (core::prefers_queue(tiling, total, entries, __reduce_max_sync(kAllLanes, most_keys))) {
       if (lane > 0) return;
       entries_before[0] = 0;
-      assignment = {batch.lookup,
-                    nullptr,
-                    entries_before,
-                    core::find_queued_part(tiling, batch.lookup, costed, entries_before, part),
-                    tiling.workers(),
-                    batch.requests,
-                    static_cast<uint32_t>(entries)};
-      return;
+      return assign(core::find_queued_part(tiling, batch.lookup, costed, entries_before, part), entries);
     }
   }
   const bool are_alike = !__any_sync(kAllLanes, costed.has_outlier(lane, kWarpSize));
   const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles), are_alike);
   if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
   __syncwarp();
-  if (lane == 0)
-    assignment = {batch.lookup,     nullptr,       nullptr, core::make_part(costed, space.cuts[0], space.cuts[1]),
-                  tiling.workers(), batch.requests};
+  if (lane == 0) assign(core::make_part(costed, space.cuts[0], space.cuts[1]), 0);
 }
 
 // A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
 // it, and that kernel fences its writes and never lets the next one start before it has exited.
-__device__ __forceinline__ void read_assignment(const Assignment* stored, Assignment& assignment) {
+__device__ __forceinline__ void read_assignment(const AttentionParams& params, int part, Assignment& assignment) {
   constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
   static_assert(kWords <= kWarpSize);
   if (const int word = lane_index(); word < kWords) {
-    const uint64_t bits = __ldcg(reinterpret_cast<const uint64_t*>(stored) + word);
+    const core::StandInView& stand_ins = params.problem.stand_ins;
+    const void* stand_in = nullptr;
+    if (word == offsetof(Assignment, lookup.page_ids.data) / sizeof(uint64_t)) stand_in = stand_ins.page_ids;
+    if (word == offsetof(Assignment, lookup.mask) / sizeof(uint64_t)) stand_in = stand_ins.mask;
+    uint64_t bits = __ldcg(reinterpret_cast<const uint64_t*>(params.assignments + part) + word);
+    if (stand_in != nullptr && bits != 0) bits = reinterpret_cast<uint64_t>(stand_in);
     memcpy(reinterpret_cast<uint64_t*>(&assignment) + word, &bits, sizeof bits);
   }
 }
@@ -105,7 +114,7 @@ __device__ __forceinline__ void fetch_assignment(const AttentionParams& params, 
                                                  Assignment& assignment) {
   const int part = params.tiling.by_team.quotient(worker);
   if (params.assignments != nullptr) {
-    read_assignment(params.assignments + part, assignment);
+    read_assignment(params, part, assignment);
   } else {
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
@@ -154,7 +163,7 @@ __device__ __forceinline__ void walk_items(const AttentionParams& params, const 
   core::for_each_item(params.extents, params.tiling, assignment.lookup,
                       RequestSource{params.batch, assignment.requests}, assignment.part, worker, walk, visit,
                       [&](core::Fault fault) {
-                        if (lane_index() == 0) report(params.fault_word, fault);
+                        if (lane_index() == 0) report(params.fault_slot, fault);
                       });
 }
 

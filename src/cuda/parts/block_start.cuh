@@ -14,18 +14,18 @@ struct Course {
   uint2 checksums[2][kMaxBlockWarps];
   Assignment assignment;    // the memo holds all from its part on
   core::Fault first_fault;  // which every call must report
-  core::Walk walk;
   bool has_first_item;
+  core::Walk walk;
 
   // By one thread, after `start_block`.
   __device__ __forceinline__ bool advance(const AttentionParams& params, int worker) {
     return walk.advance(params.extents, params.tiling, assignment.lookup,
                         RequestSource{params.batch, assignment.requests}, assignment.part, worker,
-                        [&](core::Fault fault) { report(params.fault_word, fault); });
+                        [&](core::Fault fault) { report(params.fault_slot, fault); });
   }
 
   __device__ void report_first_fault(const AttentionParams& params) const {
-    if (first_fault) report(params.fault_word, first_fault);
+    if (first_fault) report(params.fault_slot, first_fault);
   }
 };
 
@@ -107,7 +107,7 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
   if (thread < kWarpSize) {
     const int part = params.tiling.by_team.quotient(worker);
     plans ? plan_own_part(params, part, planning, assignment, entries_before)
-          : read_assignment(params.assignments + part, assignment);
+          : read_assignment(params, part, assignment);
     __syncwarp();
     if (thread == 0) {
       course.first_fault = {};

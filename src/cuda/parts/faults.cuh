@@ -5,10 +5,11 @@
 
 namespace rapt::gpu {
 
-// The word is in host memory, where not every system has atomics. Of faults that race, any one will do.
-__device__ __forceinline__ void report(uint64_t* fault_word, core::Fault fault) {
-  volatile uint64_t& word = *fault_word;
-  if (word == 0) word = fault.word;
+// The slot is in host memory, where not every system has atomics. Of faults that race, any one will do, and one store
+// writes it whole.
+__device__ __forceinline__ void report(FaultSlot* slot, core::Fault fault) {
+  if (__ldcv(&slot->fault.what) == 0)
+    __stwt(reinterpret_cast<uint4*>(slot), {fault.what, fault.value_low, fault.value_high, 0});
 }
 
 }  // namespace rapt::gpu

@@ -12,7 +12,7 @@ class Tracer {
 
   __device__ __forceinline__ void begin(const AttentionParams& params, bool is_keeper, core::Event event) {
     if (!is_on(params) || !is_keeper) return;
-    ptx::wait_for_previous_kernel();  // which may be the one that zeroes the buffer
+    ptx::wait_for_previous_kernel();  // which may be the one that clears the buffer
     writer_.begin(ptx::unhoisted(params).problem.trace, now(), event);
   }
 

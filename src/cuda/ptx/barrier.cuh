@@ -213,10 +213,10 @@ __device__ __forceinline__ uint32_t sm_index() {
   return index;
 }
 
-// The low half of a timer that all SMs share.
-__device__ __forceinline__ uint32_t nanoseconds() {
-  uint32_t time;
-  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time)::"memory");
+// A timer that all SMs share.
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
   return time;
 }
 

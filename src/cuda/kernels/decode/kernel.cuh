@@ -18,7 +18,7 @@
 
 #include "cuda/kernels/decode/loader.cuh"
 #include "cuda/kernels/decode/math.cuh"
-#include "cuda/parts/assignment.cuh"
+#include "cuda/parts/padding.cuh"
 
 namespace rapt::gpu::decode {
 
@@ -84,6 +84,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   });
   if (lane_index() == 0) control.jobs.close(slot);
   control.splits.settle(params.partials);
+  fill_padding(params, assignment);
   ptx::wait_for_copies();
 }
 
@@ -107,7 +108,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   } else {
     run_scheduler(params, shared, worker);
   }
-  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
+  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
 template <DType kCache, int kDim>

@@ -174,7 +174,7 @@ class Loader {
       }
       if (kRun > 1 && any_is_bad) return;
       if (kRun == 1 && is_bad) {
-        report(params_.fault_word, core::page_fault(lookup, item.request.index, place.page));
+        report(params_.fault_slot, core::page_fault(lookup, item.request.index, place.page));
         batch.k = params_.nan_row, batch.v = params_.nan_row + kNanRowBytes;
       }
 

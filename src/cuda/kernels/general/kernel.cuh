@@ -11,6 +11,7 @@
 #include "cuda/kernels/general/math.cuh"
 #include "cuda/kernels/general/narrow_rows.cuh"
 #include "cuda/parts/completion.cuh"
+#include "cuda/parts/padding.cuh"
 
 namespace rapt::gpu::general {
 
@@ -155,7 +156,7 @@ class Program {
     const core::SourceView& source = source_of(step);
     const core::KeyPlace place = core::locate_key(lookup(), item_.request, key, page_id);
     if (__builtin_expect(!core::is_in_pool(place.page, source.pages), false)) {
-      report(params_.fault_word, core::page_fault(lookup(), item_.request.index, place.page));
+      report(params_.fault_slot, core::page_fault(lookup(), item_.request.index, place.page));
       return {params_.nan_row, params_.nan_row, nullptr};
     }
     return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
@@ -227,6 +228,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
     shared.tracer.end(params, threadIdx.x == 0);
     has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && course.advance(params, blockIdx.x));
   }
+  if (threadIdx.x < kWarpSize) fill_padding(params, course.assignment);
 }
 
 }  // namespace rapt::gpu::general

@@ -22,6 +22,7 @@
 #include "cuda/kernels/latent/merge.cuh"
 #include "cuda/kernels/latent/output.cuh"
 #include "cuda/kernels/latent/scorer.cuh"
+#include "cuda/parts/padding.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -108,8 +109,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     if (threadIdx.x == kThreads - 1) shared.course.report_first_fault(params);
     Merger<kType>(params, shared).run();
+    if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.course.assignment);
   }
-  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
+  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
 }  // namespace rapt::gpu::latent

@@ -211,7 +211,7 @@ class Loader {
     Row row{(side == kKeys ? view.k : view.v).row(place, job.item.kv_head)};
     row.tail = side == kKeys ? view.k_tail.row(place, job.item.kv_head) : row.main;
     if (!core::is_in_pool(place.page, view.pages)) {
-      report(params_.fault_word, core::page_fault(lookup(), job.item.request.index, place.page));
+      report(params_.fault_slot, core::page_fault(lookup(), job.item.request.index, place.page));
       row.main = row.tail = params_.nan_row + side * kNanRowBytes;
     }
     if (side == kValues && keys_left(job, step) <= own_lane() % kPageRun)

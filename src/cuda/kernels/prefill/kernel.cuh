@@ -82,7 +82,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();
     }
   }
-  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
+  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
 template <DType kType, int kDim>

@@ -269,7 +269,7 @@ class KeyLoader {
       id = fetch(first + kWarpSize);
       const char* own_row = rows_of(view).row(place, item.kv_head);
       if (!core::is_in_pool(place.page, view.pages)) {
-        report(params_.fault_word, core::page_fault(lookup(), item.request.index, place.page));
+        report(params_.fault_slot, core::page_fault(lookup(), item.request.index, place.page));
         own_row = params_.nan_row + side_ * kNanRowBytes;
       }
       const auto copy = [&, valid = dim()](auto chunk_bytes) {

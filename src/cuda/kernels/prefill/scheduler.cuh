@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
+#include "cuda/parts/padding.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -84,6 +85,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   }
   if (lane_index() == 0) shared.jobs.close(slot);
   ptx::let_next_kernel_start();
+  fill_padding(params, assignment);
 }
 
 }  // namespace rapt::gpu::prefill

@@ -14,6 +14,7 @@
 #pragma once
 
 #include "cuda/kernels/striped/math.cuh"
+#include "cuda/parts/padding.cuh"
 
 namespace rapt::gpu::striped {
 
@@ -34,6 +35,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   // Sooner than the math warps would. That gains 5% where one unit has most of the SMs, and loses 2% elsewhere.
   if (course.has_first_item && item.is_final && item.pieces > kMaxPieces / 2) ptx::let_next_kernel_start();
   shared.splits.settle(params.partials);
+  fill_padding(params, course.assignment);
 }
 
 template <DType kType, bool kHasOwnValues>
@@ -51,7 +53,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     if (job.item.is_final) break;
     shared.jobs.release(number = shared.jobs.number_of(job), math_thread() % kWarpSize == 0);
   }
-  if (math_thread() == 0 && shared.page_fault) report(params.fault_word, shared.page_fault);
+  if (math_thread() == 0 && shared.page_fault) report(params.fault_slot, shared.page_fault);
   shared.splits.merge(params, shared.tracer, math_thread() == 0, [&](const core::Item& item, bool takes_all) {
     merge_slices<kType>(params, item, takes_all, shared.strips);
   });
@@ -88,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ At
   } else if (shared.course.has_first_item) {
     run_math<kType, kHasOwnValues>(params, shared);
   }
-  if (ptx::timed_out()) report(params.fault_word, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
+  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
 }  // namespace rapt::gpu::striped

@@ -1,0 +1,90 @@
+#include "core/check_memory.h"
+
+namespace rapt::core {
+namespace {
+
+void* check_stand_in(const Named& stand_in, const Tensor& planned) {
+  const Tensor& tensor = stand_in.tensor;
+  if (!tensor) return nullptr;
+  require(static_cast<bool>(planned), stand_in.name,
+          ": the plan keeps none by reference, so nothing can stand in for it");
+  stand_in.on(planned.device).typed({planned.dtype});
+  bool fits = tensor.rank == planned.rank;
+  for (int axis = 0; fits && axis < planned.rank; ++axis) {
+    fits = tensor.shape[axis] >= planned.shape[axis] &&
+           (planned.shape[axis] <= 1 || tensor.strides[axis] == planned.strides[axis]);
+  }
+  require(fits, stand_in.name, ": has shrunk or changed its strides since it was planned");
+  return tensor.data;
+}
+
+}  // namespace
+
+void check_scratch(const Tensor& scratch, Device device) {
+  if (!scratch) return;
+  Named{"scratch", scratch}.on(device);
+  int64_t elements = 1;
+  for (int axis = scratch.rank - 1; axis >= 0; --axis) {
+    require(scratch.shape[axis] <= 1 || scratch.strides[axis] == elements, "scratch: expected a contiguous tensor");
+    elements *= scratch.shape[axis];
+  }
+  require(reinterpret_cast<std::uintptr_t>(scratch.data) % 16 == 0,
+          "scratch: expected an address that is a multiple of 16");
+}
+
+Writes check_writes(const Operands& operands, const Tensor& scratch) {
+  Writes writes;
+  writes.add({"out", operands.out});
+  writes.add({"lse", operands.lse});
+  writes.add({"trace", operands.trace});
+  writes.add({"scratch", scratch});
+  // Whoever writes a row has read that row's query before.
+  for (const Named& query : {Named{"q", operands.q}, Named{"q_tail", operands.q_tail}}) {
+    const bool is_in_place =
+        query.tensor && overlap(operands.out, query.tensor) && lie_row_for_row(operands.out, query.tensor);
+    writes.require_apart_from(query, is_in_place ? &operands.out : nullptr);
+  }
+  const KeySource &cached = operands.cached, &fresh = operands.fresh;
+  for (const Named& read : std::initializer_list<Named>{{"k", cached.k},
+                                                        {"v", cached.v},
+                                                        {"k_tail", cached.k_tail},
+                                                        {"k_scale", cached.k_scale.per_head},
+                                                        {"v_scale", cached.v_scale.per_head},
+                                                        {"fresh_k", fresh.k},
+                                                        {"fresh_v", fresh.v},
+                                                        {"fresh_k_tail", fresh.k_tail},
+                                                        {"fresh_k_scale", fresh.k_scale.per_head},
+                                                        {"fresh_v_scale", fresh.v_scale.per_head},
+                                                        {"sinks", operands.score.sinks},
+                                                        {"alibi_slopes", operands.score.alibi_slopes}}) {
+    writes.require_apart_from(read);
+  }
+  return writes;
+}
+
+void require_apart(const Writes& writes, const Batch& batch) {
+  const auto check = [&](const char* name, const auto&... tensors) {
+    (writes.require_apart_from({name, tensors}), ...);
+  };
+  const auto check_rows = [&](const char* name, const auto& rows) {
+    if (const auto* ragged = std::get_if<Ragged>(&rows)) check(name, ragged->indptr, ragged->lengths);
+  };
+  check_rows("queries", batch.queries);
+  check_rows("keys", batch.keys);
+  if (batch.fresh) check_rows("fresh", *batch.fresh);
+  if (const auto* list = std::get_if<PageList>(&batch.keys))
+    check("keys", list->indptr, list->indices, list->lengths, list->last_page_lengths);
+  if (const auto* blocks = std::get_if<BlockTable>(&batch.keys)) check("keys", blocks->table, blocks->lengths);
+  check("first_keys", batch.first_keys);
+  check("end_keys", batch.end_keys);
+  if (batch.mask) check("mask", batch.mask->data, batch.mask->offsets, batch.mask->column_offsets);
+}
+
+StandInView check_stand_ins(const StandIns& stand_ins, const CheckedBatch& batch, const Tensor& scratch) {
+  check_scratch(stand_ins.scratch, scratch.device);
+  return {check_stand_in({"keys: the page ids", stand_ins.page_ids}, batch.page_ids),
+          static_cast<const uint8_t*>(check_stand_in({"mask.data", stand_ins.mask_data}, batch.mask_data)),
+          check_stand_in({"scratch", stand_ins.scratch}, scratch)};
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,37 @@
+// Whether strided tensors share memory. The answer is exact, so views that interleave without meeting pass.
+#pragma once
+
+#include <array>
+
+#include "core/require.h"
+
+namespace rapt::core {
+
+// Layouts so tangled that a million steps do not decide count as overlapping.
+bool overlap(const Tensor& a, const Tensor& b);
+bool overlaps_itself(const Tensor& tensor);
+
+// Of tensors with the same leading sizes: whether each row of channels can meet only the other's row of that index.
+bool lie_row_for_row(const Tensor& a, const Tensor& b);
+
+// What one call writes, which must overlap nothing else that it writes or reads. Absent tensors are passed over.
+class Writes {
+ public:
+  // It keeps a reference to the tensor.
+  void add(const Named& written);
+  // `except` is a written tensor that the caller has found to be safe against this one.
+  void require_apart_from(const Named& other, const Tensor* except = nullptr) const;
+
+ private:
+  struct Entry {
+    const char* name;
+    const Tensor* tensor;
+    int64_t begin;
+    int64_t end;
+  };
+
+  std::array<Entry, 4> entries_;
+  int count_ = 0;
+};
+
+}  // namespace rapt::core

@@ -1,0 +1,95 @@
+#include "cuda/memory.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "rapt/error.h"
+
+namespace rapt::gpu {
+namespace {
+
+// Freeing it waits for all streams of the device.
+std::shared_ptr<void> allocate_with_cuda(Device device, size_t bytes) {
+  const OutsideCapture outside;
+  void* memory = nullptr;
+  check_status(cudaMalloc(&memory, bytes), "allocating");
+  return {memory, [device](void* block) {
+            try {
+              const CurrentDevice current(device.cuda_index);
+              const OutsideCapture outside;
+              cudaFree(block);
+            } catch (const Error&) {  // CUDA has shut down, and has taken the memory with it
+            }
+          }};
+}
+
+// Neither taking nor dropping it waits for the device.
+std::shared_ptr<void> allocate_in_stream_order(cudaStream_t stream, size_t bytes) {
+  const OutsideCapture outside;
+  void* memory = nullptr;
+  check_status(cudaMallocAsync(&memory, bytes, stream), "allocating");
+  return {memory, [stream](void* block) {
+            const OutsideCapture outside;
+            cudaFreeAsync(block, stream);
+          }};
+}
+
+struct GraphShare {
+  std::shared_ptr<void> owned;
+  GraphShare* next = nullptr;
+};
+
+constinit std::atomic<GraphShare*> shares_of_dead_graphs = nullptr;
+
+void on_end_of_graph(void* object) {
+  auto* share = static_cast<GraphShare*>(object);
+  while (!shares_of_dead_graphs.compare_exchange_weak(share->next, share)) {
+  }
+}
+
+}  // namespace
+
+char* Arena::take(size_t bytes, const Queue& queue) {
+  const Device device = queue.device().place();
+  if (allocate_ && !(use_ == Use::kPlan && queue.is_capturing())) {
+    const CurrentDevice current(device.cuda_index);  // whichever the allocator leaves selected
+    blocks_.push_back(allocate_(device, bytes));
+  } else {
+    blocks_.push_back(use_ == Use::kPlan ? allocate_with_cuda(device, bytes)
+                                         : allocate_in_stream_order(queue.stream(), bytes));
+  }
+  return static_cast<char*>(blocks_.back().get());
+}
+
+char* Buffer::reserve(size_t bytes, Arena& arena, const Queue& queue) {
+  if (bytes > capacity_) {
+    const size_t capacity = std::max(bytes, 2 * capacity_);
+    data_ = arena.take(capacity, queue);
+    capacity_ = capacity;
+  }
+  return data_;
+}
+
+void share_with_graph(std::shared_ptr<void> owned, const Queue& queue) {
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  check_status(cudaStreamGetCaptureInfo(queue.stream(), &status, nullptr, &graph), "asking about the stream");
+  auto share = std::make_unique<GraphShare>(GraphShare{std::move(owned)});
+  cudaUserObject_t object = nullptr;
+  check_status(cudaUserObjectCreate(&object, share.get(), on_end_of_graph, 1, cudaUserObjectNoDestructorSync),
+               "tying a plan to a graph");
+  std::ignore = share.release();
+  const cudaError_t retained = cudaGraphRetainUserObject(graph, object);
+  cudaUserObjectRelease(object);
+  check_status(retained, "tying a plan to a graph");
+}
+
+void release_shares_of_dead_graphs() {
+  if (shares_of_dead_graphs.load(std::memory_order_relaxed) == nullptr) return;
+  for (GraphShare* share = shares_of_dead_graphs.exchange(nullptr); share != nullptr;) {
+    delete std::exchange(share, share->next);
+  }
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,39 @@
+// The rules for calling CUDA: errors, the current device, and calls that a capture would forbid.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace rapt::gpu {
+
+void check_status(cudaError_t status, const char* action);
+
+// Through the runtime, so that libcuda need not be linked.
+void* driver_function(const char* name);
+
+// Makes a device current for a scope. What was current before comes back, even if that was no context at all:
+// selecting the earlier device again would create one there.
+class CurrentDevice {
+ public:
+  explicit CurrentDevice(int index);
+  CurrentDevice(const CurrentDevice&) = delete;
+  CurrentDevice& operator=(const CurrentDevice&) = delete;
+  ~CurrentDevice();
+
+ private:
+  CUcontext previous_ = nullptr;
+};
+
+// By default a capture, in any thread, breaks if memory is allocated or freed, or an event or stream is waited for.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace rapt::gpu
