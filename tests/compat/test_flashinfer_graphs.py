@@ -1,7 +1,6 @@
 """Graph mode. The CPU has no graphs, so there a replay is another call."""
 
 import contextlib
-import gc
 
 import pytest
 import torch
@@ -217,18 +216,6 @@ def test_plan_may_break_a_compiled_function(graph_mode):
     for problem in later_problems(decode, "cpu"):
         verify(problem, step(decode.batch(problem), decode.operands(problem)))
     torch.compiler.reset()
-
-
-def test_a_plan_that_ran_in_compiled_code_is_kept_for_graphs():
-    problem, wrapper = draw(decode, "cpu"), graph_wrapper(decode, "cpu")
-    used = reset_workspace(wrapper, "cpu")
-    run = torch.compile(decode.plan(wrapper, problem).run, backend="eager", fullgraph=True)
-    verify(problem, run(*decode.operands(problem)))
-    torch.compiler.reset()
-    reset_workspace(wrapper, "cpu")
-    decode.plan(wrapper, problem)
-    gc.collect()
-    assert not used.expired()
 
 
 @pytest.mark.gpu

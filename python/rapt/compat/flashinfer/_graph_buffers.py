@@ -21,7 +21,7 @@ class GraphBuffers:
         }
         # Runs read the page ids themselves, and torch does not count the writes to an inference tensor.
         self._watched = [x for name, x in self._buffers.items() if "kv_indices" not in name and not x.is_inference()]
-        self._writes = 0
+        self._planned_writes = 0
 
     @property
     def page_ids(self) -> Tensor:
@@ -46,13 +46,18 @@ class GraphBuffers:
         else:
             last_page_lengths = held["last_page_len"] if keys.lengths is None else None
             keys = PageList(held["kv_indptr"], self.page_ids, copy_of(keys.lengths), keys.page_size, last_page_lengths)
-        self.have_new_lengths()
+        self.mark_as_planned()
         return held.get("qo_indptr", queries), keys, mask
 
     def have_new_lengths(self) -> bool:
-        """Whether torch has written to offsets or lengths since the last such question."""
-        before, writes = self._writes, 0
+        """Whether torch has written to offsets or lengths since they were planned."""
+        return self._count_writes() != self._planned_writes
+
+    def mark_as_planned(self) -> None:
+        self._planned_writes = self._count_writes()
+
+    def _count_writes(self) -> int:
+        writes = 0
         for buffer in self._watched:
             writes += buffer._version
-        self._writes = writes
-        return writes != before
+        return writes

@@ -13,7 +13,6 @@ MOST_RECENT_PLANS = 16  # far more than the windows among one model's layers
 class KeptPlan:
     plan: Plan
     page_size: int
-    is_captured: bool = False
 
     def update(self, batch: Batch) -> None:
         queries, keys, mask = batch
@@ -34,16 +33,21 @@ class Plans:
     def add(self, key: Hashable, kept: KeptPlan) -> None:
         self._recent[key] = kept
         # Captured ones stay findable, or a key that comes back would be captured, and kept, once more.
-        droppable = [key for key, kept in self._recent.items() if not kept.is_captured]
+        droppable = [key for key, kept in self._recent.items() if not kept.plan.is_captured]
         if len(droppable) > MOST_RECENT_PLANS:
             del self._recent[droppable[0]]
 
     def retire(self) -> None:
         """None is found again, and only the captured ones live on."""
-        self._only_in_graphs += [kept for kept in self._recent.values() if kept.is_captured]
+        self._only_in_graphs += self._recent.values()
         self._recent.clear()
+        self._forget_dead_graphs()
 
     def update(self, batch: Batch, page_size: int) -> None:
+        self._forget_dead_graphs()
         for kept in (*self._only_in_graphs, *self._recent.values()):
             if kept.page_size == page_size:
                 kept.update(batch)
+
+    def _forget_dead_graphs(self) -> None:
+        self._only_in_graphs = [kept for kept in self._only_in_graphs if kept.plan.is_captured]

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.cuda import is_current_stream_capturing
 
 from rapt import Mask, PageList, Plan, Ragged, Uniform
 from rapt._attention import RunOptions
@@ -42,7 +41,8 @@ class Wrapper:
     def __init__(
         self, device: torch.device, workspace: Tensor | None, kv_layout: str, buffers: GraphBuffers | None
     ) -> None:
-        self._move_to(device, workspace)
+        self._device = device
+        self._workspace = workspace
         self._kv_layout = checked_layout(kv_layout)
         self._buffers = buffers
         self._plans = Plans()
@@ -50,11 +50,6 @@ class Wrapper:
         self._visibility: Visibility = (False, -1)
         self._options: RunOptions = {}
         self._use_profiler = False
-
-    def _move_to(self, device: torch.device, workspace: Tensor | None) -> None:
-        self._device = device
-        self._is_on_gpu = device.type == "cuda"
-        self._workspace = workspace
 
     def _plan(
         self,
@@ -116,7 +111,7 @@ class Wrapper:
         self._visibility = visibility
 
     def _new_plan(self, visibility: Visibility, batch: Batch) -> KeptPlan:
-        if self._buffers is not None and self._is_on_gpu and is_current_stream_capturing():
+        if self._buffers is not None and self._is_capturing():
             # Every replay would plan this batch again, over any later one.
             raise RuntimeError("with use_cuda_graph=True, make this call once before capturing it")
         (num_q_heads, num_kv_heads, head_dim, v_head_dim), q_type, kv_type, page_size, batch_invariant = self._shape
@@ -139,7 +134,13 @@ class Wrapper:
         )
         return KeptPlan(plan, page_size)
 
-    def _plan_from_buffers(self) -> None:
+    def _is_capturing(self) -> bool:
+        return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _plan_from_buffers(self, buffers: GraphBuffers) -> None:
+        if self._is_capturing():  # every replay would plan this batch again, over any later one
+            return
+        buffers.mark_as_planned()
         current, self._current = self._current, None  # until all has gone well
         self._plans.update(self._batch, self._shape[3])
         self._current = current
@@ -170,14 +171,9 @@ class Wrapper:
         kept, buffers = self._current, self._buffers
         if kept is None:
             raise RuntimeError(_NOT_PLANNED)
-        if is_dynamo_compiling():
-            if buffers is not None:
-                kept.is_captured = True  # compiled code can be captured without coming here again
-        else:
-            if self._is_on_gpu and is_current_stream_capturing():
-                kept.is_captured = True
-            elif buffers is not None and self._follows_buffers and buffers.have_new_lengths():
-                self._plan_from_buffers()
+        if not is_dynamo_compiling():
+            if buffers is not None and self._follows_buffers and buffers.have_new_lengths():
+                self._plan_from_buffers(buffers)
             # Not in a trace, which would then hold for only one number of rows.
             if self._rows is not None and q.shape[0] != self._rows:
                 raise ValueError(f"q must have the {self._rows} rows that were planned, not {q.shape[0]}")
@@ -216,7 +212,8 @@ class WorkspaceWrapper(Wrapper):
 
     def reset_workspace_buffer(self, float_workspace_buffer: Tensor, int_workspace_buffer: Tensor) -> None:
         """Call `plan` next. Graphs captured earlier keep the old workspace. Rapt needs no int workspace."""
-        self._move_to(float_workspace_buffer.device, float_workspace_buffer)
+        self._device = float_workspace_buffer.device
+        self._workspace = float_workspace_buffer
         self._plans.retire()
         self._current = None
 
