@@ -42,7 +42,7 @@ class ResolveRequest : public testing::Test {
   }
 
   // Sets one entry for a moment. The fault must carry that value, unless another is given.
-  void expect_fault(int64_t& entry, int64_t value, FaultKind kind, std::optional<int> reported = {}) const {
+  void expect_fault(int64_t& entry, int64_t value, FaultKind kind, std::optional<int64_t> reported = {}) const {
     SCOPED_TRACE(value);
     const int64_t sound = std::exchange(entry, value);
     const Request request = resolve();
@@ -100,9 +100,9 @@ TEST_F(ResolveRequest, RefusesBadLengths) {
 
 TEST_F(ResolveRequest, RefusesValuesThatWouldBeSoundIn32Bits) {
   constexpr int64_t kWrap = int64_t{1} << 32;
-  expect_fault(q_indptr[2], kWrap + 6, FaultKind::kQueryOffsets, INT32_MAX);
-  expect_fault(key_lengths[1], kWrap + 9, FaultKind::kKeyLength, INT32_MAX);
-  expect_fault(first_keys[1], -kWrap, FaultKind::kFirstKey, INT32_MIN);
+  expect_fault(q_indptr[2], kWrap + 6, FaultKind::kQueryOffsets);
+  expect_fault(key_lengths[1], kWrap + 9, FaultKind::kKeyLength);
+  expect_fault(first_keys[1], -kWrap, FaultKind::kFirstKey);
 }
 
 TEST_F(ResolveRequest, LimitsTheKeysOfBothSourcesTogether) {
