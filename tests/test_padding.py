@@ -108,6 +108,17 @@ def test_the_rows_of_a_request_with_bad_offsets_are_filled():
     problem.verify(result, dropped=[1, 2])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("offsets, owned", [([4, 6, 0, 2], [0, 1, 4, 5]), ([2, 4, 2, 4], [2, 3])])
+def test_requests_out_of_order_keep_their_rows(offsets, owned):
+    ones = torch.ones(max(offsets), 1, 64, dtype=torch.bfloat16, device="cuda")
+    out, queries = poisoned(ones.shape, ones.dtype, "cuda"), torch.tensor(offsets, device="cuda")
+    rapt.attention(ones, ones, ones, queries, rapt.Uniform(3, 1), out=out, fill_out_padding=True)
+    with pytest.raises(ValueError, match=r"queries\.indptr"):
+        rapt.check()
+    assert out.mean(dim=(1, 2)).tolist() == [float(row in owned) for row in range(len(ones))]
+
+
 @pytest.mark.parametrize("given", ["out", "lse"])
 def test_rows_that_a_merge_leaves_out_are_empty(device, given):
     part = Result(torch.ones(64, 2, 8, device=device), torch.ones(64, 2, device=device))

@@ -89,16 +89,18 @@ def test_a_graph_would_not_follow_page_ids_that_have_moved():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("place", ["device", "host"])
-def test_a_plan_may_be_dropped_while_its_run_is_queued_on_another_stream(place):
+@pytest.mark.parametrize("made_there", ["the plan", "only its page ids"])
+def test_a_plan_may_be_dropped_while_its_run_is_queued_on_another_stream(place, made_there):
     problem, later = (Problem(BASE.but(index_place=place, key_lengths=n), "cuda") for n in (BASE.key_lengths, (5,) * 4))
     side, result = torch.cuda.Stream(), problem.new_result()
     problem.run(problem.plan())
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         keys = rapt.PageList(problem.keys.indptr, problem.keys.indices.clone(), problem.keys.lengths, 16)
-        plan = problem.plan(keys=keys, scratch=None)
+        plan = problem.plan(keys=keys, scratch=None) if made_there == "the plan" else None
     side.synchronize()
-    busy = occupy_stream()
+    plan = plan or problem.plan(keys=keys, scratch=None)
+    busy = occupy_stream(tenths=20)
     problem.run(plan, result)
     del plan, keys
     with torch.cuda.stream(side):
@@ -153,13 +155,9 @@ def test_a_graph_keeps_its_plan_alive_and_then_lets_go(is_made_in_capture):
 
 
 @pytest.mark.gpu
-def test_a_plan_may_live_and_die_during_another_threads_capture():
-    problem = Problem(MANY, "cuda")
-    few = rapt.BlockTable(problem.keys.table[:4], problem.keys.lengths[:4], 16)
-    plans, result = [problem.plan(queries=rapt.Uniform(4, 1), keys=few)], problem.new_result()
-    captured(lambda: problem.update(plans[0]))  # so that it has memory from CUDA's own allocator
-    while plans[0].is_captured:
-        time.sleep(0.01)
+def test_a_plan_may_die_during_another_threads_capture():
+    problem = Problem(BASE, "cuda")
+    plans, result = [problem.plan(scratch=None)], problem.new_result()
 
     def drop_and_attend():
         thread = threading.Thread(target=plans.clear)
@@ -181,7 +179,7 @@ def test_index_tensors_on_the_host_are_taken_without_waiting(page_ids):
     queries, keys = rapt.Uniform(64, 1), rapt.PageList(starts, torch.zeros(page_ids, dtype=torch.int32), ones)
     plan = rapt.Plan(queries, keys, num_q_heads=1, num_kv_heads=1, head_dim=64, dtype=k.dtype, device="cuda")
     outs = [plan.run(q, k, v) for _ in range(3)]
-    busy = occupy_stream()
+    busy = occupy_stream(tenths=20)
     for page, out in enumerate(outs):
         keys.indices[starts[:-1]] = page
         plan.update(queries, keys)

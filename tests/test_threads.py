@@ -1,6 +1,7 @@
 """Several threads at once: with plans and streams of their own, or all on one plan."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -75,12 +76,15 @@ def use_while_another_thread_updates(device: str, method: str) -> None:
     problem = Problem(Case((1,) * 1024, (16,) * 1024, q_form="uniform", key_form="table", dim=64), device)
     table, lengths = problem.keys.table, problem.keys.lengths
     steps = [(rapt.Uniform(n, 1), rapt.BlockTable(table[:n], lengths[:n], 16)) for n in (1, 8, 64, 1024, 2)]
-    plans, end = [problem.plan(scratch=None)], time.monotonic() + 2
-    want = problem.expected.out[:1]
+    plans, want = [problem.plan(scratch=None)], problem.expected.out[:1]
+    assert_rows_close(problem.run(plans[0]).out[:1], want, problem.q.dtype)
     sys.setswitchinterval(1e-5)
+    end = time.monotonic() + 2
 
     def use():
-        while time.monotonic() < end:
+        for uses in itertools.count():
+            if time.monotonic() > end:
+                return uses
             if method == "describe":
                 assert "items" in problem.describe(plans[0])
             else:
@@ -92,8 +96,7 @@ def use_while_another_thread_updates(device: str, method: str) -> None:
             plans[0] = problem.plan(queries=steps[0][0], keys=steps[0][1], scratch=None)
             for step in steps * 3:
                 plans[0].update(*step)
-        for user in users:
-            user.result()
+        assert all(user.result() > 1 for user in users)
 
 
 @pytest.mark.parametrize("method", ["run", "describe"])

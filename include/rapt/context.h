@@ -14,8 +14,8 @@ struct Stream {
 };
 
 // Returns GPU memory aligned to 256 bytes. Rapt may drop it while work is queued on the streams that the call, or the
-// plan, was given. What a plan needs while its stream is captured comes from CUDA's allocator instead, since a graph's
-// pool may hand the same memory to another graph.
+// plan, was given. A plan may call it during a capture, in relaxed mode. The memory must then not be that graph's own,
+// or from a pool that other graphs share.
 using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
 
 // What attention may use of its device, and how freely.

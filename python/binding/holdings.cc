@@ -15,7 +15,9 @@ std::shared_ptr<Holdings> Holdings::make(Device device, Stream stream, nb::handl
 }
 
 Holdings::Holdings(Device device, Stream stream, nb::handle scratch)
-    : device_(device), last_stream_(stream.handle), scratch_(keep(scratch)) {}
+    : device_(device), last_stream_(stream.handle), scratch_(keep(scratch)) {
+  if (!device.is_cpu()) switch_to(stream);
+}
 
 Holdings::~Holdings() {
   record(page_ids_.tensor, true);
@@ -26,7 +28,7 @@ Holdings::~Holdings() {
 Allocator Holdings::allocator() {
   return [holdings = shared_from_this()](Device device, std::size_t bytes) {
     const nb::gil_scoped_acquire gil;
-    nb::object tensor = new_tensor({static_cast<std::int64_t>(bytes)}, DType::kByte, device);
+    nb::object tensor = new_bytes_outside_graphs(static_cast<std::int64_t>(bytes), device);
     void* data = address_of(tensor);
     return std::shared_ptr<void>(data, [holdings, owner = tensor.release()](void*) {
       const nb::gil_scoped_acquire held;
@@ -81,7 +83,7 @@ void Holdings::switch_to(Stream stream) {
 }
 
 void Holdings::record(nb::handle tensor, bool is_of_batch) const noexcept {
-  if (tensor.is_none() || uses_.empty()) return;
+  if (tensor.is_none()) return;
   const nb::error_scope pending;
   try {
     for (const Use& use : std::vector(uses_)) {

@@ -9,7 +9,7 @@
 namespace rapt::binding {
 
 // Torch hands a freed tensor's memory to the next one of the same stream at once. So whatever a plan lets go of is
-// first recorded on the other streams that have used it. All members need the interpreter's lock.
+// first recorded on the streams that have used it. All members need the interpreter's lock.
 class Holdings : public std::enable_shared_from_this<Holdings> {
  public:
   // The last owner may be a CUDA graph, or a thread without the interpreter's lock.
@@ -58,7 +58,7 @@ class Holdings : public std::enable_shared_from_this<Holdings> {
 
   Device device_;
   void* last_stream_;
-  std::vector<Use> uses_;  // empty while there has been only one stream
+  std::vector<Use> uses_;
   BatchArguments batch_;
   Kept page_ids_;
   Kept mask_data_;

@@ -157,6 +157,24 @@ nb::object new_tensor(Sizes shape, DType dtype, Device device) {
   return torch().empty(to_tuple(shape), nb::arg("dtype") = from_dtype(dtype), nb::arg("device") = place);
 }
 
+// Torch tells a graph's allocations by their stream.
+nb::object new_bytes_outside_graphs(std::int64_t bytes, Device device) {
+  if (!is_capturing(device)) return new_tensor({bytes}, DType::kByte, device);
+  const nb::object cuda = torch().module.attr("cuda");
+  const nb::object scope = cuda.attr("stream")(cuda.attr("default_stream")(device.cuda_index));
+  const auto leave = [&] { scope.attr("__exit__")(nb::none(), nb::none(), nb::none()); };
+  scope.attr("__enter__")();
+  nb::object tensor;
+  try {
+    tensor = new_tensor({bytes}, DType::kByte, device);
+  } catch (const nb::python_error&) {
+    leave();
+    throw;
+  }
+  leave();
+  return tensor;
+}
+
 nb::object new_tensor_beside(nb::handle other, Sizes shape) { return torch().new_empty(other, to_tuple(shape)); }
 
 nb::object new_tensor_beside(nb::handle other, Sizes shape, Sizes strides, DType dtype) {

@@ -40,6 +40,8 @@ void increment_version(nb::handle tensor);
 using Sizes = std::initializer_list<std::int64_t>;
 
 nb::object new_tensor(Sizes shape, DType dtype, Device device);
+// Never from the pool of a graph that is being captured, which may hand the same memory to another graph.
+nb::object new_bytes_outside_graphs(std::int64_t bytes, Device device);
 // These are quicker. The first has the other tensor's type, and both have its device.
 nb::object new_tensor_beside(nb::handle other, Sizes shape);
 nb::object new_tensor_beside(nb::handle other, Sizes shape, Sizes strides, DType dtype);

@@ -115,7 +115,7 @@ bool Plan::is_captured() const { return state_->gpu_plan && state_->gpu_plan->is
 
 std::string Plan::describe(const Operands& operands, Stream stream) const {
   const std::shared_lock lock(state_->in_use);
-  const core::Problem problem = state_->check(operands, kNoStandIns);
+  const core::Problem problem = core::check_operands(operands, state_->dims, state_->batch, state_->device);
   const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
   return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, choice, stream)
                           : cpu::describe(state_->cpu_schedule, problem, choice);

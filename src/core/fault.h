@@ -45,7 +45,7 @@ struct Fault {
   RAPT_SHARED bool is_same_as(const Fault& other) const {
     return what == other.what && value_low == other.value_low && value_high == other.value_high;
   }
-  FaultKind kind() const { return static_cast<FaultKind>(what & 0xFF); }
+  RAPT_SHARED FaultKind kind() const { return static_cast<FaultKind>(what & 0xFF); }
   int subject() const { return static_cast<int>(what >> 8); }
   int64_t value() const { return static_cast<int64_t>(uint64_t{value_high} << 32 | value_low); }
 

@@ -9,14 +9,19 @@ namespace rapt::core {
 struct OwnedRows {
   int64_t count;
   int end;
+  bool has_bad_offsets;  // after which the other requests' rows may be in any order
 
-  static RAPT_SHARED OwnedRows of(int begin, int count) { return {count, count > 0 ? begin + count : 0}; }
-  RAPT_SHARED OwnedRows operator+(const OwnedRows& other) const {
-    return {count + other.count, greater(end, other.end)};
+  static RAPT_SHARED OwnedRows of(const Request& request) {
+    return {request.q_count, request.q_count > 0 ? request.q_begin + request.q_count : 0,
+            request.fault.kind() == FaultKind::kQueryOffsets};
   }
 
-  // A Q of up to this many rows has no padding.
-  RAPT_SHARED int dense_rows() const { return count == end ? end : 0; }
+  RAPT_SHARED OwnedRows operator+(const OwnedRows& other) const {
+    return {count + other.count, greater(end, other.end), has_bad_offsets || other.has_bad_offsets};
+  }
+
+  // A Q of up to this many rows has no padding. -1 with bad offsets.
+  RAPT_SHARED int dense_rows() const { return has_bad_offsets ? -1 : (count == end ? end : 0); }
 };
 
 // As for a row that sees no key, so that `merge` passes over it. Thread `thread` of `threads` does its share.

@@ -11,7 +11,6 @@ namespace {
 
 // Freeing it waits for all streams of the device.
 std::shared_ptr<void> allocate_with_cuda(Device device, size_t bytes) {
-  const OutsideCapture outside;
   void* memory = nullptr;
   check_status(cudaMalloc(&memory, bytes), "allocating");
   return {memory, [device](void* block) {
@@ -26,7 +25,6 @@ std::shared_ptr<void> allocate_with_cuda(Device device, size_t bytes) {
 
 // Neither taking nor dropping it waits for the device.
 std::shared_ptr<void> allocate_in_stream_order(cudaStream_t stream, size_t bytes) {
-  const OutsideCapture outside;
   void* memory = nullptr;
   check_status(cudaMallocAsync(&memory, bytes, stream), "allocating");
   return {memory, [stream](void* block) {
@@ -52,7 +50,8 @@ void on_end_of_graph(void* object) {
 
 char* Arena::take(size_t bytes, const Queue& queue) {
   const Device device = queue.device().place();
-  if (allocate_ && !(use_ == Use::kPlan && queue.is_capturing())) {
+  const OutsideCapture outside;
+  if (allocate_) {
     const CurrentDevice current(device.cuda_index);  // whichever the allocator leaves selected
     blocks_.push_back(allocate_(device, bytes));
   } else {

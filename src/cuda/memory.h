@@ -11,8 +11,7 @@ namespace rapt::gpu {
 // All that a plan, or a call without one, has allocated.
 class Arena {
  public:
-  // A call's memory is like any other temporary of its stream or graph. A plan's outlasts both, so it must not come
-  // from a graph's pool.
+  // A call's memory is like any other temporary of its stream or graph. A plan's outlasts both.
   enum class Use { kOneCall, kPlan };
 
   Arena(Use use, Allocator allocate) : use_(use), allocate_(std::move(allocate)) {}
@@ -38,7 +37,7 @@ class Buffer {
 // Makes the graph that `queue` is being captured into a co-owner, with all its executable copies and their launches.
 void share_with_graph(std::shared_ptr<void> owned, const Queue& queue);
 
-// CUDA lets go of such a share in a thread that may not call CUDA, so the next call of Rapt ends it.
+// CUDA lets go of such a share in a thread that may not call CUDA, so a later call of a plan, or `check`, ends it.
 void release_shares_of_dead_graphs();
 
 }  // namespace rapt::gpu

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
       own = {core::cost_of_request(tiling, batch.lookup, request), tiling.tiles(request),
              core::queue_entries(tiling, request), core::most_keys(tiling, batch.lookup, request), 1};
     }
-    own.rows = core::OwnedRows::of(request.q_begin, request.q_count);
+    own.rows = core::OwnedRows::of(request);
     const Sums before = sum_before(own, total);
     // Blocks that share a list write the same to it, and so need nothing from each other.
     if (own.requests > 0) requests[before.requests] = request;

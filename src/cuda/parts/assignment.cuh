@@ -58,7 +58,7 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
       const core::Request& request = space.requests[index];
       cost = core::cost_of_request(tiling, batch.lookup, request);
       tiles += tiling.tiles(request);
-      rows = rows + core::OwnedRows::of(request.q_begin, request.q_count);
+      rows = rows + core::OwnedRows::of(request);
       own_entries = core::queue_entries(tiling, request);
       most_keys = max(most_keys, core::most_keys(tiling, batch.lookup, request));
     }
@@ -66,7 +66,8 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
     if constexpr (kMayQueue) entries_before[index + 1] = running_sum(own_entries, entries);
   }
   const core::CostedBatch costed{space.requests, space.cost_before, batch.requests};
-  rows = {sum_of_lanes<1, 16>(rows.count), __reduce_max_sync(kAllLanes, rows.end)};
+  rows = {sum_of_lanes<1, 16>(rows.count), __reduce_max_sync(kAllLanes, rows.end),
+          __any_sync(kAllLanes, rows.has_bad_offsets) != 0};
   const auto assign = [&](const core::Part& own_part, uint32_t queue_entries) {
     assignment = {.lookup = batch.lookup,
                   .entries_before = entries_before,

@@ -23,13 +23,25 @@ __device__ __forceinline__ void fill_padding(const AttentionParams& all_params, 
   const bool is_planned = params.assignments != nullptr;
   const int requests = is_planned ? assignment.batch_size : params.batch.requests;
   const int block = ptx::block_index(), blocks = ptx::block_count();
+  const auto rows_of = [&](int index) {
+    return query_rows(params.batch, is_planned ? assignment.batch_requests : nullptr, index);
+  };
+  const auto is_owned = [&](int row) {
+    bool is_found = false;
+#pragma unroll 1
+    for (int index = lane_index(); index < requests; index += kWarpSize) {
+      const core::Span rows = rows_of(index);
+      is_found |= rows.begin <= row && row < rows.begin + rows.count;
+    }
+    return __any_sync(kAllLanes, is_found);
+  };
   // Where there is no gap before it, only the tail is left.
-  int covered = assignment.dense_rows;
+  int covered = max(assignment.dense_rows, 0);
 #pragma unroll 1
   for (int first = covered > 0 ? requests : 0; first <= requests; first += kWarpSize) {
     const int index = first + lane_index();
     core::Span rows{problem.q_rows, index == requests, {}};
-    if (index < requests) rows = query_rows(params.batch, is_planned ? assignment.batch_requests : nullptr, index);
+    if (index < requests) rows = rows_of(index);
     const int own_begin = static_cast<int>(rows.begin);
 #pragma unroll 1
     for (uint32_t lanes = __ballot_sync(kAllLanes, rows.count > 0); lanes != 0; lanes &= lanes - 1) {
@@ -37,8 +49,10 @@ __device__ __forceinline__ void fill_padding(const AttentionParams& all_params, 
       const int begin = min(__shfl_sync(kAllLanes, own_begin, lane), problem.q_rows);
       if (begin > covered) {
 #pragma unroll 1
-        for (int row = covered + (block + blocks - covered % blocks) % blocks; row < begin; row += blocks)
-          core::fill_padding_row(problem, row, lane_index(), kWarpSize);
+        for (int row = covered + (block + blocks - covered % blocks) % blocks; row < begin; row += blocks) {
+          if (assignment.dense_rows >= 0 || !is_owned(row))
+            core::fill_padding_row(problem, row, lane_index(), kWarpSize);
+        }
       }
       covered = max(covered, begin + __shfl_sync(kAllLanes, rows.count, lane));
     }
