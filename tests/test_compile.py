@@ -1,10 +1,7 @@
-"""Calls under torch.compile. Tracing needs no code generator, so most tests do without inductor."""
+"""Calls under torch.compile."""
 
 import dataclasses
-import os
-import subprocess
-import sys
-from pathlib import Path
+import math
 
 import pytest
 import torch
@@ -13,58 +10,28 @@ from torch._dynamo.utils import counters
 
 import doors
 import rapt
-from cases import E4M3, Case, Problem, Result, is_poisoned, over, poisoned
+from cases import E4M3, Problem, Result, is_poisoned, over, poisoned
 from compat import extend_calls, flashinfer_calls
+from compiling import (
+    SAME_SHAPES,
+    SMALL,
+    attend_with,
+    compiled,
+    one_trace,
+    recordings,
+    run_in_new_process,
+    run_plan,
+)
+from compiling import fresh_compiler as fresh_compiler
 from manual import PAGES, examples
-from problems import assert_same_results
 from rapt._compile import operators
 from rapt.compat import flash_attn, flash_mla, flashinfer, sglang
 from reference import assert_rows_close, assert_same_bits, attend, bits_of
 from routes import Route
 from traces import new_buffer, slices_of
 
-SMALL = Case(dim=64, causal=True, padding_rows=0)
 # No size is 0 or 1, for which torch would trace anew.
 GROWING = [SMALL.but(q_lengths=(3, 1, 2) * n, key_lengths=(37 * n, 5, 90) * n, seed=n) for n in (1, 2, 3)]
-SAME_SHAPES = [
-    SMALL.but(q_lengths=q_lengths, key_lengths=key_lengths, key_form="table", seed=seed)
-    for seed, (q_lengths, key_lengths) in enumerate([((1, 5), (900, 30)), ((4, 2), (17, 905)), ((3, 3), (911, 20))])
-]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    counters.clear()
-    with torch._inductor.config.patch(compile_threads=1):  # a pool takes longer to start than these graphs to compile
-        yield
-
-
-@pytest.fixture
-def one_trace():
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        yield
-
-
-def compiled(function, backend="aot_eager", **options):
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
-
-
-def graphed(function):
-    return compiled(function, "inductor", mode="reduce-overhead")
-
-
-def attend_with(function, problem):
-    options = problem.visibility | problem.batch_options | problem.run_options
-    return Result(*function(problem.q, problem.k, problem.v, problem.queries, problem.keys, return_lse=True, **options))
-
-
-def run_plan(plan, q, k, v):
-    return plan.run(q, k, v, return_lse=True)
-
-
-def run_with(function, plan, problem):
-    return Result(*function(plan, problem.q, problem.k, problem.v))
 
 
 EVERY_OPTION = {
@@ -91,15 +58,30 @@ def test_given_results_are_written_where_they_lie(device, backend):
     assert slices_of(trace)
 
 
-def test_a_new_output_has_the_type_asked_for_and_no_gradient():
-    q, k, v = torch.randn(3, 16, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+def test_a_new_output_has_the_type_asked_for():
+    q, k, v = torch.randn(3, 16, 2, 64, dtype=torch.bfloat16)
     out = compiled(rapt.attention)(q, k, v, out_dtype=torch.float32)
-    assert out.dtype == torch.float32 and not out.requires_grad
-    assert_rows_close(out, attend(q, k, v)[0].detach(), q.dtype)
+    assert out.dtype == torch.float32
+    assert_rows_close(out, attend(q, k, v)[0], q.dtype)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.usefixtures("one_trace")
+def test_new_results_have_no_unwritten_rows(backend):
+    q, k, v = torch.zeros(64, 1, 8), torch.zeros(1, 1, 8), torch.full((1, 1, 8), 3.0)
+    one, rows = rapt.Uniform(1, 1), torch.arange(64) == 0
+    plan = rapt.Plan(one, one, num_q_heads=1, num_kv_heads=1, head_dim=8, dtype=q.dtype)
+
+    def step():
+        parts = [rapt.attention(q, k, v, one, one, return_lse=True), plan.run(q, k, v, return_lse=True)]
+        return *parts, rapt.merge([(v.expand(64, 1, 8), q[..., 0])], rows=rows)
+
+    for out, lse in compiled(step, backend)():
+        assert out[:, 0].tolist() == [[3] * 8] + [[0] * 8] * 63
+        assert lse[:, 0].tolist() == [0] + [-math.inf] * 63
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@one_trace()
 def test_one_trace_serves_every_size(backend):
     function = compiled(rapt.attention, backend, dynamic=True)
     for case in GROWING:
@@ -123,7 +105,7 @@ class Layer(torch.nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.usefixtures("one_trace")
+@one_trace()
 def test_one_trace_serves_every_plan_and_update(backend):
     layer = Layer()
     function, problems = compiled(layer, backend, dynamic=False), [Problem(case, "cpu") for case in SAME_SHAPES]
@@ -224,7 +206,7 @@ def test_flashinfers_calls(call):
 
 
 @pytest.mark.parametrize("method", ["run", "forward"])
-@pytest.mark.usefixtures("one_trace")
+@one_trace()
 def test_one_trace_serves_every_plan_of_a_wrapper(method):
     call, layer = flashinfer_calls.paged, torch.nn.Module()
     layer.wrapper = call.new("cpu")
@@ -294,81 +276,6 @@ def test_the_manuals_example(device):
         assert recordings() == 1
 
 
-def recordings() -> int:
-    """The number of CUDA graphs that torch holds."""
-    from torch._inductor.cudagraph_trees import get_manager
-
-    manager = get_manager(torch.cuda.current_device(), create_if_none_exists=False)
-    return sum(1 + root.num_descendants() for root in manager.get_roots()) if manager else 0
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("place", ["device", "host"])
-@pytest.mark.usefixtures("one_trace")
-def test_a_graph_follows_updates_of_its_own_plan_only(place):
-    """A plan may take the memory of the one before it, but must not take its graph."""
-    function, problems = graphed(run_plan), [Problem(case.but(index_place=place), "cuda") for case in SAME_SHAPES]
-    for count, first in enumerate(problems, start=1):
-        plan = first.plan(scratch=None)
-        for problem in (first, *problems):
-            problem.update(plan)
-            torch.compiler.cudagraph_mark_step_begin()
-            problem.verify(run_with(function, plan, problem))
-        assert recordings() == count
-        del plan
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("place", ["device", "host"])
-def test_a_graph_reads_new_index_tensors(place):
-    function = graphed(rapt.attention)
-    for case in SAME_SHAPES * 2:
-        problem = Problem(case.but(index_place=place), "cuda")
-        torch.compiler.cudagraph_mark_step_begin()
-        problem.verify(attend_with(function, problem))
-    if place == "device":
-        assert recordings() == 1
-
-
-@pytest.mark.gpu
-def test_a_graph_follows_a_wrappers_plans():
-    call = flashinfer_calls.decode
-    wrapper = call.new("cuda")
-    function = graphed(wrapper.run)
-    for case in SAME_SHAPES * 2:
-        problem = flashinfer_calls.draw(call, "cuda", q_lengths=(1, 1), key_lengths=case.key_lengths, seed=case.seed)
-        call.plan(wrapper, problem)
-        torch.compiler.cudagraph_mark_step_begin()
-        flashinfer_calls.verify(problem, function(*call.operands(problem)))
-    assert recordings() == 1
-
-
-def first_calls_of_a_process():
-    problem = Problem(Case((16,), (16,), causal=True, padding_rows=0), "cuda")
-    results = []
-    for function in (graphed(rapt.attention), compiled(rapt.attention, "inductor")):
-        for _ in range(3):
-            torch.compiler.cudagraph_mark_step_begin()
-            results.append(Result(*(part.clone() for part in attend_with(function, problem))))
-    assert recordings() == 1
-    eager = attend_with(rapt.attention, problem)
-    problem.verify(eager)
-    for result in results:
-        assert_same_results(result, eager)
-    rapt.check()
-
-
-def run_in_new_process(code):
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=300)
-
-
-@pytest.mark.gpu
-def test_the_first_call_of_a_process_may_be_in_a_graphs_memory_pool():
-    run_in_new_process("import test_compile; test_compile.first_calls_of_a_process()")
-
-
 def test_only_a_trace_imports_the_compiler():
     run_in_new_process(
         """
@@ -378,6 +285,7 @@ q, rows = torch.randn(4, 2, 8), rapt.Uniform(1, 4)
 plan = rapt.Plan(rows, rows, num_q_heads=2, num_kv_heads=2, head_dim=8, dtype=q.dtype)
 eager = plan.run(q, q, q)
 assert "torch._dynamo" not in sys.modules
-assert torch.equal(torch.compile(plan.run, backend="eager", fullgraph=True)(q, q, q), eager)
+with torch.inference_mode():
+    assert torch.equal(torch.compile(plan.run, backend="eager", fullgraph=True)(q, q, q), eager)
 """
     )

@@ -4,12 +4,12 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from rapt import _core
 from rapt._batch import Keys, Mask, Rope, Rows
-from rapt._plan_numbers import enrol
+from rapt._plan_numbers import Lease
+from rapt._tracing import is_traced
 
 
 class BatchOptions(TypedDict, total=False):
@@ -31,6 +31,8 @@ class RunOptions(TypedDict, total=False):
     return_lse: bool | None  # return (out, lse)
     lse_factor: float | None  # multiplies the natural logarithm; log2(e) gives base 2
     empty_lse: float | None  # of a row with neither a key nor a sink; -inf by default
+    fill_out_padding: bool | None  # rows of no request get 0 in a given `out`, as they do in a new one
+    fill_lse_padding: bool | None  # and `empty_lse` in a given `lse`
     trace: Tensor | None  # zeroed, 1-D, torch.uint64: receives the begin and end of each item
     kv_layout: str | None  # "NHD" (the default) or "HND"
     scale: float | None  # head_dim ** -0.5 by default
@@ -90,7 +92,7 @@ class Plan:
         shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, device)
         visibility = (causal, window_left, window_right)
         arguments = (queries, keys, options, shape, visibility, scratch, max_sms, batch_invariant)
-        if is_dynamo_compiling():
+        if is_traced():
             from rapt import _compile
 
             _compile.plan_eagerly(self._create, *arguments)
@@ -98,20 +100,25 @@ class Plan:
             self._create(*arguments)
 
     def _create(self, *arguments: Any) -> None:
-        self._plan = _core.Plan(*arguments)
-        self._ticket = enrol(self)
+        self._lease = Lease(*arguments)
+        self._plan = self._lease.plan
 
     def update(self, queries: Rows, keys: Keys, **options: Unpack[BatchOptions]) -> None:
         """Moves on to another batch with the same forms of keys and the same page size.
 
         CUDA graphs that hold `run` follow it. It can be captured itself if the batch's tensors are on the GPU.
         """
-        if is_dynamo_compiling():
+        if is_traced():
             from rapt import _compile
 
-            _compile.plan_eagerly(self._plan.update, queries, keys, options)
+            _compile.plan_eagerly(self._update, queries, keys, options)
         else:
-            self._plan.update(queries, keys, options)
+            self._update(queries, keys, options)
+
+    def _update(self, queries: Rows, keys: Keys, options: BatchOptions) -> None:
+        if self._plan.is_reusable:
+            self._plan.note_use()
+        self._plan.native.update(queries, keys, options)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> Any:
         """Returns the output, or (output, LSE) with `return_lse`.
@@ -119,11 +126,14 @@ class Plan:
         `q` is [rows, heads, dim]. `k` and `v` are [pages, page size, heads, dim], or [rows, heads, dim] for ragged keys
         and pages of one key. Without `v`, axis 1 of `k` has size 2 and holds K, then V.
         """
-        if is_dynamo_compiling():
+        if is_traced():
             from rapt import _compile
 
-            return _compile.run(self._ticket.shape[0], q, k, v, options)
-        return self._plan.run(q, k, v, options)
+            return _compile.run(self._plan, q, k, v, options)
+        plan = self._plan
+        if plan.is_reusable:
+            plan.note_use()
+        return plan.native.run(q, k, v, options)
 
     @property
     def is_captured(self) -> bool:
@@ -132,7 +142,7 @@ class Plan:
 
     def describe(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> str:
         """The kernel that `run` would launch and its items, for people to read. It waits for the stream."""
-        return self._plan.describe(q, k, v, options)
+        return self._plan.native.describe(q, k, v, options)
 
 
 def attention(
@@ -152,7 +162,7 @@ def attention(
 ) -> Any:
     """Plans and runs at once, on `q`'s device; see `Plan`. Without `queries` and `keys`, all rows are one request."""
     visibility = (causal, window_left, window_right)
-    if is_dynamo_compiling():
+    if is_traced():
         from rapt import _compile
 
         return _compile.attention(q, k, v, (queries, keys), options, visibility, scratch, max_sms, batch_invariant)

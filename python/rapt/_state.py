@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rapt import _core
 from rapt._batch import Positions
+from rapt._tracing import is_traced
 
 
 def append(
@@ -25,7 +25,7 @@ def append(
     Row t goes to slot `slots[t]`, which is page * page size + slot in the page; -1 skips it. Values are divided by the
     scale and saturated for FP8. With equal types and a scale of 1 the bits are copied. All tensors share a device.
     """
-    if is_dynamo_compiling():
+    if is_traced():
         from rapt import _compile
 
         return _compile.append(k, v, k_cache, v_cache, slots, k_scale, v_scale, kv_layout)
@@ -45,7 +45,7 @@ def merge(
     A pair is ([rows, heads, dim], [rows, heads]), or a stack ([rows, parts, heads, dim], [rows, parts, heads]).
     `out` and `lse` may be one of the pairs. Where the bool tensor `rows` is False, they stay untouched.
     """
-    if is_dynamo_compiling():
+    if is_traced():
         from rapt import _compile
 
         return _compile.merge(partials, out, lse, lse_factor, rows)

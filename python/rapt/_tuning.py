@@ -4,6 +4,7 @@ import os
 import warnings
 
 from rapt import _core
+from rapt._plan_numbers import drop_spares
 
 
 def load_tuning(path: str | os.PathLike[str] | None) -> None:
@@ -12,5 +13,7 @@ def load_tuning(path: str | os.PathLike[str] | None) -> None:
     It replaces the previous table, or that of RAPT_TUNING; None leaves none. A table that cannot be read raises a
     ValueError, and the previous one stays. Entries for another device get a warning.
     """
-    if warning := _core.load_tuning("" if path is None else path):
+    warning = _core.load_tuning("" if path is None else path)
+    drop_spares()
+    if warning:
         warnings.warn(warning, RuntimeWarning, stacklevel=2)

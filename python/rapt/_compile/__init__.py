@@ -1,16 +1,25 @@
-"""The native calls as `torch.compile` traces them: results are allocated in the graph, and then written.
+"""The native calls as torch traces them: results are allocated in the graph, and then written.
 
 Only a trace imports this package, since it needs torch's compiler, which is slow to import.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rapt._compile.flatten import Written
 from rapt._compile.operators import call
+from rapt._plan_numbers import NumberedPlan
+from rapt._tracing import builds_graph
+
+_PLAN_OUTSIDE = (
+    "rapt.Plan and Plan.update keep memory and page ids beyond the call, which a graph would reuse: "
+    "plan outside the compiled function, or use rapt.attention"
+)
 
 
 def attention(
@@ -28,9 +37,9 @@ def attention(
     return result
 
 
-def run(plan_number: int, q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> Any:
+def run(plan: NumberedPlan, q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> Any:
     options, result = _with_result(q, k, v, options)
-    call("run", plan_number, q, k, v, options)
+    call("run", plan.ticket.shape[0] if is_dynamo_compiling() else plan.number_for_trace(), q, k, v, options)
     return result
 
 
@@ -39,29 +48,42 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor | None, *more:
 
 
 def merge(
-    partials: Sequence[tuple[Tensor, Tensor]], out: Tensor | None, lse: Tensor | None, *more: object
+    partials: Sequence[tuple[Tensor, Tensor]],
+    out: Tensor | None,
+    lse: Tensor | None,
+    lse_factor: float,
+    rows: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     first = partials[0][0]
     shape = (first.shape[0], *first.shape[-2:])
-    out = first.new_empty(shape) if out is None else out
-    lse = first.new_empty(shape[:2], dtype=torch.float32) if lse is None else lse
-    call("merge", partials, Written(out), Written(lse), *more)
+    if out is None:
+        out = first.new_empty(shape) if rows is None else first.new_zeros(shape)
+    if lse is None:
+        lse = first.new_empty(shape[:2], dtype=torch.float32)
+        if rows is not None:
+            lse.fill_(-math.inf)
+    call("merge", partials, Written(out), Written(lse), lse_factor, rows)
     return out, lse
 
 
-plan_eagerly: Callable[..., Any] = torch.compiler.disable(
-    lambda step, *arguments: step(*arguments),
-    reason="rapt.Plan and Plan.update keep memory and page ids beyond the call, which a compiled graph would reuse: "
-    "plan outside the compiled function, or use rapt.attention",
-)
+def _plan_unless_traced(step: Callable[..., Any], *arguments: object) -> Any:
+    if builds_graph():
+        raise RuntimeError(_PLAN_OUTSIDE)
+    return step(*arguments)
+
+
+plan_eagerly: Callable[..., Any] = torch.compiler.disable(_plan_unless_traced, reason=_PLAN_OUTSIDE)
 
 
 def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     """The options with all that the call writes, and what it returns."""
     out, lse, return_lse = options.get("out"), options.get("lse"), options.get("return_lse")
+    options = dict(options)
     if out is None:
+        options["fill_out_padding"] = True
         out = q.new_empty((*q.shape[:2], (k if v is None else v).shape[-1]), dtype=options.get("out_dtype"))
     if lse is None and return_lse:
+        options["fill_lse_padding"] = True
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     written = {"out": Written(out), "lse": Written(lse), "trace": Written(options.get("trace"))}
     return {**options, **written}, (out, lse) if return_lse else out

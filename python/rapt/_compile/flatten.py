@@ -13,6 +13,7 @@ from rapt._batch import BlockTable, Mask, PageList, Positions, Ragged, Rope, Uni
 _RECORDS = {record.__name__: record for record in (BlockTable, Mask, PageList, Positions, Ragged, Rope, Uniform)}
 _DTYPES = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
 _CONSTANTS = {str(value): value for value in (None, False, True, *_DTYPES)}
+_SEPARATOR = ","
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Flattened:
         self.forms: list[str] = []
         self.read: list[Tensor] = []
         self.written: list[Tensor] = []
-        self.integers: list[int] = []
+        self.integers: list[int | torch.SymInt] = []
         self.floats: list[float] = []
 
     def add(self, value: Any, is_written: bool = False) -> None:
@@ -37,20 +38,17 @@ class Flattened:
             self.add(value.value, is_written=True)
         elif isinstance(value, Tensor):
             self.forms.append("written" if is_written else "read")
-            if is_written:
-                self.written.append(value)
-            else:
-                self.read.append(value.detach() if value.requires_grad else value)
+            (self.written if is_written else self.read).append(value)
         elif value is None or isinstance(value, (bool, torch.dtype)):
             self.forms.append(str(value))
-        elif isinstance(value, int):
+        elif isinstance(value, (int, torch.SymInt)):
             self.forms.append("integer")
             self.integers.append(value)
-        elif isinstance(value, float):
+        elif isinstance(value, (float, torch.SymFloat)):
             self.forms.append("float")
             self.floats.append(guard_scalar(value))  # or inductor may keep this value for calls with others
         elif isinstance(value, str):
-            self.forms += ["text", value]
+            self.forms += ["text", value.replace(_SEPARATOR, " ")]
         elif isinstance(value, dict):
             self.forms.append("dict")
             self.add(list(value.items()))
@@ -61,19 +59,23 @@ class Flattened:
         else:
             self._add_record(value)
 
+    def joined_forms(self) -> str:
+        """`torch.jit.trace` takes no list of strings."""
+        return _SEPARATOR.join(self.forms)
+
     def _add_record(self, value: object) -> None:
         for name, record in _RECORDS.items():
             if isinstance(value, record):
                 self.forms.append(name)
                 return self.add([getattr(value, field) for field in record.__match_args__])
-        raise TypeError(f"a compiled call of Rapt cannot take a {type(value).__name__}")
+        raise TypeError(f"a traced call of Rapt cannot take a {type(value).__name__}")
 
 
 def rebuild(
-    forms: list[str], read: Iterable[Tensor], written: Iterable[Tensor], integers: list[int], floats: list[float]
+    forms: str, read: Iterable[Tensor], written: Iterable[Tensor], integers: list[int], floats: list[float]
 ) -> Any:
     """The arguments that `Flattened` took apart."""
-    remaining = iter(forms)
+    remaining = iter(forms.split(_SEPARATOR))
     leaves: dict[str, Iterator[object]] = {
         "read": iter(read),
         "written": iter(written),
