@@ -138,7 +138,7 @@ class Plan:
     @property
     def is_captured(self) -> bool:
         """Whether a CUDA graph that has captured `run` or `update` may still be replayed."""
-        return self._plan.is_captured()
+        return self._plan.native.is_captured()
 
     def describe(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> str:
         """The kernel that `run` would launch and its items, for people to read. It waits for the stream."""

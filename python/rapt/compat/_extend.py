@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 import rapt
 from rapt._attention import AttentionOptions
+from rapt._tracing import is_traced
 from rapt.compat._indices import leading
 from rapt.compat._refusals import refuse_misplaced, require_flags, require_numbers
 
@@ -96,5 +96,5 @@ def _factor(name: str, scale: Scale, q: Tensor) -> Scale:
             refuse_misplaced(name, "a nonzero factor", scale)
         return scale
     if scale.is_cpu and scale.numel() == 1:  # whatever device the call is for
-        return scale.to(q.device, torch.float32).view(1) if is_dynamo_compiling() else float(scale)
+        return scale.to(q.device, torch.float32).view(1) if is_traced() else float(scale)
     return scale if scale.dtype == torch.float32 else scale.float()

@@ -6,9 +6,9 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rapt import BlockTable, Ragged, Uniform, _core, attention
+from rapt._tracing import is_traced
 from rapt.compat._refusals import HINT, refuse, refuse_given, require_flags, screen
 
 __all__ = [
@@ -92,7 +92,7 @@ def flash_mla_with_kvcache(
     schedule = getattr(tile_scheduler_metadata, "tile_scheduler_metadata", None)
     batch_invariant = enable_batch_invariant or (schedule is not None and len(schedule) == 1)
     arguments = (q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
-    if batch_invariant or is_dynamo_compiling():
+    if batch_invariant or is_traced():
         return _attend_through_views(*arguments, batch_invariant)
     return _core.attend_to_latents(*arguments)
 

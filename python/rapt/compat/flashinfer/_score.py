@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rapt import Rope
 from rapt._attention import RunOptions
+from rapt._tracing import is_traced
 
 BASE_2 = math.log2(math.e)  # the `lse_factor` of FlashInfer's calls
 
@@ -31,7 +31,7 @@ class Score(NamedTuple):
         if encoding == "ROPE_LLAMA":
             options["rope"] = Rope(1e4 if rope_theta is None else rope_theta, 1.0 if rope_scale is None else rope_scale)
         elif encoding == "ALIBI":
-            slopes_for = _alibi_slopes if is_dynamo_compiling() else _kept_alibi_slopes
+            slopes_for = _alibi_slopes if is_traced() else _kept_alibi_slopes
             options["alibi_slopes"] = slopes_for(num_qo_heads, device)
             options["alibi_by_row"] = True
         elif encoding != "NONE":

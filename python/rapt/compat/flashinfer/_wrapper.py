@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from rapt import Mask, PageList, Plan, Ragged, Uniform
 from rapt._attention import RunOptions
+from rapt._tracing import is_traced
 from rapt.compat._indices import signed
 from rapt.compat.flashinfer._arguments import DataType, as_dtype, checked_layout
 from rapt.compat.flashinfer._copies import Batch, copy_batch
@@ -75,7 +75,7 @@ class Wrapper:
         self._planned_score = score
         self._set_score(score)
         batch: Batch = (queries, keys, mask)
-        if is_dynamo_compiling():
+        if is_traced():
             from rapt import _compile
 
             batch = _compile.plan_eagerly(self._take, batch)
@@ -171,7 +171,7 @@ class Wrapper:
         kept, buffers = self._current, self._buffers
         if kept is None:
             raise RuntimeError(_NOT_PLANNED)
-        if not is_dynamo_compiling():
+        if not is_traced():
             if buffers is not None and self._follows_buffers and buffers.have_new_lengths():
                 self._plan_from_buffers(buffers)
             # Not in a trace, which would then hold for only one number of rows.
