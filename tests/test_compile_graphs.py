@@ -119,6 +119,14 @@ def test_a_refused_batch_loses_no_spare_plan():
     assert len(set(log.calls)) == 2
 
 
+def test_bad_scratch_is_refused_where_plans_are_reusable():
+    problem, scratch = Problem(SMALL, "cpu"), torch.empty(1 << 20, dtype=torch.uint8)
+    make_plans_reusable(compiled(run_plan, "eager"), problem, scratch=scratch)
+    for bad in (scratch[1:], scratch[::2]):
+        with pytest.raises(ValueError, match=r"^scratch"):
+            problem.plan(scratch=bad)
+
+
 def test_a_plan_that_make_fx_traced_has_no_successor():
     function, problem = compiled(run_plan, "eager"), Problem(SMALL, "cpu")
     make_plans_reusable(function, problem)

@@ -95,7 +95,7 @@ class Lease:
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         form = (type(keys), getattr(keys, "page_size", None), options.get("fresh") is None)
         policy = (max_sms, batch_invariant, os.environ.get("RAPT_BATCH_INVARIANT"))
-        self._settings = repr((shape, device, gpu, form, visibility, policy))
+        self._settings = repr((shape, device, gpu, form, visibility, policy, _outline_of(scratch)))
         is_capturing = gpu is not None and torch.cuda.is_current_stream_capturing()
         self._spares = None if is_capturing else _SPARES.get(self._settings)
         plan = None if self._spares is None else _take_spare(self._spares, *batch)
@@ -126,6 +126,13 @@ def find_plan(number: int) -> NumberedPlan:
 def drop_spares() -> None:
     """The plans that follow start anew."""
     _SPARES.clear()
+
+
+def _outline_of(scratch: object) -> object:
+    """A reusable plan ignores scratch. One that a new plan would refuse must therefore have other settings."""
+    if not isinstance(scratch, Tensor):
+        return type(scratch)
+    return scratch.device, scratch.is_contiguous(), scratch.data_ptr() % 16
 
 
 def _take_spare(
