@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("cases", "reference", "sweep")
 pytest_plugins = ["sweep.plugin"]
 
 from cases import KERNEL_NAMES, MLA_KERNELS, forcing  # noqa: E402
-from kernels import insist_on  # noqa: E402
+from forced_kernel import insist_on  # noqa: E402
 
 HOPPER_FAMILIES = ("prefill", "mixed", "latent")
 TOO_SMALL_FOR_STRIPED = ((8, 6), (8, 9), (12, 0), (12, 1))  # a block gets 99 KB of shared memory

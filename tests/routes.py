@@ -11,7 +11,7 @@ import pytest
 
 import doors
 from cases import Case, Problem, Result
-from kernels import refusal
+from forced_kernel import refusal
 
 
 @dataclasses.dataclass(frozen=True)

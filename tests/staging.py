@@ -6,7 +6,7 @@ import torch
 
 import rapt
 from cases import Problem, captured, offsets_of, poisoned
-from kernels import falling_back
+from forced_kernel import falling_back
 from problems import assert_same_results
 from reference import bits_of
 

@@ -4,7 +4,7 @@ import pytest
 
 import rapt
 from cases import Case, Problem, over
-from kernels import FellBack, falling_back, insist_on
+from forced_kernel import FellBack, falling_back, insist_on
 
 CALLS = {"one call": lambda problem: problem.attention(), "plan": lambda problem: problem.run(problem.plan())}
 

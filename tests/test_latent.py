@@ -11,7 +11,7 @@ import torch
 
 import rapt
 from cases import E4M3, E5M2, WILD_ID, Case, Problem, captured, for_striped, is_poisoned, over, poisoned, uneven
-from kernels import falling_back
+from forced_kernel import falling_back
 from reference import assert_lse_close, assert_rows_close, attend, bits_of
 from staging import verify_on_streams, verify_repeats_and_replays, verify_while_most_sms_are_held
 from traces import planned_items

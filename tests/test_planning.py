@@ -5,7 +5,7 @@ import torch
 
 import rapt
 from cases import E4M3, Case, Problem, is_poisoned, over, poisoned, uneven, verify_case
-from kernels import refusal
+from forced_kernel import refusal
 from reference import assert_rows_close, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("several_threads")

@@ -5,7 +5,7 @@ import torch
 
 import rapt
 from cases import E4M3, KEY_FORMS, ROW_FORMS, Case, Problem, over, verify_case
-from kernels import falling_back
+from forced_kernel import falling_back
 from reference import assert_same_bits
 
 WITH_EVERY_INDEX = Case(
