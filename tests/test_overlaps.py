@@ -118,6 +118,15 @@ def test_append_refuses_and_writes_nothing(device, spoil, written, other):
     assert is_poisoned(cache)
 
 
+def test_append_takes_caches_that_are_shifted_views_of_one_pool(device):
+    pool, tensors = poisoned((3, 16, HEADS, DIM), torch.bfloat16, device), Tensors(device)
+    rapt.append(tensors.k, tensors.v, pool[:-1], pool[1:], torch.arange(ROWS, device=device))
+    assert_same_bits(pool[0, :ROWS], tensors.k)
+    assert_same_bits(pool[1, :ROWS], tensors.v)
+    with refusal("v_cache", "k"):
+        rapt.append(pool[2, :ROWS], tensors.v, pool[:-1], pool[1:], torch.arange(ROWS, device=device))
+
+
 def test_append_takes_values_that_are_channels_of_the_keys(device):
     cache, k = poisoned((1, 16, HEADS, DIM), torch.bfloat16, device), Tensors(device).k
     rapt.append(k, k[..., :48], cache, cache[..., :48], torch.arange(ROWS, device=device))

@@ -23,6 +23,16 @@ bool repeats_keys(const AppendProblem& problem) {
          (problem.rows == 0 || v.from == from_channel(k.from, problem.from_dtype));
 }
 
+// Whether V's pages are other pages of K's pool. The caller's slots then keep the writes apart, as they do those of
+// rows.
+bool is_shifted_by_pages(const AppendProblem& problem) {
+  RowsView k = problem.k.to;
+  const RowsView& v = problem.v.to;
+  const int64_t bytes = reinterpret_cast<std::intptr_t>(v.data) - reinterpret_cast<std::intptr_t>(k.data);
+  k.data = v.data;
+  return bytes != 0 && k.page_stride != 0 && bytes % k.page_stride == 0 && k == v && problem.k.dim == problem.v.dim;
+}
+
 }  // namespace
 
 AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots) {
@@ -55,13 +65,19 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
 
   Writes writes;
   writes.add({"k_cache", pages.k});
-  if (!repeats_keys(problem)) writes.add({"v_cache", pages.v});
-  writes.require_apart_from({"k", k});
-  writes.require_apart_from({"v", v});
+  Writes writes_of_v;
+  Writes& with_v = repeats_keys(problem) || is_shifted_by_pages(problem) ? writes_of_v : writes;
+  with_v.add({"v_cache", pages.v});
+  const auto require_unwritten = [&](const Named& named) {
+    writes.require_apart_from(named);
+    writes_of_v.require_apart_from(named);
+  };
+  require_unwritten({"k", k});
+  require_unwritten({"v", v});
 
   const auto indices = [&](const Named& named, int64_t size) {
     const IndexArray array = check_indices(named.on(device), size);
-    writes.require_apart_from(named);
+    require_unwritten(named);
     return array;
   };
   if (const auto* positions = std::get_if<Positions>(&slots)) {
