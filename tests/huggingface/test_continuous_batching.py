@@ -86,8 +86,9 @@ def test_continuous_batching_of_other_implementations_is_left_alone(calls):
     assert not calls
 
 
+@pytest.mark.filterwarnings("error:a function that calls Rapt runs uncompiled")
 def test_a_compiled_step():
-    model, prompts = random_model("llama", num_hidden_layers=1), [random_tokens(9).tolist()]
+    model, prompts = random_model("llama", num_hidden_layers=2), [random_tokens(9).tolist()]
     want = model.generate(torch.tensor(prompts), max_new_tokens=2, do_sample=False)[0, -2:].tolist()
     config = transformers.CompileConfig(backend="eager", mode=None, dynamic=False)
     settings = dict(

@@ -82,5 +82,7 @@ def _find_layer(cache: Any, index: int) -> _Layer:
         window = cache.sliding_windows[index]
         return _Layer(cache.key_cache[place], cache.value_cache[place], group, None if window == 1 else window)
     allocator = cache.layer_to_allocator[index]
-    k_cache, v_cache = allocator._kv_token_views[index]  # of one pool, from different offsets to its end
+    # Its views run from different offsets to the pool's end. Taken anew, they are one input to a compiled step.
+    pool = allocator.cache_tensor.flatten(0, 1)
+    k_cache, v_cache = (pool[-view.shape[0] :] for view in allocator._kv_token_views[index])
     return _Layer(k_cache[: v_cache.shape[0]], v_cache, allocator.index, getattr(allocator, "sliding_window", None))
