@@ -46,9 +46,10 @@ std::vector<std::pair<const char*, int>> bytes_of(const Tensor& tensor) {
 bool share_a_byte(const Tensor& a, const Tensor& b, bool only_of_other_rows = false) {
   const auto others = bytes_of(b);
   return std::ranges::any_of(bytes_of(a), [&](const auto& own) {
-    const auto same = std::ranges::equal_range(others, own.first, {}, &std::pair<const char*, int>::first);
-    return std::ranges::any_of(same,
-                               [&](const auto& other) { return !only_of_other_rows || other.second != own.second; });
+    const auto [begin, end] = std::equal_range(others.begin(), others.end(), own,
+                                               [](const auto& x, const auto& y) { return x.first < y.first; });
+    return std::any_of(begin, end,
+                       [&](const auto& other) { return !only_of_other_rows || other.second != own.second; });
   });
 }
 
