@@ -27,6 +27,7 @@ def keys_with(problem, **changes):
 # Each gives the bad arguments for a problem, the error, and the name that it must mention.
 BAD_OPERANDS = {
     "q is no tensor": (lambda p: {"q": [1.0]}, TypeError, "q"),
+    "q on another kind of device": (lambda p: {"q": p.q.to("meta")}, ValueError, "q: .* got meta"),
     "q lacks an axis": (lambda p: {"q": p.q[0]}, ValueError, "q"),
     "q in float64": (lambda p: {"q": p.q.double()}, TypeError, "q"),
     "q in FP8": (lambda p: {"q": p.q.to(E4M3)}, TypeError, "q|dtype"),
@@ -110,7 +111,7 @@ BAD_SHAPES = {
     "V too large": ({"v_head_dim": 577}, ValueError, "v_head_dim"),
     "FP8 queries": ({"dtype": E4M3}, TypeError, "dtype"),
     "cache in another 16-bit type": ({"kv_dtype": torch.float16}, TypeError, "kv_dtype"),
-    "unknown device": ({"device": "meta"}, ValueError, "device"),
+    "unknown device": ({"device": "meta"}, ValueError, "device: .* got meta"),
 }
 
 

@@ -21,8 +21,8 @@ struct Torch {
   nb::handle raw_stream = cuda_function("_cuda_getCurrentRawStream");
   nb::handle raw_allocate = cuda_function("_cuda_cudaCachingAllocator_raw_alloc");
   nb::handle raw_free = cuda_function("_cuda_cudaCachingAllocator_raw_delete");
-  nb::handle new_empty = nb::getattr(tensor_type, "new_empty").release();
-  nb::handle new_empty_strided = nb::getattr(tensor_type, "new_empty_strided").release();
+  nb::handle new_empty = tensor_member("new_empty");
+  nb::handle new_empty_strided = tensor_member("new_empty_strided");
   std::array<std::pair<nb::handle, DType>, 11> dtypes = {{{member("bfloat16"), DType::kBFloat16},
                                                           {member("float16"), DType::kFloat16},
                                                           {member("int32"), DType::kInt32},
@@ -35,16 +35,18 @@ struct Torch {
                                                           {member("bool"), DType::kByte},
                                                           {member("int8"), DType::kByte}}};
   nb::handle cpu = interned("cpu");
-  nb::handle data_ptr = interned("data_ptr");
-  nb::handle dtype = interned("dtype");
-  nb::handle is_cpu = interned("is_cpu");
-  nb::handle is_cuda = interned("is_cuda");
-  nb::handle get_device = interned("get_device");
-  nb::handle requires_grad = interned("requires_grad");
-  nb::handle shape = interned("shape");
-  nb::handle stride = interned("stride");
+  nb::handle data_ptr = tensor_member("data_ptr");
+  nb::handle dtype = tensor_member("dtype");
+  nb::handle is_cpu = tensor_member("is_cpu");
+  nb::handle is_cuda = tensor_member("is_cuda");
+  nb::handle get_device = tensor_member("get_device");
+  nb::handle requires_grad = tensor_member("requires_grad");
+  nb::handle shape = tensor_member("shape");
+  nb::handle stride = tensor_member("stride");
 
   nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
+  // Looking these up on each tensor would add half a microsecond to a call.
+  nb::handle tensor_member(const char* name) const { return nb::getattr(tensor_type, name).release(); }
   // A torch without CUDA lacks these.
   nb::handle cuda_function(const char* name) const {
     return nb::getattr(module.attr("_C"), name, nb::none()).release();
@@ -56,8 +58,14 @@ const Torch& torch() {
   return instance;
 }
 
+nb::object get(nb::handle property, nb::handle tensor) {
+  PyObject* value = Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), tensor.ptr(), nullptr);
+  if (value == nullptr) throw nb::python_error();
+  return nb::steal(value);
+}
+
 void read_axes(nb::handle tuple, std::array<std::int64_t, Tensor::kMaxRank>& axes, int rank) {
-  for (int axis = 0; axis < rank; ++axis) axes[axis] = PyLong_AsLongLong(PyTuple_GetItem(tuple.ptr(), axis));
+  for (int axis = 0; axis < rank; ++axis) axes[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple.ptr(), axis));
 }
 
 nb::object to_tuple(Sizes sizes) {
@@ -83,13 +91,13 @@ bool is_a(nb::handle object, nb::handle type) {
 
 bool is_tensor(nb::handle object) { return is_a(object, torch().tensor_type); }
 
-void* address_of(nb::handle tensor) { return PyLong_AsVoidPtr(tensor.attr(torch().data_ptr)().ptr()); }
+void* address_of(nb::handle tensor) { return PyLong_AsVoidPtr(torch().data_ptr(tensor).ptr()); }
 
-bool is_on_cpu(nb::handle tensor) { return nb::getattr(tensor, torch().is_cpu).is(Py_True); }
+bool is_on_cpu(nb::handle tensor) { return get(torch().is_cpu, tensor).is(Py_True); }
 
 bool is_grad_enabled() { return torch().is_grad_enabled().is(Py_True); }
 
-bool requires_grad(nb::handle tensor) { return nb::getattr(tensor, torch().requires_grad).is(Py_True); }
+bool requires_grad(nb::handle tensor) { return get(torch().requires_grad, tensor).is(Py_True); }
 
 void increment_version(nb::handle tensor) { torch().increment_version(tensor); }
 
@@ -116,18 +124,18 @@ Tensor to_tensor(nb::handle object, const char* name) {
   if (object.is_none()) return {};
   if (!is_tensor(object)) fail_type(name, "a tensor", object);
   const Torch& names = torch();
-  Tensor tensor{.dtype = to_dtype(object.attr(names.dtype), name)};
-  if (nb::getattr(object, names.is_cuda).is(Py_True)) {
-    tensor.device.cuda_index = nb::cast<int>(object.attr(names.get_device)());
+  Tensor tensor{.dtype = to_dtype(get(names.dtype, object), name)};
+  if (get(names.is_cuda, object).is(Py_True)) {
+    tensor.device.cuda_index = nb::cast<int>(names.get_device(object));
   } else if (!is_on_cpu(object)) {
-    core::fail(name, ": expected device cpu or cuda, got ", nb::str(object.attr("device")).c_str());
+    core::fail(name, ": expected device cpu or cuda, got ", nb::str(nb::handle(nb::getattr(object, "device"))).c_str());
   }
-  const nb::object shape = object.attr(names.shape);
-  tensor.rank = static_cast<int>(PyTuple_Size(shape.ptr()));
+  const nb::object shape = get(names.shape, object);
+  tensor.rank = static_cast<int>(PyTuple_GET_SIZE(shape.ptr()));
   core::require(tensor.rank <= Tensor::kMaxRank, name, ": expected at most ", Tensor::kMaxRank, " axes, got ",
                 tensor.rank);
   read_axes(shape, tensor.shape, tensor.rank);
-  read_axes(object.attr(names.stride)(), tensor.strides, tensor.rank);
+  read_axes(names.stride(object), tensor.strides, tensor.rank);
   tensor.data = address_of(object);
   return tensor;
 }
@@ -136,7 +144,7 @@ Device to_device(nb::handle object) {
   const nb::object device = torch().module.attr("device")(object);
   const nb::object type = device.attr("type");
   if (type.equal(torch().cpu)) return {};
-  core::require(type.equal(nb::str("cuda")), "device: expected cpu or cuda, got ", nb::str(device).c_str());
+  core::require(type.equal(nb::str("cuda")), "device: expected cpu or cuda, got ", nb::str(nb::handle(device)).c_str());
   const nb::object index = device.attr("index");
   return {nb::cast<int>(index.is_none() ? torch().module.attr("cuda").attr("current_device")() : index)};
 }

@@ -150,8 +150,7 @@ void Writes::add(const Named& written) {
   entries_.at(count_++) = {written.name, &written.tensor, begin, end};
 }
 
-void Writes::require_apart_from(const Named& other, const Tensor* except) const {
-  if (!other.tensor) return;
+void Writes::require_apart_from_present(const Named& other, const Tensor* except) const {
   const ByteRange range = range_of(other.tensor);
   for (const Entry& entry : std::span(entries_).first(count_)) {
     if (entry.tensor != except && range.meets({entry.begin, entry.end}) && overlap(*entry.tensor, other.tensor)) {

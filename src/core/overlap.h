@@ -20,9 +20,13 @@ class Writes {
   // It keeps a reference to the tensor.
   void add(const Named& written);
   // `except` is a written tensor that the caller has found to be safe against this one.
-  void require_apart_from(const Named& other, const Tensor* except = nullptr) const;
+  void require_apart_from(const Named& other, const Tensor* except = nullptr) const {
+    if (other.tensor) require_apart_from_present(other, except);
+  }
 
  private:
+  void require_apart_from_present(const Named& other, const Tensor* except) const;
+
   struct Entry {
     const char* name;
     const Tensor* tensor;

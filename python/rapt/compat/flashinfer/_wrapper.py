@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from rapt import Mask, PageList, Plan, Ragged, Uniform
 from rapt._attention import RunOptions
@@ -171,12 +172,12 @@ class Wrapper:
         kept, buffers = self._current, self._buffers
         if kept is None:
             raise RuntimeError(_NOT_PLANNED)
-        if not is_traced():
-            if buffers is not None and self._follows_buffers and buffers.have_new_lengths():
-                self._plan_from_buffers(buffers)
-            # Not in a trace, which would then hold for only one number of rows.
-            if self._rows is not None and q.shape[0] != self._rows:
-                raise ValueError(f"q must have the {self._rows} rows that were planned, not {q.shape[0]}")
+        if buffers is not None and self._follows_buffers and not is_traced() and buffers.have_new_lengths():
+            self._plan_from_buffers(buffers)
+        # Comparing a symbolic size would tie a trace to one number of rows.
+        planned = None if is_dynamo_compiling() else self._rows
+        if planned is not None and type(rows := q.shape[0]) is int and rows != planned:
+            raise ValueError(f"q must have the {planned} rows that were planned, not {rows}")
         options = self._options.copy()
         if overrides is not None:
             options.update(overrides)
