@@ -16,20 +16,6 @@ std::array<std::atomic<DeviceState*>, kMaxDevices>& devices() {
   return states;
 }
 
-// Zeros, after `leading_ones` bytes that have every bit set.
-void* allocate_filled(size_t bytes, size_t leading_ones = 0) {
-  const OutsideCapture outside;
-  void* memory = nullptr;
-  cudaStream_t stream = nullptr;
-  check_status(cudaMalloc(&memory, bytes), "allocating");
-  check_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  check_status(cudaMemsetAsync(memory, 0, bytes, stream), "filling memory");
-  check_status(cudaMemsetAsync(memory, 0xFF, leading_ones, stream), "filling memory");
-  check_status(cudaStreamSynchronize(stream), "filling memory");
-  cudaStreamDestroy(stream);
-  return memory;
-}
-
 }  // namespace
 
 DeviceState& DeviceState::of(Device device) {
@@ -63,8 +49,12 @@ DeviceState::DeviceState(int index) : index_(index) {
   check_status(cudaHostAlloc(&slot, sizeof(FaultSlot), cudaHostAllocMapped), "mapping host memory");
   fault_slot_ = new (slot) FaultSlot{};
   // All ones is NaN in every type that a cache can have.
-  nan_row_ = static_cast<const char*>(allocate_filled(size_t{2} * kNanRowBytes, kNanRowBytes));
-  memos_ = static_cast<uint64_t*>(allocate_filled(kMemoSets * sms_ * kMemoWords * sizeof(uint64_t)));
+  void* rows = allocate_zeros(size_t{2} * kNanRowBytes);
+  fill_now(rows, 0xFF, kNanRowBytes);
+  nan_row_ = static_cast<const char*>(rows);
+  memos_ = static_cast<uint64_t*>(allocate_zeros(kMemoSets * sms_ * kMemoWords * sizeof(uint64_t)));
+  // A mixed launch's decode program needs one more.
+  counters_ = std::make_unique<CounterPool>((size_t{kCountersPerProgramAndSm} + 1) * sms_);
 }
 
 uint64_t* DeviceState::memo_entries(uint64_t choice) const { return memos_ + choice % kMemoSets * sms_ * kMemoWords; }
@@ -89,18 +79,6 @@ void DeviceState::synchronise_and_check_all() {
     check_status(cudaDeviceSynchronize(), "waiting for the device");
     state->raise_fault();
   }
-}
-
-uint32_t* DeviceState::arrival_counters(Lane lane) {
-  const std::lock_guard lock(mutex_);
-  if (const auto found = counters_.find(lane); found != counters_.end()) return found->second;
-  const size_t per_lane = (size_t{kCountersPerProgramAndSm} + 1) * sms_;  // a mixed launch's decode program needs one
-  if (unused_lanes_ == 0) {
-    constexpr int kLanesAtOnce = 256;
-    unused_counters_ = static_cast<uint32_t*>(allocate_filled(kLanesAtOnce * per_lane * sizeof(uint32_t)));
-    unused_lanes_ = kLanesAtOnce;
-  }
-  return counters_[lane] = unused_counters_ + --unused_lanes_ * per_lane;
 }
 
 // Returns whether the code that this GPU runs can wait for the previous kernel, which that built for sm_80 cannot.
@@ -128,12 +106,7 @@ Queue::Queue(DeviceState& device, Stream stream)
   if (!is_capturing()) device.raise_fault();
 }
 
-uint32_t* Queue::arrival_counters() const {
-  // Outside a capture a handle will not do: the per-thread stream has the same one in every thread.
-  unsigned long long stream_id = reinterpret_cast<std::uintptr_t>(stream_);
-  if (!is_capturing()) check_status(cudaStreamGetId(stream_, &stream_id), "asking about the stream");
-  return device_->arrival_counters({capture_, stream_id});
-}
+uint32_t* Queue::arrival_counters() const { return device_->counters_->set_for(stream_, capture_); }
 
 void Queue::launch_early(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
                          bool is_allowed) const {

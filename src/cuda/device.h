@@ -2,11 +2,11 @@
 #pragma once
 
 #include <atomic>
-#include <map>
+#include <memory>
 #include <mutex>
-#include <tuple>
 #include <unordered_map>
 
+#include "cuda/counters.h"
 #include "cuda/params.h"
 #include "cuda/runtime.h"
 #include "rapt/context.h"
@@ -40,12 +40,9 @@ class DeviceState {
 
  private:
   friend class Queue;
-  // A capture or 0, and a stream.
-  using Lane = std::tuple<unsigned long long, unsigned long long>;
 
   explicit DeviceState(int index);
   void raise_fault() const;
-  uint32_t* arrival_counters(Lane lane);
   bool prepare(const void* kernel);
 
   int index_;
@@ -56,11 +53,9 @@ class DeviceState {
   FaultSlot* fault_slot_ = nullptr;  // in mapped host memory
   const char* nan_row_ = nullptr;
   uint64_t* memos_ = nullptr;
+  std::unique_ptr<CounterPool> counters_;
 
   std::mutex mutex_;
-  std::map<Lane, uint32_t*> counters_;
-  uint32_t* unused_counters_ = nullptr;
-  int unused_lanes_ = 0;
   std::unordered_map<const void*, bool> waits_itself_;
 };
 

@@ -40,12 +40,6 @@ struct GraphShare {
 
 constinit std::atomic<GraphShare*> shares_of_dead_graphs = nullptr;
 
-void on_end_of_graph(void* object) {
-  auto* share = static_cast<GraphShare*>(object);
-  while (!shares_of_dead_graphs.compare_exchange_weak(share->next, share)) {
-  }
-}
-
 }  // namespace
 
 char* Arena::take(size_t bytes, const Queue& queue) {
@@ -71,17 +65,11 @@ char* Buffer::reserve(size_t bytes, Arena& arena, const Queue& queue) {
 }
 
 void share_with_graph(std::shared_ptr<void> owned, const Queue& queue) {
-  cudaStreamCaptureStatus status{};
-  cudaGraph_t graph = nullptr;
-  check_status(cudaStreamGetCaptureInfo(queue.stream(), &status, nullptr, &graph), "asking about the stream");
-  auto share = std::make_unique<GraphShare>(GraphShare{std::move(owned)});
-  cudaUserObject_t object = nullptr;
-  check_status(cudaUserObjectCreate(&object, share.get(), on_end_of_graph, 1, cudaUserObjectNoDestructorSync),
-               "tying a plan to a graph");
-  std::ignore = share.release();
-  const cudaError_t retained = cudaGraphRetainUserObject(graph, object);
-  cudaUserObjectRelease(object);
-  check_status(retained, "tying a plan to a graph");
+  at_end_of_graph(queue.stream(), [owned = std::move(owned)]() mutable {
+    auto* share = new GraphShare{std::move(owned)};
+    while (!shares_of_dead_graphs.compare_exchange_weak(share->next, share)) {
+    }
+  });
 }
 
 void release_shares_of_dead_graphs() {

@@ -2,6 +2,9 @@
 
 #include <cudaTypedefs.h>
 
+#include <memory>
+#include <tuple>
+
 #include "core/require.h"
 #include "cuda/gpu.h"
 
@@ -56,6 +59,39 @@ CurrentDevice::~CurrentDevice() {
   CUcontext current = nullptr;
   contexts().get(&current);
   if (current != previous_) contexts().set(previous_);
+}
+
+void fill_now(void* memory, int byte, size_t bytes) {
+  const OutsideCapture outside;
+  cudaStream_t stream = nullptr;
+  check_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  check_status(cudaMemsetAsync(memory, byte, bytes, stream), "filling memory");
+  check_status(cudaStreamSynchronize(stream), "filling memory");
+  cudaStreamDestroy(stream);
+}
+
+void* allocate_zeros(size_t bytes) {
+  const OutsideCapture outside;
+  void* memory = nullptr;
+  check_status(cudaMalloc(&memory, bytes), "allocating");
+  fill_now(memory, 0, bytes);
+  return memory;
+}
+
+void at_end_of_graph(cudaStream_t stream, std::function<void()> action) {
+  using Action = std::function<void()>;
+  cudaStreamCaptureStatus status{};
+  cudaGraph_t graph = nullptr;
+  check_status(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph), "asking about the stream");
+  auto kept = std::make_unique<Action>(std::move(action));
+  const auto run = [](void* object) { (*std::unique_ptr<Action>(static_cast<Action*>(object)))(); };
+  cudaUserObject_t object = nullptr;
+  check_status(cudaUserObjectCreate(&object, kept.get(), run, 1, cudaUserObjectNoDestructorSync),
+               "tying memory to a graph");
+  std::ignore = kept.release();
+  const cudaError_t retained = cudaGraphRetainUserObject(graph, object);
+  cudaUserObjectRelease(object);
+  check_status(retained, "tying memory to a graph");
 }
 
 }  // namespace rapt::gpu

@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <functional>
+
 namespace rapt::gpu {
 
 void check_status(cudaError_t status, const char* action);
@@ -35,5 +37,13 @@ class OutsideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+// These two wait for their own work and for no other, also during a capture. The memory is never freed.
+void fill_now(void* memory, int byte, size_t bytes);
+void* allocate_zeros(size_t bytes);
+
+// Once the graph that `stream` is being captured into is gone, with all its executable copies and their launches.
+// `action` then runs in a thread that may not call CUDA.
+void at_end_of_graph(cudaStream_t stream, std::function<void()> action);
 
 }  // namespace rapt::gpu

@@ -3,10 +3,12 @@
 #include <gtest/gtest.h>
 
 #include <optional>
+#include <set>
 #include <thread>
 #include <vector>
 
 #include "core/number.h"
+#include "cuda/counters.h"
 #include "rapt/rapt.h"
 
 namespace rapt {
@@ -97,6 +99,27 @@ TEST_F(Capture, AnotherThreadMayMakeUseAndDropPlans) {
     }).join();
     attention(batch_of(kRequests), operands_, {}, {}, stream);
   });
+  launch_and_verify();
+}
+
+TEST_F(Capture, OnlyALivingGraphHoldsCounters) {
+  static auto& pool = *new gpu::CounterPool(1);  // a graph's end may come after the test's
+  std::uint32_t* held = nullptr;
+  capture([&](Stream stream) {
+    held = pool.set_for(static_cast<cudaStream_t>(stream.handle), 1);
+    attention(batch_of(kRequests), operands_, {}, {}, stream);
+  });
+  constexpr int kGraphs = 5000;
+  std::set<std::uint32_t*> sets;
+  for (int number = 2; number < kGraphs; ++number) {
+    ASSERT_EQ(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal), cudaSuccess);
+    sets.insert(pool.set_for(cudaStreamPerThread, number));
+    cudaGraph_t graph = nullptr;
+    ASSERT_EQ(cudaStreamEndCapture(cudaStreamPerThread, &graph), cudaSuccess);
+    cudaGraphDestroy(graph);
+  }
+  EXPECT_LT(sets.size(), kGraphs / 4);
+  EXPECT_FALSE(sets.contains(held));
   launch_and_verify();
 }
 
