@@ -86,7 +86,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.course, nullptr,
               Remembered<sizeof(Job)>{&shared.jobs.first()},
               [&] { fill_job(shared.jobs.first(), shared.course, shared.course.has_first_item, 0); });
-  ptx::let_next_kernel_start();
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
@@ -96,6 +95,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (const int nth = kThreads - 1 - ptx::thread_index(); !kHasOwnValues && nth < kStepKeys)
       prefetch_first_key(params.problem, shared, nth);
     ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
     if (warp < 2 * kGroupWarps) {
       ptx::grow_registers<kScorerRegisters>();
       if (has_simple_scores(params, shared.course.assignment.lookup)) {

@@ -84,6 +84,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
     if (lane_index() == 0) shared.course.walk.start(assignment.part);
   }
   if (lane_index() == 0) shared.jobs.close(slot);
+  ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   fill_padding(params, assignment);
 }
