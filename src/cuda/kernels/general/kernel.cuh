@@ -159,6 +159,7 @@ class Program {
       report(params_.fault_slot, core::page_fault(lookup(), item_.request.index, place.page));
       return {params_.nan_row, params_.nan_row, nullptr};
     }
+    if (!item_.sees(lookup(), key)) return {};
     return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
             source.v.row(place, item_.kv_head)};
   }
