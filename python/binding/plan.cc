@@ -47,13 +47,12 @@ class OwningPlan {
     std::ignore = holdings_->replace_batch(std::move(batch));
   }
 
-  nb::tuple update(nb::handle queries, nb::handle keys, const nb::dict& options) {
+  void update(nb::handle queries, nb::handle keys, const nb::dict& options) {
     BatchArguments batch = to_batch(queries, keys, options);
     const auto lock = acquire<std::unique_lock>(in_use_);
     const Stream stream = use_current_stream();
     call_on(device_, [&] { plan_->update(batch.batch, stream); });
     batch = holdings_->replace_batch(std::move(batch));
-    return holdings_->kept_tensors();
   }
 
   nb::tuple kept_tensors() const { return holdings_->kept_tensors(); }

@@ -9,7 +9,6 @@ from rapt._batch import Keys, Positions, Rows
 __version__: str
 
 _Options = Mapping[str, object]
-_Kept = tuple[Tensor | None, Tensor | None]
 _Visibility = tuple[bool, int, int]
 
 class Plan:
@@ -24,8 +23,8 @@ class Plan:
         max_sms: int | None,
         batch_invariant: bool,
     ) -> None: ...
-    def update(self, queries: Rows, keys: Keys, options: _Options) -> _Kept: ...
-    def kept_tensors(self) -> _Kept:
+    def update(self, queries: Rows, keys: Keys, options: _Options) -> None: ...
+    def kept_tensors(self) -> tuple[Tensor | None, Tensor | None]:
         """The page ids and the mask's data, each None unless the plan reads them at every run."""
     def is_captured(self) -> bool: ...
     def run(self, q: Tensor, k: Tensor, v: Tensor | None, options: _Options) -> Any: ...
