@@ -27,7 +27,7 @@ struct Cache {
 
 // Writes k and v, [rows, KV heads, dim] each, into a cache. All tensors are on the cache's device.
 // With equal types and a scale of 1 the bits are copied. The cache overlaps no other argument, and its V overlaps its K
-// only as the same channels that `v` is of `k`.
+// only as the same channels that `v` is of `k`, or shifted by whole pages, with slots that keep the two apart.
 void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream = {});
 
 }  // namespace rapt

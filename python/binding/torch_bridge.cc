@@ -45,7 +45,7 @@ struct Torch {
   nb::handle stride = tensor_member("stride");
 
   nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
-  // Looking these up on each tensor would add half a microsecond to a call.
+  // Looking these up on each tensor would add to the host time of every call.
   nb::handle tensor_member(const char* name) const { return nb::getattr(tensor_type, name).release(); }
   // A torch without CUDA lacks these.
   nb::handle cuda_function(const char* name) const {

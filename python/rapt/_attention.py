@@ -33,7 +33,7 @@ class RunOptions(TypedDict, total=False):
     empty_lse: float | None  # of a row with neither a key nor a sink; -inf by default
     fill_out_padding: bool | None  # rows of no request get 0 in a given `out`, as they do in a new one
     fill_lse_padding: bool | None  # and `empty_lse` in a given `lse`
-    trace: Tensor | None  # zeroed, 1-D, torch.uint64: receives the begin and end of each item
+    trace: Tensor | None  # 1-D, torch.uint64: receives the begin and end of each item
     kv_layout: str | None  # "NHD" (the default) or "HND"
     scale: float | None  # head_dim ** -0.5 by default
     soft_cap: float | None
