@@ -23,17 +23,7 @@ from reference import assert_lse_close, assert_rows_close, attend, bits_of
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WILD_ID = 2**31 - 1
-KERNEL_NAMES = (
-    "decode",
-    "decode-wide",
-    "prefill",
-    "prefill-64",
-    "mixed",
-    "latent",
-    "latent-32",
-    "striped",
-    "general",
-)
+KERNEL_NAMES = ("decode", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general")
 MLA_KERNELS = ("latent", "latent-32", "striped")
 ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
 PAGED_FORMS = ("page list", "last page", "full pages", "table")
@@ -217,6 +207,7 @@ class Problem:
         self._q_offsets = offsets_of(case.q_lengths)
 
         self._draw_queries()
+        self._masks = self._draw_masks() if case.mask else None
         self._sources = [self._draw_cache()]
         if case.fresh_lengths is not None:
             self._sources.append(self._draw_fresh())
@@ -225,7 +216,6 @@ class Problem:
                 self.batch_options[name] = self.index(bounds)
         self._score = self._draw_score()
         self.run_options |= self._score
-        self._masks = self._draw_masks() if case.mask else None
 
     def index(self, values: Sequence[int] | Tensor) -> Tensor:
         device = "cpu" if self.case.index_place == "host" else self.device
@@ -313,7 +303,7 @@ class Problem:
         return _Source(k, v, *factors, offsets_of(lengths))
 
     def _store_shown(self, source: _Source, placement: _Placement, keys_before: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """K and V, with NaN in place of the keys that `first_keys` and `end_keys` hide."""
+        """K and V, with NaN in place of the keys that `first_keys`, `end_keys` or a mask hide from every query."""
         k, v = placement.store(source.k), placement.store(source.v)
         if self.case.first_keys or self.case.end_keys:
             lengths = torch.tensor(source.offsets).diff()
@@ -322,7 +312,20 @@ class Problem:
             end = torch.tensor(self.case.end_keys or WILD_ID).expand_as(lengths).repeat_interleave(lengths)
             hidden = placement.places[(keys < first) | (keys >= end)].to(self.device)
             bits_of(k)[hidden] = bits_of(v)[hidden] = -1
+        if self._masks:
+            stretches = zip(self._masks, keys_before, itertools.pairwise(source.offsets), strict=True)
+            is_seen = [self._seen_keys(mask)[before:][: end - begin] for mask, before, (begin, end) in stretches]
+            hidden = placement.places.to(self.device)[~torch.cat(is_seen)]
+            bits_of(k)[hidden] = bits_of(v)[hidden] = -1
         return k, v
+
+    def _seen_keys(self, mask: Tensor) -> Tensor:
+        diagonal = mask.shape[1] - mask.shape[0]
+        if self.case.window_left >= 0:
+            mask = mask.triu(diagonal - self.case.window_left)
+        if self.case.window_right >= 0:
+            mask = mask.tril(diagonal + self.case.window_right)
+        return mask.any(dim=0)
 
     def _draw_cache(self) -> _Source:
         case = self.case

@@ -13,9 +13,8 @@ from forced_kernel import insist_on  # noqa: E402
 
 HOPPER_FAMILIES = ("prefill", "mixed", "latent")
 TOO_SMALL_FOR_STRIPED = ((8, 6), (8, 9), (12, 0), (12, 1))  # a block gets 99 KB of shared memory
-DECODE_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("decode", "decode-wide")]
 TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
-KERNELS = DECODE_KERNELS + TILED_KERNELS
+KERNELS = [pytest.param("decode", marks=pytest.mark.gpu), *TILED_KERNELS]
 LATENT_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in MLA_KERNELS]
 MIXED_KERNEL, DEFAULT_KERNEL = (pytest.param(name, marks=pytest.mark.gpu) for name in ("mixed", "default"))
 

@@ -49,7 +49,7 @@ class Route:
 
 
 def _native(door: doors.Door) -> list[Route]:
-    plain = [Route(door, kernel) for kernel in ("cpu", "decode", "decode-wide", "prefill", "mixed", "general")]
+    plain = [Route(door, kernel) for kernel in ("cpu", "decode", "prefill", "mixed", "general")]
     return [*plain, *(Route(door, kernel, is_mla=True) for kernel in ("cpu", "latent", "striped"))]
 
 

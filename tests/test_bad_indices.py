@@ -81,6 +81,7 @@ FAULTS = {
     "wild query offset": Fault(PAGED, setting("queries", 4, 2**27), "q: too few rows", [3]),
     "too few query rows": Fault(PAGED, drop_query_row, "q: too few rows", [3]),
     "too few key rows": Fault(RAGGED, drop_key_row, "k: too few rows", [3]),
+    "too few key rows, for no query": Fault(RAGGED.but(q_lengths=(1, 3, 1, 0)), drop_key_row, "k: too few rows", []),
     "too few fresh rows": Fault(FRESH, drop_fresh_row, "fresh_k: too few rows", [3]),
     "fresh offsets that decrease": Fault(FRESH, setting("fresh.indptr", 4, 0), "fresh.indptr", [3]),
     "first key beyond the keys": Fault(PAGED.but(first_keys=(0,) * 4), setting("first_keys", 0, 38), "first_keys", [0]),

@@ -1,4 +1,4 @@
-"""How the decode kernel's blocks share the merge of a split unit."""
+"""How the decode kernel combines the pieces of a split unit."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from cases import E4M3, Case, Problem, over
 from staging import verify_while_most_sms_are_held
 from traces import planned_items
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kernel", ["decode", "decode-wide"], indirect=True)]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kernel", ["decode"], indirect=True)]
 
 LONG = Case(q_lengths=(1,), key_lengths=(40_000,), kv_heads=1, group=8, causal=True)
 
@@ -21,9 +21,9 @@ LONG = Case(q_lengths=(1,), key_lengths=(40_000,), kv_heads=1, group=8, causal=T
     }
 )
 def test_few_and_many_pieces(kernel, case):
-    """From 5 pieces on, and at each doubling, twice as many lanes share a strip of the merge."""
+    """They are combined in batches, the last of which may be short."""
     problem = Problem(case, "cuda")
-    for max_sms in (2, 4, 5, 9, 17, 33, 65, None):
+    for max_sms in (2, 5, 8, 9, 16, 17, 65, None):
         plan = problem.plan(max_sms=max_sms)
         assert planned_items(problem.describe(plan))["reduction"] > 0
         problem.verify(problem.run(plan))

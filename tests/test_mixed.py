@@ -185,7 +185,7 @@ def test_every_door_chooses_the_mixed_kernel_for_a_large_batch(hopper, monkeypat
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["prefill", "decode-wide"], indirect=True)
+@pytest.mark.parametrize("kernel", ["prefill", "decode"], indirect=True)
 def test_other_kernels_do_not_divide_their_blocks_by_kind(hopper, kernel):
     buffer = new_buffer("cuda")
     Problem(LARGE, "cuda").attention(trace=buffer)

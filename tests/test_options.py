@@ -97,7 +97,7 @@ def test_rope_and_fresh_keys(tiled_backend, case, change):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["decode", "decode-wide"], indirect=True)
+@pytest.mark.parametrize("kernel", ["decode"], indirect=True)
 @over(
     {
         "pages of 16, in a window": EXTEND.but(window_left=9, fresh_form="gaps"),
@@ -107,7 +107,7 @@ def test_rope_and_fresh_keys(tiled_backend, case, change):
         "bounds in either source": EXTEND.but(first_keys=(901, 5, 0, 80, 1), end_keys=(902, 77, 4, 90, 1)),
     }
 )
-def test_the_decode_kernels_serve_fresh_keys(kernel, case):
+def test_the_decode_kernel_serves_fresh_keys(kernel, case):
     verify_case(case, "cuda")
 
 

@@ -145,12 +145,12 @@ def test_a_plan_lives_where_its_batch_is(device):
 
 
 # Each has few rows. With it come the kernels that can serve it, the usual choice first.
-ANY, TILED, GENERAL = ("decode", "decode-wide", "prefill", "general"), ("prefill", "general"), ("general",)
+ANY, TILED, GENERAL = ("decode", "prefill", "general"), ("prefill", "general"), ("general",)
 SERVED_BY = {
     "64": (Case(dim=64), ANY),
     "128, FP8": (Case(kv_dtype=E4M3, kv_scales="request", views="strided"), ANY),
     "256, options": (Case(dim=256, mask="bits", soft_cap=5.0, alibi_slopes=torch.float32, window_left=9), ANY),
-    "float32 output": (Case(out_dtype=torch.float32), ("decode", "decode-wide", "general")),
+    "float32 output": (Case(out_dtype=torch.float32), ("decode", "general")),
     "a multiple of 8": (Case(dim=72), TILED),
     "V of another size": (Case(v_dim=64), TILED),
     "fresh keys": (Case(fresh_lengths=(1, 3, 1, 2)), ANY),

@@ -140,12 +140,10 @@ def test_batch_invariance_ignores_tables(device, tmp_path):
 
 
 UNFIT = {
-    "cpu": [{"tile_rows": 193}, {"stages": 8}, {"split": "no-queue"}],
+    "cpu": [{"tile_rows": 193}, {"split": "no-queue"}],
     "cuda": [
-        *({"kernel": "decode", "stages": stages} for stages in (4, 9, 28)),
         {"kernel": "decode", "tile_rows": 48},
         {"kernel": "decode", "split": "no-queue"},
-        {"kernel": "general", "stages": 8},
         {"kernel": "latent"},
     ],
 }
@@ -227,7 +225,7 @@ def test_graphs_follow_updates_on_every_tuned_schedule(hopper, scratch_bytes, tm
         for split in ("never", "more")
     ]
     choices += [{"kernel": kernel, "split": "no-queue"} for kernel in ("prefill", "mixed")]
-    choices += [{"kernel": "decode", "stages": 16, "split": split} for split in ("default", "more")]
+    choices += [{"kernel": "decode", "split": split} for split in ("default", "less")]
     base = Case(q_lengths=(1, 40, 2), key_lengths=(1500, 700, 30), causal=True)
     sizes = [(rows, keys) for rows in (2, 50, 150, 300) for keys in (600, 1500, 3500)]
     problems = [Problem(base.but(padding_rows=rows, key_lengths=(keys, 40, 30)), "cuda") for rows, keys in sizes]

@@ -68,7 +68,7 @@ def test_version_1_applies_on_an_h100(hopper):
         pytest.skip("the table is for another GPU")
     with pytest.warns(RuntimeWarning, match="are not applied"):
         rapt.load_tuning(VERSION_1)
-    assert choice_of(Problem(LONG, "cuda")) == "decode-wide, 8 stages, split more"
+    assert choice_of(Problem(LONG, "cuda")) == "decode, split more"  # stored as decode-wide, with 8 stages
     assert choice_of(Problem(EXTEND, "cuda")) == "prefill, split no-queue"
 
 

@@ -20,11 +20,13 @@ struct Item {
   int arrivals;      // how many finished pieces to count after this one. Chunks count together, with a worker's last
   int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
-  int slot_stride;
   bool is_final;  // the worker has no item after this one
 
   RAPT_SHARED int rows() const { return tokens * heads; }
-  RAPT_SHARED int partial_slot(int nth) const { return first_slot + nth * slot_stride; }
+  RAPT_SHARED bool sees(const Lookup& lookup, int key) const {
+    return is_seen_by_any(lookup, request, first_token, tokens, key);
+  }
+  RAPT_SHARED int partial_slot(int nth) const { return first_slot + nth; }
 };
 
 // A worker's way through its part, an item at a time. A GPU warp that is short of registers keeps it in shared memory.
@@ -90,8 +92,7 @@ struct Walk {
         item.piece = part_index - first_part;
         item.arrivals = 1;
         // The next split unit starts at least pieces - 1 parts later, so with two slots per part they cannot meet.
-        item.first_slot = item.first_worker + first_part * tiling.team;
-        item.slot_stride = tiling.team;
+        item.first_slot = 2 * (member * tiling.splitting_parts + first_part);
       } else {
         has_item = take_chunk(tiling, unit, is_last ? end.step : INT32_MAX, sharing.pieces > 0);
         if (chunks_done > 0) return true;
@@ -111,7 +112,6 @@ struct Walk {
     item.piece = at.step++;
     item.keys = {unit.begin + item.piece * chunk_keys, lesser(unit.begin + at.step * chunk_keys, unit.end)};
     item.first_slot = (2 * item.first_worker + (is_shared ? 1 : 0)) * tiling.most_chunks;
-    item.slot_stride = 1;
     const bool has_more = at.step < end_chunk;
     item.is_final = item.is_final && !has_more;
     item.arrivals = has_more ? 0 : chunks_done + 1;

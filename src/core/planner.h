@@ -50,21 +50,11 @@ struct Division {
   int64_t snap;
 };
 
-// Idle SMs let the next launch get ready, which gains a short call more than finer pieces would, unless a part then has
-// two items. So like units get as many parts each, and others need several.
-RAPT_SHARED int parts_worth_using(const Tiling& tiling, int64_t total_cost, int64_t units, bool are_alike) {
-  const int half = tiling.parts / 2;
-  if (units < 1 || units > (are_alike ? half : half / 4)) return tiling.parts;
-  const int few = half - half % static_cast<int>(units);
-  return total_cost < int64_t{tiling.costs.short_share} * (are_alike ? few : few / 2) ? few : tiling.parts;
-}
-
 RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t units, bool are_alike) {
   const Costs& costs = tiling.costs;
   const bool short_of_scratch = tiling.splitting_parts < tiling.parts;
   const bool may_split = tiling.splitting_parts > 1 && !(short_of_scratch && units >= tiling.splitting_parts);
-  const int parts = lesser(may_split ? tiling.splitting_parts : tiling.parts,
-                           parts_worth_using(tiling, total_cost, units, are_alike));
+  const int parts = may_split ? tiling.splitting_parts : tiling.parts;
 
   // The choice needs no precision, as long as everyone makes the same one.
   const auto total = static_cast<float>(total_cost);

@@ -123,6 +123,9 @@ struct Extents {
   int scaled_requests;
   int group;
 
+  // What a planner assumes, as it knows no run.
+  static RAPT_SHARED Extents unbounded(int group) { return {INT64_MAX, INT32_MAX, INT32_MAX, INT32_MAX, group}; }
+
   static Extents of(const Problem& problem) {
     const auto scaled = [](const SourceView& source) {
       return lesser(source.k_scale.requests, source.v_scale.requests);
@@ -131,6 +134,14 @@ struct Extents {
             lesser(scaled(problem.cached), scaled(problem.fresh)), problem.dims.group};
   }
 };
+
+// Whether `request_fault` finds nothing, without the branches.
+RAPT_SHARED bool fits(const Extents& extents, const Lookup& lookup, const Request& request) {
+  const bool lacks_rows = !lookup.page_ids & (request.page_begin + request.cached_count > extents.cached_pages);
+  const int fresh_end = request.fresh_begin + request.key_count - request.cached_count;
+  return !request.fault & !lacks_rows & (request.q_begin + request.q_count <= extents.q_rows) &
+         (fresh_end <= extents.fresh_rows) & (request.index < extents.scaled_requests);
+}
 
 // What is wrong with a request, given the tensors that it runs on. Page ids are checked as they are read.
 RAPT_SHARED Fault request_fault(const Extents& extents, const Lookup& lookup, const Request& request) {

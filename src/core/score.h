@@ -72,27 +72,39 @@ struct RowResult {
   float lse;     // as the caller wants it
 };
 
-// Ends a row whose state covers all its keys. The sink joins here, so once however the keys were split.
+// What joins a row after its keys, and so once however those were split.
+struct RowEnding {
+  float sink;       // as the caller gave it; -inf for none
+  float shift;      // what the logits lack, in base 2
+  float sum_extra;  // NaN for a faulty request, else 0
+
+  static RAPT_SHARED RowEnding of(const ScoreView& score, const Request& request, int token, int head) {
+    RowEnding ending{score.sinks ? score.sinks[head] : -kInfinity, 0, request.fault ? kNaN : 0};
+    if (score.alibi_by_row && !alibi_counts_from_row(score) && score.alibi_slopes) {
+      const int position = request.position(token);
+      ending.shift =
+          score.alibi_slopes[head] * static_cast<float>(position - token) * kLog2E * temperature(score, position);
+    }
+    return ending;
+  }
+
+  // `state` covers all the row's keys.
+  RAPT_SHARED RowResult finish(const OutputView& out, SoftmaxState state) const {
+    const SoftmaxState own{sink * kLog2E - shift, 1};
+    const float factor = state.raise_to(own.reference);
+    state.absorb(own);
+    state.sum += sum_extra;
+    const float lse = state.sum == 0 ? out.empty_lse : (state.log2_sum() + shift) * out.lse_factor;
+    // A sink that is too large for base 2 outweighs every key, and is the LSE.
+    const bool is_outweighed = own.reference == kInfinity;
+    return {is_outweighed ? sum_extra : factor * state.normaliser(),
+            is_outweighed ? sink * (kLog2E * out.lse_factor) + sum_extra : lse};
+  }
+};
+
 RAPT_SHARED RowResult finish_row(const Problem& problem, const Request& request, int token, int head,
                                  SoftmaxState state) {
-  const ScoreView& score = problem.score;
-  float shift = 0;
-  if (score.alibi_by_row && !alibi_counts_from_row(score) && score.alibi_slopes) {
-    const int position = request.position(token);
-    shift = score.alibi_slopes[head] * static_cast<float>(position - token) * kLog2E * temperature(score, position);
-  }
-  float factor = 1;
-  if (score.sinks) {
-    const SoftmaxState sink{score.sinks[head] * kLog2E - shift, 1};
-    // Too large for base 2: it outweighs every key, and is the LSE.
-    if (sink.reference == kInfinity && !request.fault)
-      return {0, score.sinks[head] * (kLog2E * problem.out.lse_factor)};
-    factor = state.raise_to(sink.reference);
-    state.absorb(sink);
-  }
-  if (request.fault) state.sum = kNaN;
-  const float lse = (state.log2_sum() + shift) * problem.out.lse_factor;
-  return {factor * state.normaliser(), state.sum == 0 ? problem.out.empty_lse : lse};
+  return RowEnding::of(problem.score, request, token, head).finish(problem.out, state);
 }
 
 }  // namespace rapt::core

@@ -56,7 +56,7 @@ struct alignas(8) SoftmaxState {
   // Takes in a state whose reference is no larger, and returns the factor for that state's accumulator.
   RAPT_SHARED float absorb(const SoftmaxState& other) {
     const float factor = other.weight_at(reference);
-    sum += other.sum * factor;
+    sum = fmaf(other.sum, factor, sum);  // or two copies of a kernel might fuse different products
     return factor;
   }
 

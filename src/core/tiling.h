@@ -17,7 +17,6 @@ struct Costs {
   int per_piece;      // and what each piece adds to the merge
   int least_share;    // no part gets less
   int slack_percent;  // how much longer a share may grow, at no loss, so that cuts fall between units
-  int short_share;    // a few units leave half the parts idle, if the others then get less than this
 };
 
 // A unit is a slice of heads by a tile of tokens, at most one kernel tile of packed rows, with all the keys they see.

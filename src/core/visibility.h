@@ -39,4 +39,15 @@ RAPT_SHARED bool mask_allows(const Lookup& lookup, const Request& request, int t
   return (lookup.mask_is_packed ? lookup.mask[entry >> 3] >> (entry & 7) & 1 : lookup.mask[entry]) != 0;
 }
 
+// Whether any of these queries sees a key that is within the bounds of some. If none does, a kernel must keep its value
+// out of the product, since zero times NaN is NaN.
+RAPT_SHARED bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens, int key) {
+  if (lookup.mask == nullptr) return true;
+  const int own_token = key - request.position(0);
+  const int earliest = greater(first_token, own_token - lookup.right);
+  int token = lesser(first_token + tokens - 1, own_token + lookup.left);
+  while (token >= earliest && !mask_allows(lookup, request, token, key)) --token;
+  return token >= earliest;
+}
+
 }  // namespace rapt::core

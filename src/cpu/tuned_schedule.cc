@@ -23,7 +23,7 @@ std::vector<int> outline_of(const Schedule& schedule) {
 }  // namespace
 
 std::optional<Schedule> tuned_schedule(const Schedule& usual, const core::Dims& dims, const tuning::Choice* choice) {
-  if (choice == nullptr || choice->stages != 0 || choice->tile_rows > kTileRows) return std::nullopt;
+  if (choice == nullptr || choice->tile_rows > kTileRows) return std::nullopt;
   const core::Tiling& before = usual.tiling;
   const int rows = choice->tile_rows > 0 ? choice->tile_rows : kTileRows;
   const std::optional<core::Tiling> tiling = tuning::with_split(

@@ -24,17 +24,17 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
   core::ItemCounts counts;
   for (const PlannerParams::Schedule& schedule : schedules) {
     const core::Tiling& tiling = schedule.tiling;
-    const std::vector assignments = download(schedule.assignments, tiling.parts, queue);
-    const Assignment& first = assignments.front();
+    const std::vector plans = download(schedule.block_plans, tiling.workers(), queue);
+    const Assignment& first = plans.front().assignment;
     if (first.workers == 0) continue;
     const std::vector requests = download(first.requests, first.request_count, queue);
-    const bool pieces_share_merge = family != Family::prefill && schedule.role != Role::kPrefill;
+    const bool pieces_share_merge = has_latent_rows(family) || family == Family::general;
     const auto add = [&](const core::Part& part, int worker) {
       counts.add_part(core::Extents::of(problem), tiling, first.lookup, requests.data(), part, worker,
                       pieces_share_merge);
     };
     if (first.queue_entries == 0) {
-      for (int worker = 0; worker < first.workers; ++worker) add(assignments[worker / tiling.team].part, worker);
+      for (int worker = 0; worker < first.workers; ++worker) add(plans[worker].assignment.part, worker);
       continue;
     }
     const std::vector entries_before = download(first.entries_before, first.request_count + 1, queue);

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "core/capacity.h"
 #include "cuda/gpu.h"
@@ -23,24 +24,12 @@ int64_t typical_tokens(const core::CheckedBatch& batch, const core::Problem& pro
 }
 
 // The kernels for head dims up to 256 from best to worst, if all could serve.
-std::array<Variant, 4> preferences(const DeviceState& device, const core::CheckedBatch& batch,
-                                   const core::Problem& problem) {
+std::array<Variant, 3> preferences(const core::CheckedBatch& batch, const core::Problem& problem) {
   using enum Variant;
-  const core::Dims& dims = problem.dims;
-  const int64_t row_blocks = core::ceil_div<int64_t>(typical_tokens(batch, problem) * dims.group, decode::kWarpRows);
-  if (row_blocks > decode::kMaxMathWarps) return {kPrefill, kGeneral, kDecodeWide, kDecode};
-  if (row_blocks > decode::kMaxMathWarps / 2) return {kPrefill, kDecodeWide, kDecode, kGeneral};
-  // Overlapping launches saves a microsecond or two, and a short call does so in either shape, as it leaves half the
-  // SMs idle. Twice the math warps save more on a large batch, and once an SM has several units that are short or of
-  // FP8, whose ends leave four warps no slack.
-  constexpr double kShortBytes = 19e6, kLargeBytes = 150e6, kShortUnitBytes = 200e3;
-  const double bytes = most_cached_keys(batch.view, problem) * key_bytes(dims);
-  const double units = static_cast<double>(batch.view.requests) * dims.kv_heads;
-  const bool is_short = bytes < kShortBytes && 2 * units <= device.sms();
-  const bool is_crowded = units > device.sms() && (core::is_fp8(dims.kv_dtype) || bytes < kShortUnitBytes * units);
-  if (row_blocks > 2 || is_short || is_crowded || bytes > kLargeBytes)
-    return {kDecodeWide, kDecode, kPrefill, kGeneral};
-  return {kDecode, kDecodeWide, kPrefill, kGeneral};
+  const int64_t rows = typical_tokens(batch, problem) * problem.dims.group;
+  if (rows > decode::kMaxMathWarps * decode::kWarpRows) return {kPrefill, kGeneral, kDecode};
+  if (rows > core::kMostDecodeRows) return {kPrefill, kDecode, kGeneral};
+  return {kDecode, kPrefill, kGeneral};
 }
 
 // What each block would get, in whole steps.
@@ -100,7 +89,7 @@ bool has_short_tiles_for_one_wave(const core::Tiling& tiling, const Call& call) 
 }
 
 // The least comes first.
-double rank_by_speed(const Launch& launch, const std::array<Variant, 4>& order, const Call& call) {
+double rank_by_speed(const Launch& launch, const std::array<Variant, 3>& order, const Call& call) {
   using enum Variant;
   const core::Tiling& tiling = launch.all_programs[0].tiling;
   const auto place_of = [&](Variant variant) {
@@ -138,6 +127,14 @@ bool has_like_sources(const core::KeyForm& form, const core::Problem& problem) {
           problem.fresh.v_scale == problem.cached.v_scale);
 }
 
+// See PagedKv.
+bool has_32_bit_pool(const core::SourceView& cache) {
+  return std::in_range<int32_t>(cache.pages) &&
+         std::ranges::all_of(
+             std::array{cache.k.page_stride, cache.k.slot_stride, cache.v.page_stride, cache.v.slot_stride},
+             [](int64_t stride) { return std::in_range<uint32_t>(stride); });
+}
+
 bool can_serve(Family family, const core::KeyForm& form, const core::Problem& problem) {
   if (family == Family::general) return true;
   if (!inputs_are_aligned(problem) || problem.score.has_rope) return false;
@@ -145,12 +142,12 @@ bool can_serve(Family family, const core::KeyForm& form, const core::Problem& pr
   if (family == Family::striped)
     return has_plain_output && has_latent_tails(problem) && has_like_sources(form, problem);
   const bool is_whole = problem.main_dim == problem.dims.head_dim;
-  if (family == Family::decode) return is_whole && has_like_sources(form, problem);
+  const bool suits_decode = is_whole && has_like_sources(form, problem) && has_32_bit_pool(problem.cached);
+  if (family == Family::decode) return suits_decode;
   if (!has_plain_output || !can_map_packed(problem, problem.q)) return false;
   if (family == Family::latent)
     return has_latent_tails(problem) && (is_whole || can_map_packed(problem, problem.q_tail));
-  return is_whole && can_map_packed(problem, problem.out.rows) &&
-         (family == Family::prefill || has_like_sources(form, problem));
+  return can_map_packed(problem, problem.out.rows) && (family == Family::prefill ? is_whole : suits_decode);
 }
 
 }  // namespace
@@ -171,10 +168,10 @@ std::optional<core::Event> kind_of_all(const core::BatchView& batch, int group) 
   return core::event_of_request(static_cast<int>(batch.queries.pages), group);
 }
 
-size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call) {
+size_t choose_launch(const std::vector<Launch>& launches, const Call& call) {
   const core::Problem& problem = call.problem;
   const auto serves = [&](const Launch& launch) { return can_serve(launch.kernel->family, call.batch.form, problem); };
-  const std::array order = preferences(device, call.batch, problem);
+  const std::array order = preferences(call.batch, problem);
   const std::optional<Variant> forced = forced_variant;
   const bool is_invariant = !launches.empty() && launches.front().is_batch_invariant();
   const bool is_mixed_able = is_invariant && mixed_can_serve(launches, call.batch.form, problem);

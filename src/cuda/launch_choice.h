@@ -17,7 +17,7 @@ struct Call {
 };
 
 // An index into `launches`.
-size_t choose_launch(const DeviceState& device, const std::vector<Launch>& launches, const Call& call);
+size_t choose_launch(const std::vector<Launch>& launches, const Call& call);
 
 // Whether a tuning table may give the call this launch instead.
 bool may_replace_choice(const Launch& launch, const Call& call);

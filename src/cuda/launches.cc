@@ -33,47 +33,32 @@ Partials partials_for(const core::Tiling& tiling, const core::Dims& dims) {
 }
 
 // In SM clocks, from sweeps on an H100.
-core::Costs decode_costs(const decode::Layout& layout, bool is_fp8, bool overlaps_next_launch) {
+core::Costs decode_costs(const decode::Layout& layout, bool is_fp8) {
   constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
   return {.per_unit = 1000,
           .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
           .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
           .rows_per_block = decode::kWarpRows,
-          .per_split = 3500,
-          .per_piece = 50,
-          .least_share = 1000,
-          .slack_percent = 10,
-          .short_share = overlaps_next_launch ? 12'000 : 0};
+          .per_split = 2500,
+          .per_piece = 100,
+          .least_share = 2000,
+          .slack_percent = 10};
 }
 
-std::optional<Launch> decode_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims,
-                                    int tuned_stages = 0) {
+std::optional<Launch> decode_launch(const DeviceState& device, int sms, const core::Dims& dims) {
   const KernelEntry* kernel =
       find_kernel(Family::decode, dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
   if (kernel == nullptr) return std::nullopt;
-  const bool is_wide = variant == Variant::kDecodeWide;
   const decode::Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
-  const int math_warps = is_wide ? decode::kMaxMathWarps : decode::kMaxMathWarps / 2;
-  const auto stages_in = [&](int bytes) { return (bytes - layout.ring_offset(math_warps)) / layout.stage_bytes(); };
-  const int half_sm = device.shared_bytes_for_blocks_per_sm(2);
-  const int wanted = is_wide ? decode::kMaxStages : std::clamp(stages_in(half_sm), 8, 12);
-  const int stages = std::min(tuned_stages > 0 ? tuned_stages : wanted, stages_in(device.max_shared_bytes())) /
-                     math_warps * math_warps;
-  if (stages < math_warps) return std::nullopt;
-
-  constexpr int kTriggerLeadBytes = 96 * 1024;  // the next launch takes about as long to get its first loads ready
-  const int shared_bytes = layout.total_bytes(math_warps, stages);
-  const DecodeGeometry geometry{.math_warps = math_warps,
-                                .loader_warps = stages % 3 == 0 ? 3 : 2,
-                                .stages = stages,
-                                .shares_sm = !is_wide && shared_bytes <= half_sm,
-                                .few_workers = device.sms() * 3 / 4,
-                                .trigger_lead_steps = kTriggerLeadBytes / layout.stage_bytes()};
+  int math_warps = layout.most_math_warps();
+  while (layout.total_bytes(math_warps) > device.max_shared_bytes()) math_warps /= 2;
   const auto tiling =
-      core::Tiling::of(dims, math_warps * decode::kWarpRows, layout.step_keys(), sms, std::clamp(sms / 2, 1, kMaxTeam),
-                       decode_costs(layout, core::is_fp8(dims.kv_dtype), device.is_hopper() && sms == device.sms()));
-  const LaunchShape shape{tiling.workers(), is_wide ? decode::kMaxThreads : geometry.threads(), shared_bytes};
-  return Launch{variant, kernel, shape, {{{Role::kWhole, tiling, partials_for(tiling, dims)}}}, geometry};
+      core::Tiling::of(dims, std::min(math_warps * decode::kWarpRows, decode::kTileRows), layout.step_keys(), sms,
+                       std::clamp(sms / 2, 1, kMaxTeam), decode_costs(layout, core::is_fp8(dims.kv_dtype)));
+  const Partials partials{.slot_floats = layout.slot_floats()};
+  // A block needs as many threads as its memo has words.
+  const LaunchShape shape{tiling.workers(), std::max(math_warps + 1, 4) * kWarpSize, layout.total_bytes(math_warps)};
+  return Launch{Variant::kDecode, kernel, shape, {{{Role::kWhole, tiling, partials}}}, math_warps};
 }
 
 std::optional<Launch> prefill_launch(Variant variant, const DeviceState& device, int sms, const core::Dims& dims) {
@@ -106,7 +91,7 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
   if (kernel == nullptr || !prefill || !decode || decode->all_programs[0].tiling.parts < 2) return std::nullopt;
   if (core::is_fp8(dims.kv_dtype) && dims.head_dim > mixed::kLargestFp8Dim) return std::nullopt;
   Launch launch{
-      Variant::kMixed, kernel, prefill->shape, {prefill->all_programs[0], decode->all_programs[0]}, decode->decode};
+      Variant::kMixed, kernel, prefill->shape, {prefill->all_programs[0], decode->all_programs[0]}, decode->math_warps};
   launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, decode->shape.shared_bytes);
   auto& [long_queries, short_queries] = launch.all_programs;
   long_queries.role = Role::kPrefill;
@@ -115,7 +100,6 @@ std::optional<Launch> mixed_launch(const std::optional<Launch>& prefill, const s
   short_queries.tiling.costs.per_unit = 2500;    // traced: other SMs' reads lengthen the pause between two items
   short_queries.tiling.costs.per_split = 2000;   // merges overlap the other program
   short_queries.tiling.costs.slack_percent = 2;  // with fewer SMs, an idle one is missed
-  short_queries.tiling.costs.short_share = 0;
   return launch;
 }
 
@@ -236,16 +220,6 @@ std::string Launch::describe(const core::Problem& problem) const {
                     scratch_bytes(), " bytes of scratch");
 }
 
-std::optional<Launch> with_stages(Launch launch, const DeviceState& device, const core::Dims& dims, int stages) {
-  constexpr int kLeastStages = 8;  // a block plans in its ring
-  if (launch.kernel->family != Family::decode || stages < kLeastStages || stages > decode::kMaxStages) return {};
-  const std::optional<Launch> restaged = decode_launch(launch.variant, device, device.sms(), dims, stages);
-  if (!restaged || restaged->decode.stages != stages) return {};
-  launch.decode = restaged->decode;
-  launch.shape = {launch.shape.blocks, restaged->shape.threads, restaged->shape.shared_bytes};
-  return launch;
-}
-
 core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims) {
   constexpr float kBytesPerClockAndSm = 13.6F;  // what an H100's memory delivers
   return {launch.all_programs[0].tiling, launch.all_programs[1].tiling, dims.group,
@@ -262,14 +236,12 @@ std::vector<Launch> possible_launches(const DeviceState& device, const core::Dim
     if (launch) launches.push_back(*launch);
     return launch;
   };
-  const std::optional<Launch> narrow = add(decode_launch(kDecode, device, sms, dims));
-  const std::optional<Launch> wide = add(decode_launch(kDecodeWide, device, sms, dims));
+  const std::optional<Launch> decode = add(decode_launch(device, sms, dims));
   const std::optional<Launch> prefill = add(prefill_launch(kPrefill, device, sms, dims));
   if (!policy.is_batch_invariant) add(prefill_launch(kPrefill64, device, sms, dims));
-  core::require(!policy.is_batch_invariant || sms > 1 || !narrow || !prefill,
+  core::require(!policy.is_batch_invariant || sms > 1 || !decode || !prefill,
                 "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
-  if (const auto mixed = mixed_launch(prefill, policy.is_batch_invariant ? narrow : wide, dims))
-    launches.push_back(*mixed);
+  if (const auto mixed = mixed_launch(prefill, decode, dims)) launches.push_back(*mixed);
   for (const Variant variant : {kLatent, kLatent32}) add(latent_launch(variant, device, sms, dims));
   if (!policy.is_batch_invariant) add(striped_launch(device, sms, dims));
   add(general_launch(device, sms, dims));

@@ -15,11 +15,10 @@
 namespace rapt::gpu {
 
 enum class Variant : core::uint8_t {
-  kDecode,      // 4 math warps and half an SM's memory, so that consecutive launches overlap
-  kDecodeWide,  // 384 threads and a whole SM, like a prefill block: twice the math warps and rows
+  kDecode,
   kPrefill,
   kPrefill64,  // tiles of one warpgroup, to spread a small batch over more SMs
-  kMixed,      // prefill blocks beside wide decode blocks
+  kMixed,      // prefill blocks beside decode blocks
   kLatent,
   kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
   kStriped,   // 16 rows and half an SM, for the shortest latent calls
@@ -27,7 +26,7 @@ enum class Variant : core::uint8_t {
 };
 
 inline constexpr auto kVariantNames = std::to_array<std::string_view>(
-    {"decode", "decode-wide", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general"});
+    {"decode", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general"});
 
 // What runs on a launch's blocks, or in a mixed launch on some of them. Each has a schedule of its own.
 struct Program {
@@ -43,7 +42,7 @@ struct Launch {
   const KernelEntry* kernel;
   LaunchShape shape;
   std::array<Program, 2> all_programs;
-  DecodeGeometry decode;
+  int math_warps;  // of a decode program
   bool may_start_early;
 
   std::span<const Program> programs() const {
@@ -58,9 +57,6 @@ struct Launch {
 
 // They have at most kMaxSchedules programs.
 std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy);
-
-// Empty unless it is a decode launch, and a ring of so many stages suits its warps and fits.
-std::optional<Launch> with_stages(Launch launch, const DeviceState& device, const core::Dims& dims, int stages);
 
 core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims);
 

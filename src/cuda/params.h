@@ -34,6 +34,14 @@ struct Assignment {
   int dense_rows;          // of the whole batch: a Q of up to this many rows has no padding
 };
 
+// The ready record that the planner leaves a block: its assignment, walked as far as the first item.
+struct alignas(16) BlockPlan {
+  Assignment assignment;
+  core::Walk walk;
+  core::Fault first_fault;  // of a request on the way, which every call must report
+  bool has_first_item;
+};
+
 inline constexpr int kMaxBlockWarps = 16;
 inline constexpr int kMemoWords = 208;  // of 8 bytes, per block
 inline constexpr int kMaxWatched = 10;
@@ -57,6 +65,10 @@ RAPT_SHARED uint64_t digest_of(uint64_t key, uint64_t value, uint32_t place) {
   return x ^ x >> 32;
 }
 
+// A row of a partial result: its channels, its softmax state, and padding that keeps shared memory free of bank
+// conflicts.
+RAPT_SHARED constexpr int partial_row_floats(int channels) { return channels + 4; }
+
 // Where pieces of split units wait for each other. The wgmma kernels lay out their slots themselves. Other
 // slots are [rows][channels] floats, then a state per row.
 struct Partials {
@@ -67,23 +79,11 @@ struct Partials {
   int slot_floats;
 };
 
-// How the decode program uses the warps and the shared memory that it is given.
-struct DecodeGeometry {
-  int math_warps;    // a power of two
-  int loader_warps;  // one more warp schedules
-  int stages;        // a multiple of both, so that a stage always has the same loader, and in one item the same readers
-  bool shares_sm;    // with a block of the next launch
-  int few_workers;   // up to this many cannot keep memory busy, unless each has more in flight
-  int trigger_lead_steps;  // what a block has left to load when it lets the next kernel start
-
-  RAPT_SHARED int threads() const { return (math_warps + loader_warps + 1) * kWarpSize; }
-};
-
 inline constexpr int kNanRowBytes = 2 * core::kMaxDim;
 
 struct AttentionParams {
-  const Assignment* assignments;  // one per part, or null to plan from `batch`
-  DecodeGeometry decode;
+  const BlockPlan* block_plans;  // one per worker, or null to plan from `batch`
+  int math_warps;                // of the decode program
   core::Tiling tiling;
   Partials partials;
   FaultSlot* fault_slot;
@@ -91,6 +91,9 @@ struct AttentionParams {
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
   float simple_scale;       // to base 2, if one positive scale serves all scores and one factor all values; else 0
+  bool is_plain;            // no fresh keys and no trace, with linear scores and an aligned output
+  bool has_linear_scores;   // then a logit in base 2 is the dot product, times K's scale and this:
+  float linear_scale;
   core::Extents extents;
   core::Problem problem;
   core::BatchView batch;
@@ -110,11 +113,12 @@ struct PlannerParams {
     core::Request* requests;
     int64_t* cost_before;      // [requests + 1]
     uint32_t* entries_before;  // likewise
-    Assignment* assignments;
+    BlockPlan* block_plans;
   };
 
   core::BatchView batch;
   core::Mix mix;
+  int group;
   core::Request* batch_requests;
   Schedule schedules[kMaxSchedules];
 };

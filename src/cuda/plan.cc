@@ -35,6 +35,7 @@ class Schedules {
   Schedules(const core::Dims& dims, std::vector<Launch> launches, const Tensor& scratch, Arena& arena,
             const Queue& queue)
       : device_(&queue.device()), launches_(std::move(launches)), arena_(&arena), scratch_(scratch.data) {
+    planner_.group = dims.group;
     size_t wanted = 0;
     for (Launch& launch : launches_) {
       if (scratch && !launch.is_batch_invariant()) launch.limit_scratch(bytes_of(scratch));
@@ -55,12 +56,12 @@ class Schedules {
 
   void plan(const core::CheckedBatch& batch, const Queue& queue) {
     const size_t requests = batch.view.requests;
-    size_t parts = 0, programs = 0, lists = 1;
+    size_t workers = 0, programs = 0, lists = 1;
     for_each_program([&](const Program& program) {
-      parts += program.tiling.parts, ++programs, lists += program.role != Role::kWhole;
+      workers += program.tiling.workers(), ++programs, lists += program.role != Role::kWhole;
     });
-    auto* assignments =
-        reinterpret_cast<Assignment*>(assignment_memory_.reserve(parts * sizeof(Assignment), *arena_, queue));
+    auto* block_plans =
+        reinterpret_cast<BlockPlan*>(block_plan_memory_.reserve(workers * sizeof(BlockPlan), *arena_, queue));
     const size_t sums = programs * (requests + 1);
     auto* whole_list = reinterpret_cast<core::Request*>(request_memory_.reserve(
         lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)), *arena_, queue));
@@ -71,8 +72,8 @@ class Schedules {
     schedules_.clear();
     for_each_program([&](const Program& program) {
       core::Request* list = program.role == Role::kWhole ? whole_list : last_list += requests;
-      schedules_.push_back({program.tiling, program.role, list, cost_before, entries_before, assignments});
-      cost_before += requests + 1, entries_before += requests + 1, assignments += program.tiling.parts;
+      schedules_.push_back({program.tiling, program.role, list, cost_before, entries_before, block_plans});
+      cost_before += requests + 1, entries_before += requests + 1, block_plans += program.tiling.workers();
     });
     // Only a tuning table brings more schedules than one launch makes.
     for (size_t first = 0; first < programs; first += kMaxSchedules) {
@@ -89,14 +90,13 @@ class Schedules {
     return std::span(schedules_).subspan(first, launches_[index].programs().size());
   }
 
-  // `launch` is the one with this index, or differs from it only in its stages.
-  void run(size_t index, const Launch& launch, const core::KeyForm& form, const core::Problem& problem,
-           const Queue& queue) const {
+  void run(size_t index, const core::KeyForm& form, const core::Problem& problem, const Queue& queue) const {
+    const Launch& launch = launches_[index];
     const Program& first = launch.all_programs[0];
     const core::OutputView& out = problem.out;
     AttentionParams params{
-        .assignments = schedules_.empty() ? nullptr : schedules_of(index)[0].assignments,
-        .decode = launch.decode,
+        .block_plans = schedules_.empty() ? nullptr : schedules_of(index)[0].block_plans,
+        .math_warps = launch.math_warps,
         .tiling = first.tiling,
         .partials = first.partials,
         .fault_slot = device_->fault_slot(),
@@ -104,9 +104,12 @@ class Schedules {
         .inputs_are_aligned = launch.kernel->family != Family::general || inputs_are_aligned(problem),
         .output_is_aligned = core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0,
         .simple_scale = simple_scale(problem, form),
+        .has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0,
+        .linear_scale = problem.score.scale * core::kLog2E,
         .extents = core::Extents::of(problem),
         .problem = problem,
         .batch = planner_.batch};
+    params.is_plain = params.has_linear_scores && params.output_is_aligned && !form.has_fresh && !problem.trace;
     void* const stand_in = has_own_scratch_ ? nullptr : problem.stand_ins.scratch;
     params.partials.slots = static_cast<float*>(stand_in != nullptr ? stand_in : scratch_);
     if (const core::TraceView& trace = problem.trace) {
@@ -119,10 +122,9 @@ class Schedules {
       queue.launch_early(function, launch.shape, {&params, &more...}, launch.may_start_early);
     };
     const Family family = launch.kernel->family;
-    if (family == Family::decode) return start();
     if (family == Family::mixed)
       return start(make_prefill_maps(problem, form, first.tiling), for_second_program(index, params));
-    if (params.assignments == nullptr) params.memo = memo_for(*device_, params, function);
+    if (params.block_plans == nullptr) params.memo = memo_for(*device_, params, function);
     if (family == Family::prefill) return start(make_prefill_maps(problem, form, first.tiling));
     if (has_latent_rows(family)) latent::split_off_tails(params.problem);
     family == Family::latent ? start(make_latent_maps(params.problem, form, first.tiling)) : start();
@@ -141,7 +143,7 @@ class Schedules {
     params.partials.slots = taken.slots + first.scratch_bytes() / sizeof(float);
     params.partials.arrivals = taken.arrivals + std::ptrdiff_t{kCountersPerProgramAndSm} * device_->sms();
     params.tiling = second.tiling;
-    params.assignments = schedules_of(index)[1].assignments;
+    params.block_plans = schedules_of(index)[1].block_plans;
     return params;
   }
 
@@ -151,7 +153,7 @@ class Schedules {
   void* scratch_;
   bool has_own_scratch_;
   Buffer uploads_;
-  Buffer assignment_memory_;
+  Buffer block_plan_memory_;
   Buffer request_memory_;
   PlannerParams planner_{};
   std::vector<PlannerParams::Schedule> schedules_;  // empty where blocks plan for themselves
@@ -164,10 +166,7 @@ class StoredPlan final : public Plan {
       : arena_(std::make_shared<Arena>(Arena::Use::kPlan, resources.allocate)),
         schedules_(dims, std::move(launches), resources.scratch, *arena_, queue),
         tuned_(std::move(tuned)),
-        group_(dims.group) {
-    // A small scratch has changed the programs.
-    for (TunedLaunch& own : tuned_) own.launch.all_programs = schedules_.launches()[own.index].all_programs;
-  }
+        group_(dims.group) {}
 
   void update(const core::CheckedBatch& batch, Stream stream) override {
     const std::optional<core::Event> captured = captured_kind_;
@@ -184,14 +183,15 @@ class StoredPlan final : public Plan {
     const Queue queue(schedules_.device(), stream);
     join(queue);
     const Call call{batch, problem, true, queue.is_capturing()};
-    const auto [index, launch, taken_choice] = choose(call, choice);
-    fill_survey(schedules_.device(), schedules_.launches(), call, launch, taken_choice);
+    const Pick pick = choose(call, choice);
+    fill_survey(schedules_.launches(), call, pick);
+    const Launch& launch = schedules_.launches()[pick.index];
     const bool has_one_kind = launch.variant == Variant::kDecode || launch.variant == Variant::kPrefill;
     if (queue.is_capturing() && launch.is_batch_invariant() && has_one_kind &&
         mixed_can_serve(schedules_.launches(), batch.form, problem)) {
       captured_kind_ = kind_of_all(batch.view, group_);
     }
-    schedules_.run(index, launch, batch.form, problem, queue);
+    schedules_.run(pick.index, batch.form, problem, queue);
   }
 
   bool is_captured() const override {
@@ -202,7 +202,8 @@ class StoredPlan final : public Plan {
   std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
                        Stream stream) const override {
     const Queue queue(schedules_.device(), stream);
-    const auto [index, launch, taken_choice] = choose({batch, problem, true, queue.is_capturing()}, choice);
+    const auto [index, taken_choice] = choose({batch, problem, true, queue.is_capturing()}, choice);
+    const Launch& launch = schedules_.launches()[index];
     return core::text(launch.describe(problem), tuning::describe_use(taken_choice), "; ",
                       count_items(schedules_.schedules_of(index), launch.kernel->family, problem, queue).describe());
   }
@@ -215,7 +216,7 @@ class StoredPlan final : public Plan {
   }
 
   Pick choose(const Call& call, const tuning::Choice* choice) const {
-    return pick_launch(schedules_.device(), schedules_.launches(), tuned_, call, choice);
+    return pick_launch(schedules_.launches(), tuned_, call, choice);
   }
 
   std::shared_ptr<Arena> arena_;
@@ -233,7 +234,7 @@ std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Pol
                                 const std::vector<tuning::Choice>& choices, const Resources& resources, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   std::vector<Launch> launches = possible_launches(state, dims, policy);
-  std::vector<TunedLaunch> tuned = add_tuned(state, launches, dims, choices);
+  std::vector<TunedLaunch> tuned = add_tuned(launches, choices);
   return std::make_unique<StoredPlan>(dims, std::move(launches), std::move(tuned), resources, Queue(state, stream));
 }
 
@@ -243,10 +244,11 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   const Queue queue(state, stream);
   std::vector<Launch> launches = possible_launches(state, problem.dims, policy);
   std::vector<TunedLaunch> tuned;
-  if (choice != nullptr) tuned = add_tuned(state, launches, problem.dims, {*choice});
+  if (choice != nullptr) tuned = add_tuned(launches, {*choice});
   const Call call{batch, problem, false, queue.is_capturing()};
-  const auto [index, launch, taken_choice] = pick_launch(state, launches, tuned, call, choice);
-  fill_survey(state, launches, call, launch, taken_choice);
+  const Pick pick = pick_launch(launches, tuned, call, choice);
+  fill_survey(launches, call, pick);
+  const Launch& launch = launches[pick.index];
   Arena arena(Arena::Use::kOneCall, resources.allocate);
   Schedules schedules(problem.dims, {launch}, resources.scratch, arena, queue);
   if (batch.view.requests <= kMaxSelfPlannedRequests && launch.variant != Variant::kMixed) {
@@ -254,7 +256,7 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   } else {
     schedules.plan(batch, queue);
   }
-  schedules.run(0, schedules.launches()[0], batch.form, problem, queue);
+  schedules.run(0, batch.form, problem, queue);
 }
 
 }  // namespace rapt::gpu

@@ -1,11 +1,9 @@
 #include "cuda/tuned_launch.h"
 
 #include <algorithm>
-#include <map>
 #include <optional>
 
 #include "cuda/gpu.h"
-#include "cuda/kernels/decode/layout.h"
 #include "tuning/survey.h"
 
 namespace rapt::gpu {
@@ -14,12 +12,10 @@ namespace {
 std::string_view name_of(const Launch& launch) { return kVariantNames.at(static_cast<size_t>(launch.variant)); }
 
 // One of the `usual` launches, changed as the choice says. Empty if this build or this device cannot do that.
-std::optional<Launch> tuned_launch(const DeviceState& device, const std::vector<Launch>& usual, const core::Dims& dims,
-                                   const tuning::Choice& choice) {
+std::optional<Launch> tuned_launch(const std::vector<Launch>& usual, const tuning::Choice& choice) {
   const auto named = std::ranges::find(usual, choice.kernel, name_of);
   if (named == usual.end() || choice.tile_rows != 0) return std::nullopt;
-  std::optional<Launch> launch = choice.stages == 0 ? *named : with_stages(*named, device, dims, choice.stages);
-  if (!launch) return launch;
+  std::optional<Launch> launch = *named;
   bool has_effect = false;
   for (Program& program : std::span(launch->all_programs).first(launch->programs().size())) {
     const std::optional<core::Tiling> tiling = tuning::with_split(program.tiling, choice.split);
@@ -39,18 +35,14 @@ bool is_worth_timing(const Launch& launch, const Call& call) {
              kMostDecodeTiles * batch.requests * launch.all_programs[0].tiling.tile_rows();
 }
 
-std::vector<tuning::Choice> candidates(const DeviceState& device, const std::vector<Launch>& launches,
-                                       const Call& call) {
+std::vector<tuning::Choice> candidates(const std::vector<Launch>& launches, const Call& call) {
   std::vector<tuning::Choice> choices;
   for (const std::string_view name : kVariantNames) {
     const auto usual = std::ranges::find(launches, name, name_of);
     if (usual == launches.end() || !may_replace_choice(*usual, call) || !is_worth_timing(*usual, call)) continue;
-    for (int stages = 0; stages <= decode::kMaxStages; ++stages) {
-      if (stages > 0 && stages == usual->decode.stages) continue;
-      for (const tuning::Split split : tuning::kSplits) {
-        const tuning::Choice choice{.kernel = std::string(name), .stages = stages, .split = split};
-        if (tuned_launch(device, launches, call.problem.dims, choice)) choices.push_back(choice);
-      }
+    for (const tuning::Split split : tuning::kSplits) {
+      const tuning::Choice choice{.kernel = std::string(name), .split = split};
+      if (tuned_launch(launches, choice)) choices.push_back(choice);
     }
   }
   return choices;
@@ -60,36 +52,34 @@ std::vector<tuning::Choice> candidates(const DeviceState& device, const std::vec
 
 bool has_variant(std::string_view name) { return std::ranges::count(kVariantNames, name) > 0; }
 
-std::vector<TunedLaunch> add_tuned(const DeviceState& device, std::vector<Launch>& launches, const core::Dims& dims,
-                                   const std::vector<tuning::Choice>& choices) {
-  std::map<std::pair<Variant, tuning::Split>, size_t> indices;
-  for (size_t index = 0; index < launches.size(); ++index)
-    indices[{launches[index].variant, tuning::Split::kDefault}] = index;
+std::vector<TunedLaunch> add_tuned(std::vector<Launch>& launches, const std::vector<tuning::Choice>& choices) {
   std::vector<TunedLaunch> tuned;
   for (const tuning::Choice& choice : choices) {
-    const std::optional<Launch> launch = tuned_launch(device, launches, dims, choice);
+    const std::optional<Launch> launch = tuned_launch(launches, choice);
     if (!launch) continue;
-    const auto [found, is_new] = indices.try_emplace({launch->variant, choice.split}, launches.size());
-    if (is_new) launches.push_back(*launch);
-    tuned.push_back({choice, *launch, found->second});
+    if (choice.split == tuning::Split::kDefault) {
+      const auto usual = std::ranges::find(launches, launch->variant, &Launch::variant);
+      tuned.push_back({choice, static_cast<size_t>(usual - launches.begin())});
+    } else {
+      tuned.push_back({choice, launches.size()});
+      launches.push_back(*launch);
+    }
   }
   return tuned;
 }
 
-Pick pick_launch(const DeviceState& device, const std::vector<Launch>& launches, const std::vector<TunedLaunch>& tuned,
-                 const Call& call, const tuning::Choice* choice) {
+Pick pick_launch(const std::vector<Launch>& launches, const std::vector<TunedLaunch>& tuned, const Call& call,
+                 const tuning::Choice* choice) {
   const auto own = choice != nullptr ? std::ranges::find(tuned, *choice, &TunedLaunch::choice) : tuned.end();
-  if (own != tuned.end() && may_replace_choice(own->launch, call)) return {own->index, own->launch, choice};
-  const size_t index = choose_launch(device, launches, call);
-  return {index, launches[index], nullptr};
+  if (own != tuned.end() && may_replace_choice(launches[own->index], call)) return {own->index, choice};
+  return {choose_launch(launches, call), nullptr};
 }
 
-void fill_survey(const DeviceState& device, const std::vector<Launch>& launches, const Call& call, const Launch& taken,
-                 const tuning::Choice* choice) {
+void fill_survey(const std::vector<Launch>& launches, const Call& call, Pick taken) {
   tuning::Survey* survey = tuning::active_survey;
   if (survey == nullptr) return;
-  survey->candidates = candidates(device, launches, call);
-  survey->launch = taken.describe(call.problem) + tuning::describe_use(choice);
+  survey->candidates = candidates(launches, call);
+  survey->launch = launches[taken.index].describe(call.problem) + tuning::describe_use(taken.choice);
 }
 
 }  // namespace rapt::gpu

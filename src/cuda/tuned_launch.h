@@ -1,4 +1,4 @@
-// The GPU's choices: a variant, the stages of decode, and the split policy.
+// The GPU's choices: a variant and a split policy.
 #pragma once
 
 #include <vector>
@@ -10,27 +10,23 @@ namespace rapt::gpu {
 
 struct TunedLaunch {
   tuning::Choice choice;
-  Launch launch;
-  size_t index;  // of the launch on whose schedules it runs
+  size_t index;
 };
 
-// Choices that differ only in their stages share schedules. Another split policy needs its own, so its launch is
-// appended to `launches`, where `choose_launch` never prefers it to the usual one.
-std::vector<TunedLaunch> add_tuned(const DeviceState& device, std::vector<Launch>& launches, const core::Dims& dims,
-                                   const std::vector<tuning::Choice>& choices);
+// Another split policy needs schedules of its own, so its launch is appended to `launches`, where `choose_launch` never
+// prefers it to the usual one.
+std::vector<TunedLaunch> add_tuned(std::vector<Launch>& launches, const std::vector<tuning::Choice>& choices);
 
 struct Pick {
   size_t index;
-  const Launch& launch;
   const tuning::Choice* choice;  // null if the launch is the usual one
 };
 
 // The launch of `choice` if there is one and it can serve the call, or else the usual one.
-Pick pick_launch(const DeviceState& device, const std::vector<Launch>& launches, const std::vector<TunedLaunch>& tuned,
-                 const Call& call, const tuning::Choice* choice);
-
-// If the thread has one. `choice` is that which the launch came from, or null.
-void fill_survey(const DeviceState& device, const std::vector<Launch>& launches, const Call& call, const Launch& taken,
+Pick pick_launch(const std::vector<Launch>& launches, const std::vector<TunedLaunch>& tuned, const Call& call,
                  const tuning::Choice* choice);
+
+// If the thread has one.
+void fill_survey(const std::vector<Launch>& launches, const Call& call, Pick taken);
 
 }  // namespace rapt::gpu

@@ -5,15 +5,13 @@
 namespace rapt::tuning {
 
 std::string Choice::describe() const {
-  return core::text(kernel, stages > 0 ? core::text(", ", stages, " stages") : "",
-                    tile_rows > 0 ? core::text(", ", tile_rows, " rows") : "", ", split ",
+  return core::text(kernel, tile_rows > 0 ? core::text(", ", tile_rows, " rows") : "", ", split ",
                     kSplitNames.at(static_cast<size_t>(split)));
 }
 
 std::optional<core::Tiling> with_split(core::Tiling tiling, Split split) {
   constexpr int kFactor = 4;
-  const std::array deterrents = {&tiling.costs.per_split, &tiling.costs.per_piece, &tiling.costs.least_share,
-                                 &tiling.costs.short_share};
+  const std::array deterrents = {&tiling.costs.per_split, &tiling.costs.per_piece, &tiling.costs.least_share};
   switch (split) {
     case Split::kDefault:
       break;

@@ -18,8 +18,7 @@ inline constexpr std::array kSplits = {Split::kDefault, Split::kNever, Split::kL
 
 struct Choice {
   std::string kernel;  // as `describe` begins
-  int stages = 0;      // of the decode kernels' ring; 0 for their usual number
-  int tile_rows = 0;   // on the CPU; likewise
+  int tile_rows = 0;   // on the CPU; 0 for the usual number
   Split split = Split::kDefault;
 
   bool operator==(const Choice&) const = default;

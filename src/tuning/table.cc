@@ -143,7 +143,9 @@ Key read_key(Reader fields) {
 // A later release may have more to choose, so what is unknown here is no error.
 std::optional<Choice> read_choice(Reader fields) {
   Choice choice{lower_case(fields.text("kernel"))};
-  if (fields.has("stages")) fields.number("stages", choice.stages);
+  // Format 1 also names a second shape of the decode kernel, and the stages of its ring.
+  if (choice.kernel == "decode-wide") choice.kernel = "decode";
+  if (int stages = 0; fields.has("stages")) fields.number("stages", stages);
   if (fields.has("tile_rows")) fields.number("tile_rows", choice.tile_rows);
   const auto split = fields.has("split") ? find_word<Split>(kSplitNames, fields.text("split")) : Split::kDefault;
   if (!split || fields.first_untaken()) return std::nullopt;
@@ -160,7 +162,6 @@ Json to_json(Bucket bucket) {
 
 Json to_json(const Choice& choice) {
   Json object = {{"kernel", choice.kernel}};
-  if (choice.stages > 0) object["stages"] = choice.stages;
   if (choice.tile_rows > 0) object["tile_rows"] = choice.tile_rows;
   Writer{object}.word("split", choice.split, kSplitNames);
   return object;

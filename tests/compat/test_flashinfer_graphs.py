@@ -132,7 +132,8 @@ def test_the_mask_buffers_hold_the_packed_mask_and_always_apply(call, device):
     assert torch.equal(buffers["mask_indptr_buf"][:-1], starts)
     verify(problem, call.plan(wrapper, problem, causal=True).run(*call.operands(problem)))
     buffers["custom_mask_buf"].fill_(255)
-    verify(problem, wrapper.run(*call.operands(problem)), mask=None)
+    unmasked = draw(call, device)  # has no NaN in the keys that the mask hid
+    verify(unmasked, wrapper.run(*call.operands(unmasked)))
 
 
 @each_prefill

@@ -80,8 +80,7 @@ Scenario random_scenario(Random& random) {
                     .per_split = random.one_of({0, 30, 5000}),
                     .per_piece = random.one_of({0, 10, 1000}),
                     .least_share = random.one_of({0, 0, 100, 20'000}),
-                    .slack_percent = random.one_of({0, 3, 50}),
-                    .short_share = random.one_of({0, 0, 12'000})};
+                    .slack_percent = random.one_of({0, 3, 50})};
   const int tile_rows = random.one_of({1, 4, 16, 64});
   const int step_keys = random.one_of({1, 16, 64});
   const int workers = random.one_in(2) ? random.between(1, 12) : random.between(1, 300);
@@ -465,23 +464,8 @@ TEST(Planner, CutsShortUnitsIntoPiecesWithinAStepOfEachOther) {
   EXPECT_GT(split_units, kSeeds / 10);
 }
 
-TEST(Planner, LeavesHalfThePartsIdleOnlyForFewShortUnits) {
-  const auto busy_workers = [](int requests, int keys) {
-    constexpr Costs kCosts{.per_unit = 1, .per_key_load = 16, .rows_per_block = 8, .short_share = 12'000};
-    Scenario scenario;
-    scenario.dims = heads(1, 8);
-    scenario.tiling = Tiling::of(scenario.dims, 8, 16, 128, 1, kCosts);
-    for (int request = 0; request < requests; ++request) scenario.add(1, keys);
-    return std::ranges::count_if(loads_of_workers(scenario), [](int64_t load) { return load > 0; });
-  };
-  EXPECT_EQ(busy_workers(4, 8192), 64);
-  EXPECT_EQ(busy_workers(4, 16'384), 128);
-  EXPECT_EQ(busy_workers(128, 64), 128);
-}
-
 TEST(Planner, SpreadsShortUnlikeRequestsSoThatNoWorkerHasTwo) {
-  constexpr Costs kCosts{
-      .per_unit = 1000, .per_key_load = 16, .rows_per_block = 8, .per_split = 3500, .short_share = 12'000};
+  constexpr Costs kCosts{.per_unit = 1000, .per_key_load = 16, .rows_per_block = 8, .per_split = 3500};
   Scenario scenario;
   scenario.dims = heads(1, 8);
   scenario.tiling = Tiling::of(scenario.dims, 8, 16, 128, 1, kCosts);

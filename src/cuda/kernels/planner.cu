@@ -34,12 +34,12 @@ __device__ T sum_before(const T& own, T& total) {
   return before;
 }
 
-// In whole words, padding too, as read_assignment reads it.
-__device__ void store(Assignment* to, const Assignment& assignment) {
-  uint64_t words[sizeof assignment / sizeof(uint64_t)];
-  memcpy(words, &assignment, sizeof words);
-  auto* next = reinterpret_cast<uint64_t*>(to);
-  for (const uint64_t word : words) __stcg(next++, word);
+// In whole words, padding too, as read_block_plan reads it.
+__device__ void store(BlockPlan* to, const BlockPlan& plan) {
+  uint4 words[sizeof plan / sizeof(uint4)];
+  memcpy(words, &plan, sizeof words);
+  auto* next = reinterpret_cast<uint4*>(to);
+  for (const uint4 word : words) __stcg(next++, word);
 }
 
 // The blocks of both programs work this out, each for itself.
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   __shared__ core::Cut cuts[kPlannerThreads];
   const core::BatchView& batch = params.batch;
   const PlannerParams::Schedule& schedule = params.schedules[blockIdx.x];
-  const auto& [full_tiling, role, requests, cost_before, entries_before, assignments] = schedule;
+  const auto& [full_tiling, role, requests, cost_before, entries_before, block_plans] = schedule;
   const int thread = threadIdx.x;
 
   core::Tiling tiling = full_tiling;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
   }
   if (tiling.parts == 0) {
-    if (thread == 0) store(assignments, {});
+    if (thread == 0) store(block_plans, {});
     return __threadfence();
   }
   const bool takes_all = tiling.parts == full_tiling.parts;
@@ -90,34 +90,37 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   __syncthreads();
 
   const core::CostedBatch costed{requests, cost_before, total.requests};
-  const auto assign = [&](int index, const core::Part& part, int64_t queue_entries) {
-    store(schedule.assignments + index, {.lookup = batch.lookup,
-                                         .batch_requests = params.batch_requests,
-                                         .batch_size = batch.requests,
-                                         .requests = costed.requests,
-                                         .entries_before = queue_entries > 0 ? schedule.entries_before : nullptr,
-                                         .part = part,
-                                         .workers = tiling.workers(),
-                                         .request_count = total.requests,
-                                         .queue_entries = static_cast<uint32_t>(queue_entries),
-                                         .dense_rows = total.rows.dense_rows()});
-  };
-  if (core::prefers_queue(tiling, total.cost, total.entries, total.most_keys)) {
-    for (int part = thread; part < tiling.parts; part += kPlannerThreads) {
-      assign(part, core::find_queued_part(tiling, batch.lookup, costed, entries_before, part), total.entries);
+  const bool is_queued = core::prefers_queue(tiling, total.cost, total.entries, total.most_keys);
+  const bool are_alike = !__syncthreads_or(costed.has_outlier(thread, kPlannerThreads));
+  const core::Division division = core::divide(tiling, total.cost, tiling.rounds * total.tiles, are_alike);
+  // A round has a worker for each thread, and their parts have one more cut than that at most.
+  const int round_parts = tiling.by_team.quotient(kPlannerThreads - 1);
+  for (int first_part = 0; first_part < tiling.parts; first_part += round_parts) {
+    if (!is_queued && thread <= round_parts && first_part + thread <= tiling.parts)
+      cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, first_part + thread);
+    __syncthreads();
+    const int nth = tiling.by_team.quotient(thread), worker = first_part * tiling.team + thread;
+    if (nth < round_parts && worker < tiling.workers()) {
+      BlockPlan plan{{.lookup = batch.lookup,
+                      .batch_requests = params.batch_requests,
+                      .batch_size = batch.requests,
+                      .requests = costed.requests,
+                      .entries_before = entries_before,
+                      .part = is_queued ? core::find_queued_part(tiling, batch.lookup, costed, entries_before, worker)
+                                        : core::make_part(costed, cuts[nth], cuts[nth + 1]),
+                      .workers = tiling.workers(),
+                      .request_count = total.requests,
+                      .queue_entries = is_queued ? static_cast<uint32_t>(total.entries) : 0,
+                      .dense_rows = total.rows.dense_rows()}};
+      plan.walk.start(plan.assignment.part);
+      plan.has_first_item =
+          plan.walk.advance(core::Extents::unbounded(params.group), full_tiling, batch.lookup, costed.requests,
+                            plan.assignment.part, worker, [&](core::Fault fault) { plan.first_fault = fault; });
+      store(block_plans + worker, plan);
     }
-  } else {
-    const bool are_alike = !__syncthreads_or(costed.has_outlier(thread, kPlannerThreads));
-    const core::Division division = core::divide(tiling, total.cost, tiling.rounds * total.tiles, are_alike);
-    for (int part = thread; part - thread < tiling.parts; part += kPlannerThreads - 1) {
-      if (part <= tiling.parts) cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, part);
-      __syncthreads();
-      if (part < tiling.parts && thread + 1 < kPlannerThreads)
-        assign(part, core::make_part(costed, cuts[thread], cuts[thread + 1]), 0);
-      __syncthreads();
-    }
+    __syncthreads();
   }
-  __threadfence();  // see read_assignment
+  __threadfence();  // see read_block_plan
 }
 
 }  // namespace

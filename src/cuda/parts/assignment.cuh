@@ -28,18 +28,6 @@ __device__ __forceinline__ int64_t running_sum(int64_t value, int64_t& total) {
   return sum;
 }
 
-// Returns whether any request differs from what `space` held.
-__device__ __forceinline__ bool resolve_requests(const core::BatchView& batch, PlanningSpace& space) {
-  bool differs = false;
-#pragma unroll 1
-  for (int index = lane_index(); index < batch.requests; index += kWarpSize) {
-    const core::Request request = core::resolve_request(batch, index);
-    differs |= !request.is_same_as(space.requests[index]);
-    space.requests[index] = request;
-  }
-  return __any_sync(kAllLanes, differs);
-}
-
 // A kernel that can take work from a queue gives room for `entries_before`; others pass nullptr.
 template <class Entries>
 __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int part, PlanningSpace& space,
@@ -93,41 +81,6 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
   if (lane == 0) assign(core::make_part(costed, space.cuts[0], space.cuts[1]), 0);
 }
 
-// A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
-// it, and that kernel fences its writes and never lets the next one start before it has exited.
-__device__ __forceinline__ void read_assignment(const AttentionParams& params, int part, Assignment& assignment) {
-  constexpr int kWords = sizeof(Assignment) / sizeof(uint64_t);
-  static_assert(kWords <= kWarpSize);
-  if (const int word = lane_index(); word < kWords) {
-    const core::StandInView& stand_ins = params.problem.stand_ins;
-    const void* stand_in = nullptr;
-    if (word == offsetof(Assignment, lookup.page_ids.data) / sizeof(uint64_t)) stand_in = stand_ins.page_ids;
-    if (word == offsetof(Assignment, lookup.mask) / sizeof(uint64_t)) stand_in = stand_ins.mask;
-    uint64_t bits = __ldcg(reinterpret_cast<const uint64_t*>(params.assignments + part) + word);
-    if (stand_in != nullptr && bits != 0) bits = reinterpret_cast<uint64_t>(stand_in);
-    memcpy(reinterpret_cast<uint64_t*>(&assignment) + word, &bits, sizeof bits);
-  }
-}
-
-// By one warp, into shared memory.
-// Planning takes a warp microseconds, so it runs on a guess while the previous kernel may still write the lengths.
-__device__ __forceinline__ void fetch_assignment(const AttentionParams& params, int worker, PlanningSpace& space,
-                                                 Assignment& assignment) {
-  const int part = params.tiling.by_team.quotient(worker);
-  if (params.assignments != nullptr) {
-    read_assignment(params, part, assignment);
-  } else {
-#pragma unroll 1
-    for (bool is_guess = true;; is_guess = false) {
-      if (resolve_requests(params.batch, space) || is_guess) plan_own_part(params, part, space, assignment, nullptr);
-      __syncwarp();
-      if (!is_guess) break;
-      ptx::wait_for_previous_kernel();
-    }
-  }
-  __syncwarp();
-}
-
 // Past L1, for the same reason as index tensors.
 __device__ __forceinline__ core::Request read_request(const core::Request* stored) {
   uint64_t words[sizeof(core::Request) / sizeof(uint64_t)];
@@ -157,15 +110,12 @@ struct KnownRequests {
   }
 };
 
-// By whole warps, or by their first lanes.
-template <class Visit>
-__device__ __forceinline__ void walk_items(const AttentionParams& params, const Assignment& assignment, int worker,
-                                           core::Walk& walk, Visit visit) {
-  core::for_each_item(params.extents, params.tiling, assignment.lookup,
-                      RequestSource{params.batch, assignment.requests}, assignment.part, worker, walk, visit,
-                      [&](core::Fault fault) {
-                        if (lane_index() == 0) report(params.fault_slot, fault);
-                      });
+// By one thread.
+__device__ __forceinline__ bool advance(const AttentionParams& params, const Assignment& assignment, int worker,
+                                        core::Walk& walk) {
+  return walk.advance(params.extents, params.tiling, assignment.lookup,
+                      RequestSource{params.batch, assignment.requests}, assignment.part, worker,
+                      [&](core::Fault fault) { report(params.fault_slot, fault); });
 }
 
 }  // namespace rapt::gpu

@@ -10,18 +10,12 @@
 namespace rapt::gpu {
 
 // A block's way through the batch, in shared memory.
-struct Course {
+struct Course : BlockPlan {
   uint2 checksums[2][kMaxBlockWarps];
-  Assignment assignment;    // the memo holds all from its part on
-  core::Fault first_fault;  // which every call must report
-  bool has_first_item;
-  core::Walk walk;
 
   // By one thread, after `start_block`.
   __device__ __forceinline__ bool advance(const AttentionParams& params, int worker) {
-    return walk.advance(params.extents, params.tiling, assignment.lookup,
-                        RequestSource{params.batch, assignment.requests}, assignment.part, worker,
-                        [&](core::Fault fault) { report(params.fault_slot, fault); });
+    return gpu::advance(params, assignment, worker, walk);
   }
 
   __device__ void report_first_fault(const AttentionParams& params) const {
@@ -61,6 +55,31 @@ __device__ __forceinline__ uint64_t digest_of_indices(const Memo& memo) {
   return digest;
 }
 
+// A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
+// it, and that kernel fences its writes and never lets the next one start before it has exited.
+//
+// By the whole block, which meets at the end. Returns whether the first item holds for this run's tensors.
+template <class Meanwhile>
+__device__ __forceinline__ bool read_block_plan(const AttentionParams& params, int worker, BlockPlan& plan,
+                                                Meanwhile meanwhile) {
+  if (const uint32_t word = ptx::thread_index(); word < sizeof plan / sizeof(uint64_t)) {
+    uint64_t bits = __ldcg(reinterpret_cast<const uint64_t*>(params.block_plans + worker) + word);
+    const core::StandInView& stand_ins = params.problem.stand_ins;
+    const void* stand_in = nullptr;
+    if (word == offsetof(BlockPlan, assignment.lookup.page_ids.data) / sizeof bits) stand_in = stand_ins.page_ids;
+    if (word == offsetof(BlockPlan, assignment.lookup.mask) / sizeof bits) stand_in = stand_ins.mask;
+    if (stand_in != nullptr && bits != 0) bits = reinterpret_cast<uint64_t>(stand_in);
+    memcpy(reinterpret_cast<uint64_t*>(&plan) + word, &bits, sizeof bits);
+  }
+  meanwhile();
+  __syncthreads();
+  // A request that the planner has walked past may not fit either.
+  const core::Walk& walk = plan.walk;
+  if (!plan.has_first_item) return walk.loaded < 0;
+  return (walk.loaded == plan.assignment.part.begin.request) &
+         core::fits(params.extents, plan.assignment.lookup, walk.item.request);
+}
+
 // By the whole block, which meets at the end. One thread calls prepare() once the course is at its first item, unless
 // the memo has what that would leave in `extra`. See plan_own_part for `entries_before`, which `extra` must then cover.
 //
@@ -73,9 +92,20 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
   const Memo& memo = params.memo;
   Assignment& assignment = course.assignment;
   const int thread = ptx::thread_index();
-  const bool plans = params.assignments == nullptr;
+  const bool plans = params.block_plans == nullptr;
+  constexpr bool kPrepares = !std::is_null_pointer_v<Prepare>;
+  if (!plans) {
+    if (__builtin_expect(read_block_plan(params, worker, course, [] {}), true)) {
+      if constexpr (kPrepares) {
+        if (thread == 0) prepare();
+        __syncthreads();
+      }
+      return 0;
+    }
+    __syncthreads();
+  }
 
-  constexpr int kOwnWords = (sizeof(Course) - offsetof(Course, assignment) - offsetof(Assignment, part)) / 8;
+  constexpr int kOwnWords = (sizeof(BlockPlan) - offsetof(Assignment, part)) / 8;
   constexpr int kWords = kOwnWords + kExtraBytes / 8;
   constexpr int kEntryWords = kMemoWords / kBlocksPerSm;
   static_assert(kExtraBytes % 8 == 0 && kWords < kEntryWords);
@@ -105,9 +135,7 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
     __syncthreads();
   }
   if (thread < kWarpSize) {
-    const int part = params.tiling.by_team.quotient(worker);
-    plans ? plan_own_part(params, part, planning, assignment, entries_before)
-          : read_assignment(params, part, assignment);
+    if (plans) plan_own_part(params, params.tiling.by_team.quotient(worker), planning, assignment, entries_before);
     __syncwarp();
     if (thread == 0) {
       course.first_fault = {};
@@ -115,7 +143,7 @@ __device__ __forceinline__ uint64_t start_block(const AttentionParams& params, i
       course.has_first_item = course.walk.advance(params.extents, params.tiling, assignment.lookup,
                                                   KnownRequests{assignment.requests, planning}, assignment.part, worker,
                                                   [&](core::Fault fault) { course.first_fault = fault; });
-      prepare();
+      if constexpr (kPrepares) prepare();
     }
   }
   if (plans) ptx::fence_async_proxy();  // tensor copies may overwrite the planning space

@@ -57,22 +57,7 @@ class Completion {
     });
   }
 
-  // After `store`. No block waits for another.
-  __device__ bool is_last_to_arrive() const {
-    uint32_t* arrivals = params_.partials.arrivals + item_.first_worker;
-    return item_.pieces > 1 && completes_unit(item_, arrivals, kBarrier, threads_.count, threads_.index == 0);
-  }
-
-  __device__ void mark_pending() const {
-    for_each_place([&](const StripPlace& place) { store_partial(place, Strip::pending()); });
-  }
-
-  __device__ void merge(Tracer& tracer) const {
-    tracer.begin(params_, threads_.index == 0, core::Event::kReduction);
-    for_each_place([&](const StripPlace& place) { merge_strip(place); });
-  }
-
-  // After `store`, in place of the two above. The unit's blocks each merge a share, if they can wait for each other.
+  // After `store`. The unit's blocks each merge a share, if they can wait for each other.
   __device__ void merge_with_others(Tracer& tracer, long long start_clock) const {
     const int strips = item_.rows() * strips_per_row_, share = core::ceil_div<uint32_t>(strips, item_.pieces);
     const bool has_chunks = params_.tiling.most_chunks > 0;
@@ -86,29 +71,13 @@ class Completion {
       merge_strip(StripPlace::of(params_, item_, index, strips_per_row_));
   }
 
-  // Of a unit whose pieces may be pending. A slice is a strip for each thread, or with more pieces for each few lanes,
-  // which then share them. So it takes one trip to L2.
-  __device__ __forceinline__ void merge_slices(bool takes_all) const {
-    constexpr int kAtOnce = 4;
-    const int pieces = item_.pieces, strips = item_.rows() * strips_per_row_;
-    const int log2_sharers = min(32 - __clz((pieces - 1) / kAtOnce), 5);
-    const int warp_strips = kWarpSize >> log2_sharers, slice_strips = threads_.count >> log2_sharers;
-    const int first_piece = lane_index() >> (5 - log2_sharers);
-    const int own_pieces = ((pieces - 1 - first_piece) >> log2_sharers) + 1;
-#pragma unroll 1
-    for (int first = (takes_all ? 0 : item_.piece) * slice_strips + threads_.index / kWarpSize * warp_strips;
-         first < strips; first += (takes_all ? 1 : pieces) * slice_strips) {
-      const int index = first + (lane_index() & (warp_strips - 1));
-      const StripPlace place = StripPlace::of(params_, item_, min(index, strips - 1), strips_per_row_);
-      Strip strip = merge_strips<kAtOnce, true>(
-          own_pieces, [&](int nth) { return load_partial(place, first_piece + (nth << log2_sharers)); });
-      if (log2_sharers > 0) strip.merge_lanes(warp_strips);
-      if (first_piece == 0 && index < strips) store_result(place, strip);
-    }
-  }
-
  private:
   enum class Duty : core::uint8_t { kNone, kShare, kAll };
+
+  __device__ bool is_last_to_arrive() const {
+    uint32_t* arrivals = params_.partials.arrivals + item_.first_worker;
+    return completes_unit(item_, arrivals, kBarrier, threads_.count, threads_.index == 0);
+  }
 
   // A block with more to do does not wait. The last thread, which does, is the least likely to have a strip.
   __device__ Duty meet_others(long long start_clock) const {
@@ -156,7 +125,7 @@ class Completion {
   __device__ float4* partial_of(const StripPlace& place, int piece) const {
     const Partials& partials = params_.partials;
     return reinterpret_cast<float4*>(partials.slots) +
-           (place.partial + static_cast<uint32_t>(piece * item_.slot_stride * partials.slot_floats) / 4);
+           (place.partial + static_cast<uint32_t>(piece * partials.slot_floats) / 4);
   }
 
   __device__ void store_partial(const StripPlace& place, const Strip& strip) const {
@@ -168,7 +137,7 @@ class Completion {
   }
 
   __device__ Strip load_partial(const StripPlace& place, uint32_t piece) const {
-    const uint32_t stride_bytes = item_.slot_stride * params_.partials.slot_floats * sizeof(float);
+    const uint32_t stride_bytes = params_.partials.slot_floats * sizeof(float);
     const auto* from = reinterpret_cast<const float4*>(reinterpret_cast<const char*>(partial_of(place, 0)) +
                                                        uint64_t{piece} * stride_bytes);
     const float2 state = ptx::poll(reinterpret_cast<const float2*>(from) + place.partial_to_state);

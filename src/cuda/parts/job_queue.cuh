@@ -26,6 +26,13 @@ class JobQueue {
     ++at;
   }
 
+  // For a job that the whole warp fills, and one lane then publishes.
+  __device__ Job& acquire(Position at) {
+    ring_.wait_until_empty(at);
+    return slots_[at.stage()].job;
+  }
+  __device__ void publish(Position at) { ring_.publish(at); }
+
   // The block may fill the first job before its warps part ways. The scheduler then starts at position 1.
   __device__ Job& first() { return slots_[0].job; }  // at the queue's own address
   __device__ void publish_first() {

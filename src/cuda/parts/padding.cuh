@@ -20,7 +20,7 @@ __device__ __forceinline__ void fill_padding(const AttentionParams& all_params, 
   if (__builtin_expect(!is_wanted || assignment.dense_rows >= problem.q_rows, true)) return;
   __syncwarp();
   ptx::wait_for_previous_kernel();
-  const bool is_planned = params.assignments != nullptr;
+  const bool is_planned = params.block_plans != nullptr;
   const int requests = is_planned ? assignment.batch_size : params.batch.requests;
   const int block = ptx::block_index(), blocks = ptx::block_count();
   const auto rows_of = [&](int index) {

@@ -1,4 +1,4 @@
-// The unit in which the mma.sync kernels merge and store their results.
+// The unit in which the general and striped kernels merge and store their results.
 #pragma once
 
 #include "core/softmax.h"
@@ -17,18 +17,6 @@ struct Strip {
   float4 high;
 
   static __device__ Strip empty() { return {core::SoftmaxState::empty(), {}, {}}; }
-
-  static __device__ Strip pending() {
-    const float x = __uint_as_float(kPendingBits);
-    return {{x, x}, {x, x, x, x}, {x, x, x, x}};
-  }
-
-  __device__ bool is_pending() const {
-    uint32_t largest = 0;
-    for (const float x : {state.reference, state.sum, low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w})
-      largest = max(largest, __float_as_uint(x));
-    return largest == kPendingBits;
-  }
 
   __device__ void scale(float factor) {
     low = {low.x * factor, low.y * factor, low.z * factor, low.w * factor};
@@ -60,7 +48,7 @@ struct Strip {
 };
 
 // Merges load(0) to load(count - 1) in order, with kBatch loads in flight.
-template <int kBatch, bool kMayBePending = false, class Load>
+template <int kBatch, class Load>
 __device__ __forceinline__ Strip merge_strips(int count, Load load) {
   Strip merged = Strip::empty();
   int first = 0;
@@ -68,16 +56,13 @@ __device__ __forceinline__ Strip merge_strips(int count, Load load) {
   do {
     Strip batch[kBatch];
     float reference = -core::kInfinity;
-    bool is_pending = false;
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       // Loading the last one again, at no weight, is quicker than a branch.
       batch[k] = load(min(first + k, count - 1));
-      is_pending |= kMayBePending && batch[k].is_pending();
       reference = fmaxf(reference, batch[k].state.reference);
       if (first + k >= count) batch[k].state.reference = -core::kInfinity;
     }
-    if (is_pending && !ptx::timed_out()) continue;
     merged.scale(merged.state.raise_to(reference));
 #pragma unroll
     for (const Strip& strip : batch) merged.absorb(strip);

@@ -11,8 +11,8 @@ inline constexpr uint32_t kAllLanes = ~0U;
 // Prefill has one of each of its own per warpgroup.
 enum NamedBarrier {
   kWholeBlock,
-  kDecodeStart,
   kDecodeMath,
+  kDecodeTeam,  // and the next seven, in a block that uses none of the others
   kLatentScores,
   kLatentMerge,
   kStripedMath,
@@ -20,7 +20,7 @@ enum NamedBarrier {
   kPrefillGroup = kPrefillTurn + 3
 };
 
-__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+using ptx::lane_index;
 
 // Tells the compiler that all lanes have the same value, so that what follows from it can use the uniform datapath.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

@@ -145,6 +145,15 @@ __device__ __forceinline__ uint32_t load_in_order(const uint32_t* counter) {
   return value;
 }
 
+// Past L1, and without a branch.
+__device__ __forceinline__ int load_if(bool condition, const int* from, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cg.b32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(from), "r"(static_cast<int>(condition))
+               : "memory");
+  return otherwise;
+}
+
 // For data that another block may be polling. Each word is whole, but the words have no order among themselves.
 __device__ __forceinline__ void store_polled(float4* to, float4 x) {
   asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z),
@@ -185,6 +194,13 @@ __device__ __forceinline__ float2 poll(const float2* from) {
 // Returns how many came before. The last of `claims` leaves the counter at zero.
 __device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t claims) {
   return atomicInc(counter, claims - 1);
+}
+
+__device__ __forceinline__ int lane_index() {
+  int index;
+  asm("mov.u32 %0, %%laneid;" : "=r"(index));
+  __builtin_assume(0 <= index && index < 32);
+  return index;
 }
 
 // Unlike threadIdx.x, nothing that is computed from this is moved out of a loop.

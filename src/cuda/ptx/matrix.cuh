@@ -85,6 +85,11 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   return pair;
 }
 
+__device__ __forceinline__ uint2 pack(DType type, float4 x) {
+  return type == DType::kFloat16 ? uint2{pack<DType::kFloat16>(x.x, x.y), pack<DType::kFloat16>(x.z, x.w)}
+                                 : uint2{pack<DType::kBFloat16>(x.x, x.y), pack<DType::kBFloat16>(x.z, x.w)};
+}
+
 template <DType kType>
 __device__ __forceinline__ float2 unpack(uint32_t pair) {
   if constexpr (kType == DType::kBFloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};

@@ -1,4 +1,4 @@
-"""Time Rapt's choices of kernel, tile, stages and split policy, and write those that beat the default to a table."""
+"""Time Rapt's choices of kernel, tile and split policy, and write those that beat the default to a table."""
 
 import os
 from argparse import ArgumentParser, Namespace

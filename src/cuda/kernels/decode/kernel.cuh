@@ -1,121 +1,214 @@
-// Decode: few packed rows per KV head, so the time is that of reading the keys.
+// Decode: few packed rows per KV head, so the time is that of reading the keys, or for a short call that of a few trips
+// to memory. The way from the plan to the result is therefore short, and the same code for every warp.
 //
-// Warps      4 or 8 math warps, 2 or 3 loaders and a scheduler, in that order. No role ever waits for a later item.
-// Registers  128 up to head dim 128, so that a block of the next launch fits beside this one; else 168.
-// Memory     see layout.h. With 4 math warps and head dim 128: 17 KB for merging, 9 KB for Q and a 64 KB ring.
+// Warps    up to 8 math warps, which load their own KV blocks, and a scheduler for the items after the first.
+// Teams    an item's blocks of 8 rows go to the warps of a team, which read each other's stages. Teams take turns on
+//          the keys. So one token of a small group has every warp on other keys, and a draft reads its keys only once.
+// Memory   see layout.h. At head dim 128: 33 KB for the warps' results, and 128 KB of stages.
 //
-// Barrier      arrivals               from                              awaited by
-// job full     1                      the scheduler                     all other warps
-// job empty    one per other warp     those warps                       the scheduler
-// Q full       32                     the scheduler, as copies land     the math warps
-// Q empty      one per math warp      those warps                       the scheduler
-// stage full   32                     a loader's lanes, as copies land  the math warps that read the stage
-// stage empty  one per math warp      those readers, in equal shares    the same loader
-// marked       one per math warp      those warps, as a piece begins    the scheduler
-// finished     one per math warp      those warps, after their last job a scheduler lane, to know when to give up
-// settled      1                      that lane                         the math warps, before they merge
+// Barrier       arrivals           from                                 awaited by
+// job full      1                  the scheduler                        the math warps
+// job empty     one per math warp  those warps                          the scheduler
+// team (named)  the team's warps   each, once its own stage has landed  the same, before they reuse their other stage
+// math (named)  the math warps     before and after they store results  the same
 #pragma once
 
 #include "cuda/kernels/decode/loader.cuh"
-#include "cuda/kernels/decode/math.cuh"
-#include "cuda/parts/padding.cuh"
+#include "cuda/kernels/decode/mainloop.cuh"
+#include "cuda/kernels/decode/scheduler.cuh"
+#include "cuda/parts/arrival.cuh"
+#include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu::decode {
 
-// Under load a global read takes over a microsecond, which the math warps should not wait for at every job.
 template <class C>
-__device__ __forceinline__ void load_queries(const core::Problem& problem, const core::Item& item, Shared<C> shared,
-                                             RingPosition at) {
-  constexpr int kLanesPerRow = 4;
-  const int own_byte = lane_index() % kLanesPerRow * 16;
-  shared.control().queries.wait_until_empty(at);
-#pragma unroll 1
-  for (int first_row = 0; first_row < item.rows(); first_row += kWarpSize / kLanesPerRow) {
-    const int row = first_row + lane_index() / kLanesPerRow;
-    const char* from = RowIndex::of(item, row).in(problem.q, item) + own_byte;
-    const uint32_t to = ptx::shared_address(shared.query(row)) + own_byte;
-    ptx::prefetch_line(from + own_byte / 16 * (C::kDim / 2 - 16));
+class MathWarp {
+ public:
+  __device__ MathWarp(const AttentionParams& params, char* memory, int warp)
+      : params_(params),
+        control_(*reinterpret_cast<Control*>(memory)),
+        lookup_(control_.course.assignment.lookup),
+        results_(reinterpret_cast<float*>(memory + kControlBytes)),
+        stages_(ptx::shared_address(memory + C::layout().stages_offset(params.math_warps))),
+        warp_(warp),
+        threads_{static_cast<int>(ptx::thread_index()), params.math_warps * kWarpSize} {}
+
+  __device__ __forceinline__ void run() {
+    const core::Item* item = &control_.course.walk.item;
+    WarpLoader<C> loader(params_, lookup_);
+    WarpAttention<C> attention;
+    loader.look_up(*item, first_key(*item));
+    loader.prefetch(*item, first_key(*item));
     ptx::wait_for_previous_kernel();
-#pragma unroll
-    for (int byte = 0; byte < 2 * C::kDim; byte += 16 * kLanesPerRow) ptx::copy_16(to + byte, from + byte, true);
+    request_inputs(*item, loader, attention);
+#pragma unroll 1
+    for (int number = 0;; ++number) {
+      control_.tracer.begin(params_, keeps_trace(), *item);
+      attention.start(params_, lookup_, *item, first_row(*item));
+      attend(*item, loader, attention);
+      bool is_final = uniform(item->is_final) != 0;
+      if (is_final) ptx::let_next_kernel_start();
+      threads_.sync();  // the results of the item before have been read, and so have the stages
+      attention.store(results_ + warp_ * kWarpRows * kRowFloats);
+      if (!is_final) {
+        item = &control_.jobs.wait_for(number + 1).item;
+        is_final = uniform(item->tokens) == 0 || ptx::timed_out();
+      }
+      // The next item's first loads are on their way while this one is completed.
+      if (!is_final) request_inputs(*item, loader, attention);
+      complete(number);
+      if (is_final) return;
+    }
   }
-  shared.control().queries.publish_after_copies(at);
+
+ private:
+  static constexpr int kStageBytes = C::layout().stage_bytes();
+  static constexpr int kRowFloats = partial_row_floats(C::kDim), kSlotFloats = C::layout().slot_floats();
+  static constexpr int kPiecesAtOnce = 8;
+  static constexpr uint32_t kRowVectors = C::kDim / 4;
+
+  static __device__ __forceinline__ int log2_team_size(const core::Item& item) {
+    const int rows = item.rows();
+    return (rows > kWarpRows) + (rows > 2 * kWarpRows);
+  }
+
+  // A round is a KV block for each warp.
+  __device__ __forceinline__ int round_keys() const { return params_.math_warps * C::kStepKeys; }
+  __device__ __forceinline__ uint32_t stage(int warp, int parity) const {
+    return stages_ + (warp * kStagesPerWarp + parity) * kStageBytes;
+  }
+
+  __device__ __forceinline__ bool keeps_trace() const { return !C::kIsPlain && threads_.index == 0; }
+
+  __device__ __forceinline__ int first_key(const core::Item& item) const {
+    return item.keys.begin + warp_ * C::kStepKeys;
+  }
+  __device__ __forceinline__ int first_row(const core::Item& item) const {
+    return (warp_ & ((1 << log2_team_size(item)) - 1)) * kWarpRows;
+  }
+
+  __device__ __forceinline__ void request_inputs(const core::Item& item, WarpLoader<C>& loader,
+                                                 WarpAttention<C>& attention) const {
+    loader.look_up(item, first_key(item));
+    attention.load_queries(params_, item, first_row(item));
+    request_keys(item, loader, first_key(item), 0);
+  }
+
+  __device__ __forceinline__ void request_keys(const core::Item& item, WarpLoader<C>& loader, int key,
+                                               int parity) const {
+    loader.copy(item, key, stage(warp_, parity));
+    loader.look_up(item, key + round_keys());
+  }
+
+  __device__ __forceinline__ void attend(const core::Item& item, WarpLoader<C>& loader,
+                                         WarpAttention<C>& attention) const {
+    const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
+    const int first_warp = warp_ & -team_size;
+    int begin = uniform(item.keys.begin);
+#pragma unroll 1
+    for (int parity = 0; begin + first_warp * C::kStepKeys < end; begin += round_keys(), parity ^= 1) {
+      ptx::wait_for_copies();
+      ptx::sync_threads(kDecodeTeam + first_warp, team_size * kWarpSize);
+      if (const int next = begin + round_keys() + warp_ * C::kStepKeys; next < end)
+        request_keys(item, loader, next, parity ^ 1);
+      int owner = first_warp;
+#pragma unroll 1
+      do {
+        attention.attend(params_, lookup_, item, stage(owner, parity), begin + owner * C::kStepKeys);
+      } while (++owner < first_warp + team_size && begin + owner * C::kStepKeys < end);
+    }
+    ptx::wait_for_copies();  // of zeros, if the team had no keys
+  }
+
+  // Combines the warps' results. Those of a split unit go to scratch, where the last block to arrive combines all
+  // pieces, so that no block waits for another.
+  __device__ __forceinline__ void complete(int number) const {
+    const Job& job = control_.jobs.wait_for(number);
+    const core::Item& item = job.item;
+    const uint32_t vectors = uniform(item.rows()) * kRowVectors;
+    const int pieces = uniform(item.pieces);
+    float* slots = params_.partials.slots + item.first_slot * kSlotFloats;
+    float* own_slot = slots + item.piece * kSlotFloats;
+    // A bit for each warp that has the first block of rows: every one, every second or every fourth.
+    const uint32_t warps = (0x1155FF >> 8 * log2_team_size(item)) & ((1 << params_.math_warps) - 1);
+    threads_.sync();
+#pragma unroll 1
+    for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
+      const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
+      auto sum = PartialVector::empty();
+      sum.absorb_rows<C::layout().most_math_warps(), C::kDim, kWarpRows * kRowFloats>(results_ + row * kRowFloats,
+                                                                                      channel, warps);
+      if (pieces == 1) {
+        store_result<C::kIsPlain>(params_, job.rows[row], channel, sum);
+      } else {
+        sum.store<C::kDim>(own_slot + row * kRowFloats, channel);
+      }
+    }
+    if (pieces > 1 && completes_unit(item, params_.partials.arrivals + item.first_worker, kDecodeMath, threads_.count,
+                                     threads_.index == 0)) {
+      control_.tracer.begin(params_, keeps_trace(), core::Event::kReduction);
+#pragma unroll 1
+      for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
+        const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
+        auto sum = PartialVector::empty();
+        int piece = 0;
+#pragma unroll 1
+        do {
+          sum.absorb_rows<kPiecesAtOnce, C::kDim, kSlotFloats>(slots + piece * kSlotFloats + row * kRowFloats, channel,
+                                                               __funnelshift_lc(~0U, 0, pieces - piece));
+        } while ((piece += kPiecesAtOnce) < pieces);
+        store_result<C::kIsPlain>(params_, job.rows[row], channel, sum);
+      }
+    }
+    control_.tracer.end(params_, keeps_trace());
+    control_.jobs.release(number, lane_index() == 0);
+  }
+
+  const AttentionParams& params_;
+  Control& control_;
+  const core::Lookup& lookup_;
+  float* results_;
+  uint32_t stages_;
+  int warp_;
+  Threads<kDecodeMath> threads_;
+};
+
+template <class C, bool kMovesRegisters>
+__device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp) {
+  if constexpr (kMovesRegisters) ptx::grow_registers<232>();
+  if (uniform(reinterpret_cast<Control*>(memory)->course.has_first_item)) MathWarp<C>(params, memory, warp).run();
+  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
-// The scheduler runs ahead of the loaders, so their first page ids for a job come from L2.
-__device__ __forceinline__ void prefetch_page_ids(const core::Lookup& lookup, const core::Item& item) {
-  const core::IndexArray& ids = lookup.page_ids;
-  const int page = lookup.page_size.quotient(item.keys.begin) + 8 * lane_index();
-  if (ids && item.keys.size() > 0 && page <= lookup.page_size.quotient(item.keys.end - 1)) {
-    const int64_t offset = item.request.page_begin + int64_t{page} * ids.stride;
-    ptx::prefetch_line(ids.address(offset));
-  }
-}
-
-template <class C>
-__device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared<C> shared, int worker) {
-  struct Space {
-    Assignment assignment;
-    PlanningSpace planning;
+// By the whole block, which may have more warps than the program uses. With `kMovesRegisters` it has three warpgroups,
+// and the first, of math warps, takes registers from the others.
+template <DType kCache, int kDim, bool kMovesRegisters = false>
+__device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
+  Control& control = *reinterpret_cast<Control*>(memory);
+  const int warp = uniform(ptx::thread_index() / kWarpSize);
+  const auto init_once = [&] {
+    if (warp == params.math_warps) init(params, control);
   };
-  static_assert(sizeof(Space) <= 8 * C::layout().stage_bytes());
-  // The ring is free until the first job is out.
-  Space& space = *reinterpret_cast<Space*>(shared.ring());
-  fetch_assignment(params, worker, space.planning, space.assignment);
-  const Assignment assignment = space.assignment;
-  Control& control = shared.control();
-  if (lane_index() == 0)
-    control.lookup = assignment.lookup, control.has_few_workers = assignment.workers <= params.decode.few_workers;
-  __syncwarp();
-
-  typename decltype(control.jobs)::Position slot;
-  RingPosition stage{};
-  RingPosition queries{};
-  core::Walk walk;
-  walk_items(params, assignment, worker, walk, [&](const core::Item& item) {
-    const int steps = core::ceil_div(item.keys.size(), C::kStepKeys);
-    if (lane_index() == 0) control.jobs.push(slot, [&](Job& job) { job = {item, stage, steps}; });
-    __syncwarp();
-    prefetch_page_ids(assignment.lookup, item);
-    load_queries(params.problem, item, shared, queries);
-    if (lane_index() == 0 && is_merged_at_end(params, item)) control.splits.add(item);
-    queries.advance(1, 1);
-    stage = stage.far_ahead(steps, params.decode.stages);
-  });
-  if (lane_index() == 0) control.jobs.close(slot);
-  control.splits.settle(params.partials);
-  fill_padding(params, assignment);
-  ptx::wait_for_copies();
-}
-
-// Runs one worker's part on `params.decode.threads()` threads, of which this is number `thread`.
-template <class C>
-__device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory, int thread) {
-  const DecodeGeometry& geometry = params.decode;
-  const Shared<C> shared{memory, geometry.math_warps};
-  const int warp = __shfl_sync(kAllLanes, thread / kWarpSize, 0);
-  const int job_readers = geometry.math_warps + geometry.loader_warps;
-  if (thread < geometry.stages) shared.control().stages.init_stage(thread, kWarpSize, geometry.math_warps);
-  if (thread == kWarpSize) shared.control().jobs.init(job_readers), shared.control().tracer.init();
-  if (thread == 0) shared.control().queries.init_stage(0, kWarpSize, geometry.math_warps);
-  if (thread == 2 * kWarpSize) shared.control().splits.init(geometry.math_warps, geometry.math_warps);
-  Threads<kDecodeStart>{thread, geometry.threads()}.sync();
-
-  if (warp < geometry.math_warps) {
-    run_math(params, shared, warp);
-  } else if (warp < job_readers) {
-    Loader<C>(params, shared, warp - geometry.math_warps).run();
-  } else {
-    run_scheduler(params, shared, worker);
+  const bool is_ready = params.block_plans != nullptr && read_block_plan(params, worker, control.course, init_once);
+  const bool is_plain = uniform(is_ready & params.is_plain & (control.course.assignment.lookup.mask == nullptr)) != 0;
+  if (is_plain && warp < params.math_warps)
+    return run_math<Config<kCache, kDim, true>, kMovesRegisters>(params, memory, warp);
+  if (!is_ready) {
+    if (params.block_plans == nullptr) init_once();
+    __syncthreads();
+    start_block(params, worker, false, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.course,
+                nullptr, Remembered<0>{}, nullptr);
   }
-  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
+  if (warp < params.math_warps) return run_math<Config<kCache, kDim, false>, kMovesRegisters>(params, memory, warp);
+  if constexpr (kMovesRegisters) ptx::shrink_registers<136>();
+  if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }
 
 template <DType kCache, int kDim>
-__global__ void __maxnreg__(kDim <= 128 ? 128 : 168) kernel(const __grid_constant__ AttentionParams params) {
+__global__ void __launch_bounds__((Layout{kDim}.most_math_warps() + 1) * kWarpSize, 1)
+    kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
-  const int worker = params.decode.shares_sm ? idle_workers_first() : blockIdx.x;
-  if (threadIdx.x < params.decode.threads()) run<Config<kCache, kDim>>(params, worker, memory, threadIdx.x);
+  run<kCache, kDim>(params, blockIdx.x, memory);
 }
 
 }  // namespace rapt::gpu::decode

@@ -1,4 +1,4 @@
-// The decode program's shared memory, for the host and the device: control block, merge buffer, queries, ring.
+// The decode program's shared memory, for the host and the device: control block, the warps' results, their stages.
 #pragma once
 
 #include "cuda/params.h"
@@ -6,35 +6,32 @@
 namespace rapt::gpu::decode {
 
 inline constexpr int kWarpRows = 8;  // packed query rows per math warp: the N of mma.sync
+inline constexpr int kTileRows = 32;
 inline constexpr int kMaxMathWarps = 8;
-inline constexpr int kMaxStages = 24;
-inline constexpr int kMaxThreads = 384;
-inline constexpr int kControlBytes = 1152;
+inline constexpr int kStagesPerWarp = 2;  // one is read while the other arrives
+inline constexpr int kControlBytes = 6144;
 
-// A stage holds the K rows of one step, then its V rows. Each row's 16-byte chunks are swizzled.
+// A stage holds the K rows of one KV block, then its V rows. Each row's 16-byte chunks are swizzled.
 struct Layout {
   int dim;
   int row_bytes;
 
-  // 8 KB stages where the rows allow: small enough to keep every math warp fed, large enough to pay for a barrier.
-  RAPT_SHARED constexpr int step_keys() const { return row_bytes <= 128 ? 32 : 16; }
+  // Above dim 128 a warp needs more registers than eight could have. A GPU with little shared memory runs fewer.
+  RAPT_SHARED constexpr int most_math_warps() const { return dim <= 128 ? kMaxMathWarps : kMaxMathWarps / 2; }
+  // So that a block has 64 KB in flight, as far as a key per lane allows.
+  RAPT_SHARED constexpr int step_keys() const {
+    return core::lesser(kWarpSize, (32 << 10) / most_math_warps() / row_bytes);
+  }
   RAPT_SHARED constexpr int values_offset() const { return step_keys() * row_bytes; }
   RAPT_SHARED constexpr int stage_bytes() const { return 2 * values_offset(); }
 
-  // Each math warp leaves its rows' states, and after all those its accumulators.
-  RAPT_SHARED constexpr int accumulators_offset(int math_warps) const {
-    return kControlBytes + math_warps * kWarpRows * 8;
+  RAPT_SHARED constexpr int slot_floats() const { return kTileRows * partial_row_floats(dim); }
+  RAPT_SHARED constexpr int results_bytes(int math_warps) const {
+    return math_warps * kWarpRows * partial_row_floats(dim) * 4;
   }
-  RAPT_SHARED constexpr int queries_offset(int math_warps) const {
-    return accumulators_offset(math_warps) + math_warps * kWarpRows * dim * 4;
-  }
-  // The padding keeps the loads of Q's fragments free of bank conflicts.
-  RAPT_SHARED constexpr int query_row_bytes() const { return 2 * dim + (row_bytes == dim ? 32 : 16); }
-  RAPT_SHARED constexpr int ring_offset(int math_warps) const {
-    return queries_offset(math_warps) + math_warps * kWarpRows * query_row_bytes();
-  }
-  constexpr int total_bytes(int math_warps, int stages) const {
-    return ring_offset(math_warps) + stages * stage_bytes();
+  RAPT_SHARED constexpr int stages_offset(int math_warps) const { return kControlBytes + results_bytes(math_warps); }
+  constexpr int total_bytes(int math_warps) const {
+    return stages_offset(math_warps) + math_warps * kStagesPerWarp * stage_bytes();
   }
 
   // Any eight consecutive rows put a given chunk in eight different groups of banks.

@@ -159,6 +159,7 @@ class Program {
       report(params_.fault_slot, core::page_fault(lookup(), item_.request.index, place.page));
       return {params_.nan_row, params_.nan_row, nullptr};
     }
+    if (!item_.sees(lookup(), key)) return {};
     return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
             source.v.row(place, item_.kv_head)};
   }
@@ -215,7 +216,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   Course& course = shared.course;
   if (threadIdx.x == 0) shared.tracer.init();
   start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, false, shared.planning, course, nullptr,
-                                            Remembered<0>{}, [] {});
+                                            Remembered<0>{}, nullptr);
   ptx::wait_for_previous_kernel();
   if (threadIdx.x == 0) course.report_first_fault(params), shared.start_clock = clock64();
   for (bool has_item = course.has_first_item; has_item;) {

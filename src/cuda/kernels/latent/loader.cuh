@@ -203,19 +203,20 @@ class Loader {
     }
   }
 
-  // Small pages, ragged keys, FP8, V apart, and pages outside the pool.
+  // Small pages, ragged keys, FP8, V apart, custom masks, and pages outside the pool.
   __device__ void load_rows(const Job& job, int step, core::KeyPlace place, Side side, bool is_mapped) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = step < job.cached_steps ? problem.cached : problem.fresh;
     const bool is_fp8 = step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
+    const bool is_hidden = step >= job.first_masked_step && !job.item.sees(lookup(), own_key(job, step));
     Row row{(side == kKeys ? view.k : view.v).row(place, job.item.kv_head)};
     row.tail = side == kKeys ? view.k_tail.row(place, job.item.kv_head) : row.main;
     if (!core::is_in_pool(place.page, view.pages)) {
       report(params_.fault_slot, core::page_fault(lookup(), job.item.request.index, place.page));
       row.main = row.tail = params_.nan_row + side * kNanRowBytes;
     }
-    if (side == kValues && keys_left(job, step) <= own_lane() % kPageRun)
-      row.main = params_.nan_row + kNanRowBytes;  // zeros
+    if (is_hidden || (side == kValues && keys_left(job, step) <= own_lane() % kPageRun))
+      row.main = row.tail = params_.nan_row + kNanRowBytes;  // zeros
     char* tail = side == kKeys ? shared_.tiles.tails[tail_.stage] : nullptr;
     const int main_dim = side == kKeys ? problem.main_dim : problem.dims.v_dim;
     is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);

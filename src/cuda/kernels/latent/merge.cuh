@@ -154,7 +154,7 @@ class Merger {
     const int own_offset = thread & (warp_vectors - 1);
     const int own_first = begin + thread / kWarpSize * warp_vectors + own_offset;
     const int stride = kMathThreads >> shape.log2_sharers;
-    const uint32_t piece_stride = item.slot_stride * (kPartialFloats / 4) << shape.log2_sharers;
+    const uint32_t piece_stride = (kPartialFloats / 4) << shape.log2_sharers;
     MergeSpace& space = shared_.merge;
 
     weigh_rows(item, shape.log2_weighers, begin, end, [&] {

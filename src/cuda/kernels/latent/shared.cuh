@@ -15,7 +15,7 @@ enum Half : core::uint8_t { kLeft, kRight };
 
 // The leading steps of a job, whose keys come by tensor copies.
 __device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const Job& job) {
-  return maps.has_keys && job.item.keys.begin % kPageRun == 0 ? job.cached_steps : 0;
+  return maps.has_keys && job.item.keys.begin % kPageRun == 0 ? min(job.cached_steps, job.first_masked_step) : 0;
 }
 
 __device__ __forceinline__ RingPosition query_stage(const Job& job) { return RingCounter<1>{job.outline.q_count}; }

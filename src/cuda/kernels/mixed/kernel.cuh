@@ -9,37 +9,27 @@
 
 namespace rapt::gpu::mixed {
 
-template <DType kCache, int kDim>
-__device__ __forceinline__ void run_decode(const AttentionParams& params, int worker, char* memory) {
-  decode::run<decode::Config<kCache, kDim>>(params, worker, memory, threadIdx.x);
-}
-
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
     kernel(const __grid_constant__ AttentionParams prefill_params, const __grid_constant__ prefill::TensorMaps maps,
            const __grid_constant__ AttentionParams decode_params) {
   extern __shared__ __align__(1024) char block_memory[];
-  __builtin_assume(prefill_params.assignments != nullptr && decode_params.assignments != nullptr);
+  __builtin_assume(prefill_params.block_plans != nullptr && decode_params.block_plans != nullptr);
   // Whichever the block turns out to need.
-  const int byte = threadIdx.x * 128;
+  const int byte = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * 128;
   for (const AttentionParams* params : {&prefill_params, &decode_params}) {
-    if (byte < params->tiling.parts * sizeof(Assignment))
-      ptx::prefetch_line(reinterpret_cast<const char*>(params->assignments) + byte);
+    if (byte < params->tiling.workers() * sizeof(BlockPlan))
+      ptx::prefetch_line(reinterpret_cast<const char*>(params->block_plans) + byte);
   }
   const auto [is_prefill, worker] =
-      core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.assignments->workers)));
+      core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->assignment.workers)));
   if (is_prefill) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, worker, block_memory);
-  if constexpr (prefill::Layout{kDim}.threads() > decode::kMaxThreads) {
-    if (uniform(threadIdx.x) >= decode::kMaxThreads) return ptx::shrink_registers<24>();
-    ptx::grow_registers<160>();
-  }
-  if (threadIdx.x >= decode_params.decode.threads()) return;
   if constexpr (kDim <= kLargestFp8Dim) {
     const DType cache = decode_params.problem.dims.kv_dtype;
-    if (cache == DType::kE4M3) return run_decode<DType::kE4M3, kDim>(decode_params, worker, block_memory);
-    if (cache == DType::kE5M2) return run_decode<DType::kE5M2, kDim>(decode_params, worker, block_memory);
+    if (cache == DType::kE4M3) return decode::run<DType::kE4M3, kDim>(decode_params, worker, block_memory);
+    if (cache == DType::kE5M2) return decode::run<DType::kE5M2, kDim>(decode_params, worker, block_memory);
   }
-  run_decode<kType, kDim>(decode_params, worker, block_memory);
+  decode::run<kType, kDim, (kDim > 128)>(decode_params, worker, block_memory);
 }
 
 }  // namespace rapt::gpu::mixed

@@ -60,7 +60,8 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     ptx::fence_async_proxy();
   }
   // Planning comes first, while the scheduler still has the registers for it.
-  constexpr int kRememberedBytes = offsetof(Shared<C>, jobs) + sizeof(Job) - offsetof(Shared<C>, entries_before);
+  static_assert(sizeof shared.entries_before % alignof(Job) == 0);
+  constexpr int kRememberedBytes = sizeof shared.entries_before + sizeof(Job);
   start_block(params, worker, false, ptx::unhoisted(shared.planning), shared.course, +shared.entries_before,
               Remembered<kRememberedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
 

@@ -28,14 +28,15 @@ class KeyLoader {
         end_ = job.segments[source].end;
         if (key_ == end_) continue;
         const bool is_paged = source == kCached && lookup().page_ids;
-        if (maps_.has_keys[source] && !is_paged) {
+        const bool may_hide = side_ == kValues && job.first_masked_step <= (source == kCached ? 0 : job.cached_steps);
+        if (maps_.has_keys[source] && !is_paged && !may_hide) {
           load_tiles(job, source);
           continue;
         }
         if (kPrefetchesPages && at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
         ptx::wait_for_previous_kernel();
-        if (is_paged && maps_.has_keys[kCached]) load_page_runs(job);
-        if (is_paged && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
+        if (is_paged && !may_hide && maps_.has_keys[kCached]) load_page_runs(job);
+        if (is_paged && !may_hide && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
 #pragma unroll 1
         while (key_ < end_) load_any_step(job.item, source);
       }
@@ -246,8 +247,29 @@ class KeyLoader {
     }
   }
 
-  // FP8, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a request, whose
-  // values need zeros after them.
+  // Asking the mask may take a lookup per token, so only values that are not finite do.
+  __device__ void clear_hidden_values(const core::Item& item, int rows) const {
+    constexpr uint32_t kExponents = C::kType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80, kSigns = 0x80008000;
+    __syncwarp();
+#pragma unroll 1
+    for (int row = own_lane(); row < rows; row += kWarpSize) {
+      const auto chunk = [&](int nth) -> uint4& {
+        return reinterpret_cast<uint4*>(tile() + nth / 8 * C::kKeyPanelBytes + row * kPanelRowBytes)[(nth ^ row) % 8];
+      };
+      uint32_t carries = 0;
+#pragma unroll 2
+      for (int nth = 0; nth < C::kVDim / 8; ++nth) {
+        const uint4 x = chunk(nth);
+        for (const uint32_t pair : {x.x, x.y, x.z, x.w}) carries |= (pair & kExponents) + (kSigns - kExponents);
+      }
+      if ((carries & kSigns) == 0 || item.sees(lookup(), key_ + row)) continue;
+#pragma unroll 1
+      for (int nth = 0; nth < C::kVDim / 8; ++nth) chunk(nth) = {};
+    }
+  }
+
+  // FP8, custom masks, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a
+  // request, whose values need zeros after them.
   __device__ void load_any_step(const core::Item& item, Source source) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
@@ -296,6 +318,7 @@ class KeyLoader {
     ptx::wait_for_copies();
     __syncwarp();
     if (is_fp8) problem.dims.kv_dtype == DType::kE4M3 ? widen_tile<DType::kE4M3>() : widen_tile<DType::kE5M2>();
+    if (side_ == kValues && lookup().mask != nullptr) clear_hidden_values(item, rows);
     ptx::fence_async_proxy();
     ring().publish(at_);
     next_step();

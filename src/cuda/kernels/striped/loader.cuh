@@ -66,6 +66,10 @@ class Loader {
         shared_.page_fault = core::page_fault(lookup(), item_.request.index, place.page);
         main = tail = params_.nan_row;
       }
+      if (__builtin_expect(lookup().mask != nullptr, false)) {
+        ptx::wait_for_previous_kernel();
+        if (!item_.sees(lookup(), key)) main = tail = value = zeros();
+      }
     }
     const uint32_t thread = math_thread();
     shared_.key_rows.main[thread] = main, shared_.key_rows.tail[thread] = tail;

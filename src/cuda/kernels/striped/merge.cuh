@@ -28,7 +28,7 @@ __device__ __forceinline__ void merge_slices(const AttentionParams& params, cons
   const int log2_lanes = min(log2_sharers, 2), log2_warps = log2_sharers - log2_lanes;
   const uint32_t warp_vectors = kWarpSize >> log2_lanes, slice_vectors = kMathThreads >> log2_sharers;
   const int first_piece = (warp & ((1 << log2_warps) - 1)) << log2_lanes | lane >> (5 - log2_lanes);
-  const uint32_t piece_stride = item.slot_stride * (kPartialFloats / 4);
+  const uint32_t piece_stride = kPartialFloats / 4;
   const float unit = accumulator_unit(params.problem.cached, item);
 #pragma unroll 1
   for (uint32_t vector = (takes_all ? 0 : item.piece) * slice_vectors + (warp >> log2_warps) * warp_vectors +

@@ -28,6 +28,7 @@ struct Job {
   Outline outline;
   Segment segments[2];  // by source
   int cached_steps;
+  int first_masked_step;        // under a custom mask
   core::KeyRange first_window;  // the bounds of the item's first token, not yet cut to the request's keys
   core::Item item;
 
@@ -55,6 +56,7 @@ struct Job {
     segments[kCached] = segment(keys.begin, border);
     segments[kFresh] = segment(border - before_border * kStepKeys, keys.end);
     cached_steps = before_border;
+    first_masked_step = lookup.mask == nullptr ? INT32_MAX : (lookup.mask_is_fresh_only ? before_border : 0);
     outline.steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kStepKeys);
     first_window = window;
     outline.rows = item.rows();

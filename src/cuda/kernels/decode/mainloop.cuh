@@ -1,0 +1,233 @@
+// One warp's arithmetic in the decode program. Operands are swapped, S' = K Q' and O' = V' P', so that keys
+// fill the 16 rows of mma.sync and a warp's 8 packed query rows its 8 columns. With g = lane / 4 and c = lane % 4, a
+// lane holds rows 2c and 2c + 1: their scores for keys g and g + 8 of every 16, and their outputs for two of every 16
+// channels.
+#pragma once
+
+#include "cuda/kernels/decode/config.cuh"
+#include "cuda/parts/row_rule.cuh"
+#include "cuda/parts/team.cuh"
+#include "cuda/ptx/matrix.cuh"
+
+namespace rapt::gpu::decode {
+
+// A lane's four dot products with 16 keys, as logits in base 2 under the rarer rules. Those that the mask hides are
+// -inf.
+__device__ __forceinline__ float4 apply_rare_rules(const AttentionParams& params, const core::Lookup& lookup,
+                                                   const core::Item& item, float4 dots, int first_row, int first_key) {
+  const core::ScoreView& score = params.problem.score;
+  float x[] = {dots.x, dots.y, dots.z, dots.w};
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const RowIndex row = RowIndex::of(params.tiling, item, min(first_row + r, item.rows() - 1));
+    const auto rule = core::RowScore::of(score, item.request, row.token, row.head, 1);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int key = min(first_key + 8 * half, item.keys.end - 1);
+      const bool is_seen = lookup.mask == nullptr || core::mask_allows(lookup, item.request, row.token, key);
+      x[2 * half + r] = is_seen ? rule.logit(x[2 * half + r], key, score.soft_cap) : -core::kInfinity;
+    }
+  }
+  return {x[0], x[1], x[2], x[3]};
+}
+
+// The softmax of 8 packed rows over the KV blocks that one warp is given.
+template <class C>
+class WarpAttention {
+ public:
+  // ldmatrix hands a lane channels 4c to 4c + 3 of an FP8 key. A dot product ignores order, so Q simply follows.
+  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::Item& item, int first_row) {
+    const int row = min(first_row + lane_index() / 4, item.rows() - 1), c = lane_index() % 4;
+    const char* from = RowIndex::of(params.tiling, item, row).in(params.problem.q, item);
+#pragma unroll
+    for (int block = 0; block < kChannelBlocks; ++block) {
+      if constexpr (C::kIsFp8) {
+        q_[block] = __ldca(reinterpret_cast<const uint2*>(from) + 4 * block + c);
+      } else {
+        const auto* pairs = reinterpret_cast<const uint32_t*>(from) + 8 * block + c;
+        q_[block] = {__ldca(pairs), __ldca(pairs + 4)};
+      }
+    }
+    dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head);
+  }
+
+  __device__ __forceinline__ void start(const AttentionParams& params, const core::Lookup& lookup,
+                                        const core::Item& item, int first_row) {
+    has_rare_rules_ = !C::kIsPlain && uniform(!params.has_linear_scores || lookup.mask != nullptr) != 0;
+    dot_scales_[0] = dot_scales_[1] = dot_scales_[0] * (has_rare_rules_ ? 1 : params.linear_scale);
+    first_row_ = first_row + 2 * (lane_index() % 4);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const core::KeyRange window = core::keys_in_window(lookup, item.request, row_index(params, item, r).token);
+      first_keys_[r] = window.begin - lane_index() / 4;
+      key_counts_[r] = max(min(window.end, item.keys.end) - window.begin, 0);
+      states_[r] = core::SoftmaxState::empty();
+    }
+#pragma unroll
+    for (auto& block : o_) block[0] = block[1] = block[2] = block[3] = 0;
+    if (C::kIsFp8 && params.problem.dims.dtype == DType::kBFloat16) convert_queries_to_float16();
+  }
+
+  __device__ __forceinline__ void attend(const AttentionParams& params, const core::Lookup& lookup,
+                                         const core::Item& item, uint32_t stage, int first_key) {
+    float s[kKeyBlocks][4] = {};
+    multiply_keys(s, stage);
+    for_each_score(s, [&](float& score, int r, int) { score *= dot_scales_[r]; });
+    if (!C::kIsPlain && has_rare_rules_) {
+#pragma unroll
+      for (int block = 0; block < kKeyBlocks; ++block) {
+        float(&x)[4] = s[block];
+        const float4 logits = apply_rare_rules(params, lookup, item, {x[0], x[1], x[2], x[3]}, first_row_,
+                                               first_key + 16 * block + lane_index() / 4);
+        x[0] = logits.x, x[1] = logits.y, x[2] = logits.z, x[3] = logits.w;
+      }
+    }
+    for_each_score(s, [&](float& score, int r, int key) {
+      if (static_cast<uint32_t>(first_key + key - first_keys_[r]) >= key_counts_[r]) score = -core::kInfinity;
+    });
+    raise_references(s);
+    for_each_score(s, [&](float& score, int r, int) {
+      score = biased_probability<C::kMath>(score, core::finite_reference(states_[r].reference));
+      states_[r].sum += score;
+    });
+    multiply_values(s, stage + C::layout().values_offset());
+  }
+
+  // As 8 partial rows, whose values are too large by the probabilities' bias.
+  __device__ __forceinline__ void store(float* rows) const {
+    const int g = lane_index() / 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float* row = rows + (2 * (lane_index() % 4) + r) * partial_row_floats(C::kDim);
+      const float sum = sum_of_lanes<4, 16>(states_[r].sum) * kProbabilityUnbias<C::kMath>;
+      if (g == 0) *reinterpret_cast<core::SoftmaxState*>(row + C::kDim) = {states_[r].reference, sum};
+#pragma unroll
+      for (int block = 0; block < kChannelBlocks; ++block) {
+        if constexpr (C::kIsFp8) {
+          *reinterpret_cast<float2*>(row + 16 * block + 2 * g) = {o_[block][r], o_[block][2 + r]};
+        } else {
+          row[16 * block + g] = o_[block][r];
+          row[16 * block + g + 8] = o_[block][2 + r];
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kKeyBlocks = C::kStepKeys / 16;
+  static constexpr int kChannelBlocks = C::kDim / 16;
+  static constexpr int kChunkPairs = C::kRowBytes / 32;  // what one ldmatrix covers of 16 rows
+
+  // Keys count from the lane's first, which is g.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_score(float (&s)[kKeyBlocks][4], Visit visit) {
+#pragma unroll
+    for (int block = 0; block < kKeyBlocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(s[block][i], i % 2, 16 * block + 8 * (i / 2));
+    }
+  }
+
+  // Rows past the item's last repeat it.
+  __device__ __forceinline__ RowIndex row_index(const AttentionParams& params, const core::Item& item, int r) const {
+    return RowIndex::of(params.tiling, item, min(first_row_ + r, item.rows() - 1));
+  }
+
+  // A power of two per row brings the largest element to 2^14. Then all down to 2^-28 of it convert exactly.
+  __device__ __forceinline__ void convert_queries_to_float16() {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const uint2& pairs : q_) largest = __vmaxu2(largest, __vmaxu2(pairs.x & 0x7FFF7FFF, pairs.y & 0x7FFF7FFF));
+    largest =
+        reduce_lanes<1, 2>(max(largest >> 16, largest & 0xFFFF), [](uint32_t a, uint32_t b) { return max(a, b); });
+    const int excess = max(static_cast<int>(largest >> 7) - 127 - 14, -64);
+    const auto power_of_two = [](int exponent) { return __int_as_float((127 + exponent) << 23); };
+    const auto convert = [factor = power_of_two(-excess)](uint32_t pair) {
+      return ptx::pack<DType::kFloat16>(__uint_as_float(pair << 16) * factor,
+                                        __uint_as_float(pair & 0xFFFF0000) * factor);
+    };
+#pragma unroll
+    for (uint2& pairs : q_) pairs = {convert(pairs.x), convert(pairs.y)};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      dot_scales_[r] *= power_of_two(__shfl_sync(kAllLanes, excess, 4 * (2 * (lane_index() % 4) + r)));
+    }
+  }
+
+  __device__ __forceinline__ void multiply_keys(float (&s)[kKeyBlocks][4], uint32_t keys) const {
+    constexpr Layout kLayout = C::layout();
+    const uint32_t own = keys + kLayout.chunk_offset(lane_index() % 16, lane_index() / 16);
+    // Two chains of dependent products instead of one.
+    float odd[kKeyBlocks][4] = {};
+#pragma unroll
+    for (int pair = 0; pair < kChunkPairs; ++pair) {
+#pragma unroll
+      for (int block = 0; block < kKeyBlocks; ++block) {
+        const uint4 k = ptx::load_matrices(kLayout.moved(own, 16 * block, 2 * pair));
+        if constexpr (C::kIsFp8) {
+          const auto widened = [](uint32_t first_keys, uint32_t last_keys) {
+            const uint2 first = ptx::widen<C::kCache>(first_keys), last = ptx::widen<C::kCache>(last_keys);
+            return uint4{first.x, last.x, first.y, last.y};
+          };
+          ptx::multiply_add<C::kMath>(s[block], widened(k.x, k.y), q_[2 * pair]);
+          ptx::multiply_add<C::kMath>(odd[block], widened(k.z, k.w), q_[2 * pair + 1]);
+        } else {
+          ptx::multiply_add<C::kMath>(pair % 2 == 0 ? s[block] : odd[block], k, q_[pair]);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kKeyBlocks; ++i) s[i / 4][i % 4] += odd[i / 4][i % 4];
+  }
+
+  // New maxima soon become rare, and then a vote replaces the shuffles and the rescaling.
+  __device__ __forceinline__ void raise_references(float (&s)[kKeyBlocks][4]) {
+    float largest[2] = {-core::kInfinity, -core::kInfinity};
+    for_each_score(s, [&](float score, int r, int) { largest[r] = fmaxf(largest[r], score); });
+    if (!__any_sync(kAllLanes, largest[0] > states_[0].reference || largest[1] > states_[1].reference)) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float factor = states_[r].raise_to(max_of_lanes<4, 16>(largest[r]));
+#pragma unroll
+      for (auto& block : o_) block[r] *= factor, block[2 + r] *= factor;
+    }
+  }
+
+  // A transposing ldmatrix hands a lane channels 2g and 2g + 1 of two FP8 keys. They stand in for A's rows g and g + 8,
+  // and get their own numbers back in `store`.
+  __device__ __forceinline__ void multiply_values(const float (&p)[kKeyBlocks][4], uint32_t values) {
+    constexpr Layout kLayout = C::layout();
+    const int lane = lane_index();
+    const uint32_t own = values + kLayout.chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+#pragma unroll
+    for (int block = 0; block < kKeyBlocks; ++block) {
+      const uint2 weights = {ptx::transposed(ptx::pack<C::kMath>(p[block][0], p[block][1])),
+                             ptx::transposed(ptx::pack<C::kMath>(p[block][2], p[block][3]))};
+#pragma unroll
+      for (int pair = 0; pair < kChunkPairs; ++pair) {
+        const uint4 v = ptx::load_matrices_transposed(kLayout.moved(own, 16 * block, 2 * pair));
+        if constexpr (C::kIsFp8) {
+          const auto widened = [](uint32_t first_keys, uint32_t last_keys) {
+            const uint2 first = ptx::widen<C::kCache, true>(first_keys), last = ptx::widen<C::kCache, true>(last_keys);
+            return uint4{first.x, first.y, last.x, last.y};
+          };
+          ptx::multiply_add<C::kMath>(o_[2 * pair], widened(v.x, v.z), weights);
+          ptx::multiply_add<C::kMath>(o_[2 * pair + 1], widened(v.y, v.w), weights);
+        } else {
+          ptx::multiply_add<C::kMath>(o_[pair], v, weights);
+        }
+      }
+    }
+  }
+
+  uint2 q_[kChannelBlocks];
+  float o_[kChannelBlocks][4];
+  bool has_rare_rules_;
+  float dot_scales_[2];  // to logits, or under rare rules to the true dot products
+  int first_row_;
+  int first_keys_[2];  // that the rows see, less g
+  uint32_t key_counts_[2];
+  core::SoftmaxState states_[2];  // until `store`, each lane has the sums of its own keys only
+};
+
+}  // namespace rapt::gpu::decode

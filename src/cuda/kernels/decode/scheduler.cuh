@@ -1,0 +1,102 @@
+// The decode program's scheduler warp: it finds the items after the first, and where each row's result goes.
+#pragma once
+
+#include "cuda/kernels/decode/layout.h"
+#include "cuda/parts/block_start.cuh"
+#include "cuda/parts/combine.cuh"
+#include "cuda/parts/job_queue.cuh"
+#include "cuda/parts/padding.cuh"
+#include "cuda/parts/row_rule.cuh"
+#include "cuda/parts/tracer.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace rapt::gpu::decode {
+
+struct Job {
+  RowDestination rows[kTileRows];
+  core::Item item;
+
+  __device__ bool is_end() const { return item.tokens == 0; }
+  __device__ void mark_as_end() { item.tokens = 0; }
+};
+
+struct Control {
+  Course course;  // stays at the first item
+  core::Walk walk;
+  JobQueue<Job, 4> jobs;
+  Tracer tracer;
+};
+static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
+
+// Under load a trip to DRAM takes over a microsecond, which the math warps should not wait for at every item.
+__device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, const core::Lookup& lookup,
+                                                const core::Item& item) {
+  const int page = lookup.page_size.quotient(item.keys.begin) + 8 * lane_index();
+  if (lookup.page_ids && page * lookup.page_size.value < min(item.keys.end, item.request.cached_count))
+    ptx::prefetch_line(lookup.page_ids.address(item.request.page_begin + int64_t{page} * lookup.page_ids.stride));
+#pragma unroll 1
+  for (int row = lane_index(); row < item.rows(); row += kWarpSize)
+    ptx::prefetch_bytes(RowIndex::of(params.tiling, item, row).in(params.problem.q, item),
+                        2 * params.problem.dims.head_dim);
+}
+
+// A lane for each row. The first access to a page of memory also waits for its translation, so this makes one.
+__device__ __forceinline__ void find_destinations(const AttentionParams& params, const core::Item& item, float unit,
+                                                  Job& job) {
+  const core::Problem& problem = params.problem;
+  if (lane_index() >= item.rows()) return;
+  const auto [token, head] = RowIndex::of(params.tiling, item, lane_index());
+  const int row = item.request.q_begin + token;
+  char* out = problem.out.rows.row(row, head);
+  job.rows[lane_index()] = {out, problem.out.lse != nullptr ? &problem.out.lse_at(row, head) : nullptr,
+                            core::RowEnding::of(problem.score, item.request, token, head),
+                            unit * problem.cached.v_scale.at(item.request.index, item.kv_head)};
+  ptx::prefetch_line(out);
+  if (item.pieces == 1) return;
+  ptx::prefetch_line(params.partials.arrivals + item.first_worker);
+  ptx::prefetch_line(params.partials.slots + item.partial_slot(item.piece) * params.partials.slot_floats);
+}
+
+__device__ __forceinline__ bool find_next_item(const AttentionParams& params, Control& control, int worker,
+                                               bool is_first) {
+  const Assignment& assignment = control.course.assignment;
+  if (is_first && lane_index() == 0) control.walk = control.course.walk;
+  const bool has_item = __any_sync(kAllLanes, lane_index() == 0 && advance(params, assignment, worker, control.walk));
+  __syncwarp();
+  if (has_item) prefetch_inputs(params, assignment.lookup, control.walk.item);
+  return has_item;
+}
+
+__device__ __forceinline__ void init(const AttentionParams& params, Control& control) {
+  if (lane_index() == 0) control.jobs.init(params.math_warps), control.tracer.init();
+}
+
+// The math warps begin the first item by themselves, and need its job only to store the result.
+__device__ __forceinline__ void run_scheduler(const AttentionParams& params, char* memory, int worker) {
+  Control& control = *reinterpret_cast<Control*>(memory);
+  const Course& course = control.course;
+  const bool has_float16_weights = params.problem.dims.kv_dtype != DType::kBFloat16;
+  const float unit = has_float16_weights ? kProbabilityUnbias<DType::kFloat16> : 1;
+  ptx::wait_for_previous_kernel();
+  decltype(control.jobs)::Position slot;
+  const core::Item* item = &course.walk.item;
+#pragma unroll 1
+  for (bool has_item = course.has_first_item; has_item; item = &control.walk.item) {
+    Job& job = control.jobs.acquire(slot);
+    find_destinations(params, *item, unit, job);
+    if (lane_index() < sizeof *item / 8)
+      reinterpret_cast<uint64_t*>(&job.item)[lane_index()] = reinterpret_cast<const uint64_t*>(item)[lane_index()];
+    const bool is_final = item->is_final;
+    __syncwarp();
+    if (lane_index() == 0) control.jobs.publish(slot);
+    ++slot;
+    if (is_final) break;
+    has_item = find_next_item(params, control, worker, item != &control.walk.item);
+    if (!has_item && lane_index() == 0) control.jobs.close(slot);
+  }
+  if (lane_index() == 0) course.report_first_fault(params);
+  __syncwarp();
+  if (course.assignment.dense_rows < params.problem.q_rows) fill_padding(params, course.assignment);
+}
+
+}  // namespace rapt::gpu::decode
