@@ -27,7 +27,7 @@ struct AppendProblem {
   IndexArray indptr;
   IndexArray indices;
 
-  RAPT_SHARED bool copies_bits(const AppendSide& side) const { return from_dtype == to_dtype && side.scale == 1; }
+  RAPT_HOST_DEVICE bool copies_bits(const AppendSide& side) const { return from_dtype == to_dtype && side.scale == 1; }
 };
 
 struct Destination {
@@ -36,7 +36,7 @@ struct Destination {
   Fault fault;
 };
 
-RAPT_SHARED Destination find_destination(const AppendProblem& problem, int row) {
+RAPT_HOST_DEVICE Destination find_destination(const AppendProblem& problem, int row) {
   const auto refused = [&](FaultKind kind, int64_t value) {
     return Destination{{}, false, Fault::of(kind, row, value)};
   };
@@ -60,7 +60,7 @@ RAPT_SHARED Destination find_destination(const AppendProblem& problem, int row) 
   return {place, true, {}};
 }
 
-RAPT_SHARED void append_element(const AppendProblem& problem, const AppendSide& side, const char* from, char* to,
+RAPT_HOST_DEVICE void append_element(const AppendProblem& problem, const AppendSide& side, const char* from, char* to,
                                 int channel) {
   if (problem.copies_bits(side)) {
     const int size = size_of(problem.to_dtype);

@@ -13,10 +13,10 @@ struct IndexArray {
   int stride;
   bool wide;
 
-  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
-  RAPT_SHARED int64_t operator[](int64_t index) const { return at_offset(index * stride); }
+  RAPT_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  RAPT_HOST_DEVICE int64_t operator[](int64_t index) const { return at_offset(index * stride); }
 
-  RAPT_SHARED int64_t at_offset(int64_t offset) const { return value_of(fetch(offset)); }
+  RAPT_HOST_DEVICE int64_t at_offset(int64_t offset) const { return value_of(fetch(offset)); }
 
   // An element in two steps: a GPU thread stalls at a load's first use, and widening is one.
   struct Fetched {
@@ -24,11 +24,11 @@ struct IndexArray {
     int high;
   };
 
-  RAPT_SHARED const int* address(int64_t offset) const {
+  RAPT_HOST_DEVICE const int* address(int64_t offset) const {
     return static_cast<const int*>(data) + (wide ? 2 * offset : offset);
   }
 
-  RAPT_SHARED Fetched fetch(int64_t offset) const {
+  RAPT_HOST_DEVICE Fetched fetch(int64_t offset) const {
     const int* words = address(offset);
 #ifdef __CUDA_ARCH__
     // Past L1, which may hold what was read, for prefetching, before the previous kernel had ended.
@@ -38,7 +38,7 @@ struct IndexArray {
 #endif
   }
 
-  RAPT_SHARED int64_t value_of(Fetched element) const {
+  RAPT_HOST_DEVICE int64_t value_of(Fetched element) const {
     return wide ? int64_t{element.high} << 32 | static_cast<uint32_t>(element.low) : element.low;
   }
 };
@@ -93,15 +93,15 @@ struct Request {
   int hidden_at_end;
   int index;  // in the batch
 
-  RAPT_SHARED bool is_same_as(const Request& other) const {
+  RAPT_HOST_DEVICE bool is_same_as(const Request& other) const {
     return fault.is_same_as(other.fault) && page_begin == other.page_begin && mask_begin == other.mask_begin &&
            mask_row_length == other.mask_row_length && q_begin == other.q_begin && q_count == other.q_count &&
            first_key == other.first_key && cached_count == other.cached_count && key_count == other.key_count &&
            fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end;
   }
 
-  RAPT_SHARED int end_key() const { return key_count - hidden_at_end; }
-  RAPT_SHARED int position(int token) const { return token + key_count - q_count; }
+  RAPT_HOST_DEVICE int end_key() const { return key_count - hidden_at_end; }
+  RAPT_HOST_DEVICE int position(int token) const { return token + key_count - q_count; }
 };
 
 static_assert(sizeof(Request) == 64, "without padding, so that a copy writes all of the words that kernels read");
@@ -118,14 +118,14 @@ struct SpanEntries {
   IndexArray::Fetched length;
 };
 
-RAPT_SHARED SpanEntries fetch_span(const Spans& spans, int request) {
+RAPT_HOST_DEVICE SpanEntries fetch_span(const Spans& spans, int request) {
   const auto fetch = [](const IndexArray& array, int index) {
     return array ? array.fetch(int64_t{index} * array.stride) : IndexArray::Fetched{};
   };
   return {fetch(spans.indptr, request), fetch(spans.indptr, request + 1), fetch(spans.lengths, request)};
 }
 
-RAPT_SHARED Span resolve_span(const Spans& spans, const SpanEntries& entries, int request, int page_size,
+RAPT_HOST_DEVICE Span resolve_span(const Spans& spans, const SpanEntries& entries, int request, int page_size,
                               FaultKind bad_offsets, FaultKind bad_length) {
   const int64_t begin = spans.indptr ? spans.indptr.value_of(entries.begin) : request * spans.stride;
   const int64_t end = spans.indptr ? spans.indptr.value_of(entries.end) : begin + spans.pages;
@@ -145,11 +145,11 @@ RAPT_SHARED Span resolve_span(const Spans& spans, const SpanEntries& entries, in
 }
 
 // A page list's offsets count entries, which may be strided; a table's rows already come with their stride.
-RAPT_SHARED int64_t page_offset(const BatchView& batch, const Span& cached) {
+RAPT_HOST_DEVICE int64_t page_offset(const BatchView& batch, const Span& cached) {
   return batch.cached.indptr && batch.lookup.page_ids ? cached.begin * batch.lookup.page_ids.stride : cached.begin;
 }
 
-RAPT_SHARED Fault resolve_mask(const BatchView& batch, int index, Request& request) {
+RAPT_HOST_DEVICE Fault resolve_mask(const BatchView& batch, int index, Request& request) {
   const int64_t offset = batch.mask_offsets ? batch.mask_offsets[index] : 0;
   const int64_t columns = batch.mask_columns ? batch.mask_columns[index] : 0;
   if (offset < 0 || offset > batch.mask_bytes) return Fault::of(FaultKind::kMaskRange, index, offset);
@@ -163,7 +163,7 @@ RAPT_SHARED Fault resolve_mask(const BatchView& batch, int index, Request& reque
 }
 
 // Reads one request's entries from the index tensors, and checks all that needs no Q, K or V.
-RAPT_SHARED Request resolve_request(const BatchView& batch, int index) {
+RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index) {
   // All loads first: a GPU thread then waits for memory once.
   const SpanEntries query_entries = fetch_span(batch.queries, index);
   const SpanEntries cached_entries = fetch_span(batch.cached, index);
@@ -209,35 +209,35 @@ struct KeyPlace {
   int slot;
 };
 
-RAPT_SHARED int64_t page_id_offset(const Lookup& lookup, int64_t page_begin, int key) {
+RAPT_HOST_DEVICE int64_t page_id_offset(const Lookup& lookup, int64_t page_begin, int key) {
   return page_begin + int64_t{lookup.page_size.quotient(key)} * lookup.page_ids.stride;
 }
 
-RAPT_SHARED IndexArray::Fetched fetch_page_id(const Lookup& lookup, int64_t page_begin, int key) {
+RAPT_HOST_DEVICE IndexArray::Fetched fetch_page_id(const Lookup& lookup, int64_t page_begin, int key) {
   if (!lookup.page_ids) return {};
   return lookup.page_ids.fetch(page_id_offset(lookup, page_begin, key));
 }
 
-RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key, IndexArray::Fetched page_id) {
+RAPT_HOST_DEVICE KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key, IndexArray::Fetched page_id) {
   if (!lookup.page_ids) return {page_begin + key, 0};
   return {lookup.page_ids.value_of(page_id), lookup.page_size.remainder(key)};
 }
 
-RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {
+RAPT_HOST_DEVICE KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, int key) {
   return locate_key(lookup, page_begin, key, fetch_page_id(lookup, page_begin, key));
 }
 
 // Of a key of either source.
-RAPT_SHARED KeyPlace locate_key(const Lookup& lookup, const Request& request, int key, IndexArray::Fetched page_id) {
+RAPT_HOST_DEVICE KeyPlace locate_key(const Lookup& lookup, const Request& request, int key, IndexArray::Fetched page_id) {
   if (key >= request.cached_count) return {request.fresh_begin + key - request.cached_count, 0};
   return locate_key(lookup, request.page_begin, key, page_id);
 }
 
-RAPT_SHARED bool is_in_pool(int64_t page, int64_t pool_pages) {
+RAPT_HOST_DEVICE bool is_in_pool(int64_t page, int64_t pool_pages) {
   return static_cast<uint64_t>(page) < static_cast<uint64_t>(pool_pages);
 }
 
-RAPT_SHARED Fault page_fault(const Lookup& lookup, int request, int64_t page) {
+RAPT_HOST_DEVICE Fault page_fault(const Lookup& lookup, int request, int64_t page) {
   return Fault::of(lookup.page_ids ? FaultKind::kPageId : FaultKind::kKeyRow, request, page);
 }
 

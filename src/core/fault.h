@@ -36,16 +36,16 @@ struct Fault {
   uint32_t value_high = 0;
 
   // `subject` is the request, or the appended row.
-  static RAPT_SHARED Fault of(FaultKind kind, int64_t subject, int64_t value) {
+  static RAPT_HOST_DEVICE Fault of(FaultKind kind, int64_t subject, int64_t value) {
     return {static_cast<uint32_t>(lesser<uint64_t>(subject, 0xFFFFFF)) << 8 | static_cast<uint8_t>(kind),
             static_cast<uint32_t>(value), static_cast<uint32_t>(value >> 32)};
   }
 
-  RAPT_SHARED explicit operator bool() const { return what != 0; }
-  RAPT_SHARED bool is_same_as(const Fault& other) const {
+  RAPT_HOST_DEVICE explicit operator bool() const { return what != 0; }
+  RAPT_HOST_DEVICE bool is_same_as(const Fault& other) const {
     return what == other.what && value_low == other.value_low && value_high == other.value_high;
   }
-  RAPT_SHARED FaultKind kind() const { return static_cast<FaultKind>(what & 0xFF); }
+  RAPT_HOST_DEVICE FaultKind kind() const { return static_cast<FaultKind>(what & 0xFF); }
   int subject() const { return static_cast<int>(what >> 8); }
   int64_t value() const { return static_cast<int64_t>(uint64_t{value_high} << 32 | value_low); }
 

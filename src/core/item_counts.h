@@ -10,13 +10,13 @@ namespace rapt::core {
 
 class ItemCounts {
  public:
-  // A split unit is merged once, or else a slice by each of its pieces.
+  // A split unit is merged once, or else a head tile by each of its splits.
   void add_part(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Request* requests,
-                const Part& part, int worker, bool pieces_share_merge) {
+                const Part& part, int worker, bool splits_share_combine) {
     Walk walk{};
-    const auto count = [&](const Item& item) {
+    const auto count = [&](const WorkItem& item) {
       ++of(event_of_request(item.request.q_count, extents.group));
-      if (item.pieces > 1 && ((pieces_share_merge && tiling.most_chunks == 0) || item.piece == 0))
+      if (item.splits > 1 && ((splits_share_combine && tiling.most_chunks == 0) || item.split == 0))
         ++of(Event::kReduction);
     };
     for_each_item(extents, tiling, lookup, requests, part, worker, walk, count, [](Fault) {});

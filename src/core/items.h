@@ -5,8 +5,8 @@
 
 namespace rapt::core {
 
-// A unit, or one piece of its keys. Packed row r is token r / heads and head r % heads, counted from the first of each.
-struct Item {
+// A unit, or one split of its keys. Packed row r is token r / heads and head r % heads, counted from the first of each.
+struct WorkItem {
   Request request;
   int kv_head;
   int first_head;
@@ -14,40 +14,40 @@ struct Item {
   int first_token;  // of the request
   int tokens;
   KeyRange keys;  // may be empty
-  // With several pieces, each leaves a partial result. They merge in order, and then the rows are finished.
-  int pieces;
-  int piece;
-  int arrivals;      // how many finished pieces to count after this one. Chunks count together, with a worker's last
+  // With several splits, each leaves a partial result. They merge in order, and then the rows are finished.
+  int splits;
+  int split;
+  int arrivals;      // how many finished splits to count after this one. Chunks count together, with a worker's last
   int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
   bool is_final;  // the worker has no item after this one
 
-  RAPT_SHARED int rows() const { return tokens * heads; }
-  RAPT_SHARED bool sees(const Lookup& lookup, int key) const {
+  RAPT_HOST_DEVICE int rows() const { return tokens * heads; }
+  RAPT_HOST_DEVICE bool sees(const Lookup& lookup, int key) const {
     return is_seen_by_any(lookup, request, first_token, tokens, key);
   }
-  RAPT_SHARED int partial_slot(int nth) const { return first_slot + nth; }
+  RAPT_HOST_DEVICE int partial_slot(int nth) const { return first_slot + nth; }
 };
 
 // A worker's way through its part, an item at a time. A GPU warp that is short of registers keeps it in shared memory.
 struct Walk {
-  Item item;
+  WorkItem item;
   Cut at;           // what comes after the item
   int loaded;       // the place of the item's request in the list that the cuts refer to
   int chunks_done;  // of the present unit, by this worker
   bool has_ended;
 
-  RAPT_SHARED void start(const Part& part) { at = part.begin, loaded = -1, chunks_done = 0, has_ended = false; }
+  RAPT_HOST_DEVICE void start(const Part& part) { at = part.begin, loaded = -1, chunks_done = 0, has_ended = false; }
 
   // Moves to the next item, if there is one, and calls report(fault) for each faulty request on the way.
   // `requests` is read for all but the part's first request.
   template <class Requests, class Report>
-  RAPT_SHARED bool advance(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Requests& requests,
+  RAPT_HOST_DEVICE bool advance(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Requests& requests,
                            const Part& part, int worker, Report report) {
     const Cut& end = part.end;
     Request& request = item.request;
     while (!has_ended) {
-      if (at.request > end.request || (at.is_in_unit_of(end) && end.pieces == 0)) break;
+      if (at.request > end.request || (at.is_in_unit_of(end) && end.splits == 0)) break;
       if (loaded != at.request) {
         request = loaded < 0 ? part.first_request : requests[at.request];
         loaded = at.request;
@@ -61,16 +61,16 @@ struct Walk {
 
  private:
   // Returns whether this worker has an item in the unit.
-  RAPT_SHARED bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
+  RAPT_HOST_DEVICE bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
                              int worker) {
     const Request& request = item.request;
     const int part_index = tiling.by_team.quotient(worker);
     const int member = worker - part_index * tiling.team;
-    const int slice = at.round * tiling.team + member;
-    item.kv_head = tiling.by_slices_per_kv_head.quotient(slice);
-    const int head_in_group = (slice - item.kv_head * tiling.slices_per_kv_head) * tiling.slice_heads;
+    const int head_tile = at.round * tiling.team + member;
+    item.kv_head = tiling.by_head_tiles_per_kv_head.quotient(head_tile);
+    const int head_in_group = (head_tile - item.kv_head * tiling.head_tiles_per_kv_head) * tiling.tile_heads;
     item.first_head = item.kv_head * extents.group + head_in_group;
-    item.heads = lesser(tiling.slice_heads, extents.group - head_in_group);
+    item.heads = lesser(tiling.tile_heads, extents.group - head_in_group);
     item.first_token = at.tile * tiling.tile_tokens;
     const int tokens_in_q = lesser(request.q_count, extents.q_rows - request.q_begin);
     item.tokens = lesser(tiling.tile_tokens, tokens_in_q - item.first_token);
@@ -82,19 +82,19 @@ struct Walk {
     if (has_item) {
       const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(lookup, request, at.tile);
       const Cut sharing = is_last ? end : at;
-      const int first_part = sharing.pieces > 0 ? sharing.first_part : part_index;
+      const int first_part = sharing.splits > 0 ? sharing.first_part : part_index;
       item.first_worker = first_part * tiling.team + member;
-      item.is_final = is_last || (next.is_in_unit_of(end) && end.pieces == 0);
+      item.is_final = is_last || (next.is_in_unit_of(end) && end.splits == 0);
       if (tiling.most_chunks == 0) {
-        const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.step_keys, unit.end); };
+        const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.kv_block_keys, unit.end); };
         item.keys = {key_at(at.step), is_last ? key_at(end.step) : unit.end};
-        item.pieces = greater(sharing.pieces, 1);
-        item.piece = part_index - first_part;
+        item.splits = greater(sharing.splits, 1);
+        item.split = part_index - first_part;
         item.arrivals = 1;
-        // The next split unit starts at least pieces - 1 parts later, so with two slots per part they cannot meet.
+        // The next split unit starts at least splits - 1 parts later, so with two slots per part they cannot meet.
         item.first_slot = 2 * (member * tiling.splitting_parts + first_part);
       } else {
-        has_item = take_chunk(tiling, unit, is_last ? end.step : INT32_MAX, sharing.pieces > 0);
+        has_item = take_chunk(tiling, unit, is_last ? end.step : INT32_MAX, sharing.splits > 0);
         if (chunks_done > 0) return true;
       }
     }
@@ -104,13 +104,13 @@ struct Walk {
   }
 
   // Returns whether the worker has a chunk here. If it has more, the walk stays in the unit.
-  RAPT_SHARED bool take_chunk(const Tiling& tiling, KeyRange unit, int end_chunk, bool is_shared) {
+  RAPT_HOST_DEVICE bool take_chunk(const Tiling& tiling, KeyRange unit, int end_chunk, bool is_shared) {
     const int chunk_keys = tiling.keys_between_cuts(item.request, unit.size());
-    item.pieces = static_cast<int>(greater(ceil_div<uint32_t>(unit.size(), chunk_keys), 1U));
-    end_chunk = lesser(end_chunk, item.pieces);
+    item.splits = static_cast<int>(greater(ceil_div<uint32_t>(unit.size(), chunk_keys), 1U));
+    end_chunk = lesser(end_chunk, item.splits);
     if (at.step >= end_chunk) return false;
-    item.piece = at.step++;
-    item.keys = {unit.begin + item.piece * chunk_keys, lesser(unit.begin + at.step * chunk_keys, unit.end)};
+    item.split = at.step++;
+    item.keys = {unit.begin + item.split * chunk_keys, lesser(unit.begin + at.step * chunk_keys, unit.end)};
     item.first_slot = (2 * item.first_worker + (is_shared ? 1 : 0)) * tiling.most_chunks;
     const bool has_more = at.step < end_chunk;
     item.is_final = item.is_final && !has_more;
@@ -122,7 +122,7 @@ struct Walk {
 
 // Calls visit(item) for each of a worker's items in order.
 template <class Requests, class Visit, class Report>
-RAPT_SHARED void for_each_item(const Extents& extents, const Tiling& tiling, const Lookup& lookup,
+RAPT_HOST_DEVICE void for_each_item(const Extents& extents, const Tiling& tiling, const Lookup& lookup,
                                const Requests& requests, const Part& part, int worker, Walk& walk, Visit visit,
                                Report report) {
   for (walk.start(part); walk.advance(extents, tiling, lookup, requests, part, worker, report);) visit(walk.item);

@@ -12,7 +12,7 @@ struct PartialView {
   RowsView lse;
   int parts;
 
-  RAPT_SHARED float& lse_at(KeyPlace place, int head) const { return *reinterpret_cast<float*>(lse.row(place, head)); }
+  RAPT_HOST_DEVICE float& lse_at(KeyPlace place, int head) const { return *reinterpret_cast<float*>(lse.row(place, head)); }
 };
 
 struct MergeProblem {
@@ -28,11 +28,11 @@ struct MergeProblem {
   const uint8_t* row_mask;
   int64_t row_mask_stride;
 
-  RAPT_SHARED bool is_wanted(int row) const { return row_mask == nullptr || row_mask[row * row_mask_stride] != 0; }
+  RAPT_HOST_DEVICE bool is_wanted(int row) const { return row_mask == nullptr || row_mask[row * row_mask_stride] != 0; }
 
   // Calls visit(state, output row) for each part in order.
   template <class Visit>
-  RAPT_SHARED void for_each_part(int row, int head, Visit visit) const {
+  RAPT_HOST_DEVICE void for_each_part(int row, int head, Visit visit) const {
     for (int index = 0; index < count; ++index) {
       const PartialView& partial = partials[index];
       for (KeyPlace place{row, 0}; place.slot < partial.parts; ++place.slot) {
@@ -43,7 +43,7 @@ struct MergeProblem {
     }
   }
 
-  RAPT_SHARED SoftmaxState merged_state(int row, int head) const {
+  RAPT_HOST_DEVICE SoftmaxState merged_state(int row, int head) const {
     SoftmaxState merged = SoftmaxState::empty();
     for_each_part(row, head, [&](SoftmaxState part, const char*) {
       merged.raise_to(part.reference);
@@ -53,7 +53,7 @@ struct MergeProblem {
   }
 
   // Reads all LSEs again, so an in-place merge must write its own after the last channel.
-  RAPT_SHARED void merge_channel(int row, int head, const SoftmaxState& merged, int channel) const {
+  RAPT_HOST_DEVICE void merge_channel(int row, int head, const SoftmaxState& merged, int channel) const {
     float sum = 0;
     for_each_part(row, head, [&](SoftmaxState part, const char* out) {
       // The output of an empty part may be anything.
@@ -62,7 +62,7 @@ struct MergeProblem {
     store_number(result.out.row(row, head), result_dtype, channel, sum * merged.normaliser());
   }
 
-  RAPT_SHARED void store_lse(int row, int head, const SoftmaxState& merged) const {
+  RAPT_HOST_DEVICE void store_lse(int row, int head, const SoftmaxState& merged) const {
     result.lse_at({row, 0}, head) = merged.log2_sum() / lse_to_base2;
   }
 };

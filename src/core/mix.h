@@ -16,7 +16,7 @@ struct MixLoad {
   int64_t memory;              // in clocks of one SM at that share
   bool has_decode_rows;
 
-  RAPT_SHARED MixLoad operator+(const MixLoad& other) const {
+  RAPT_HOST_DEVICE MixLoad operator+(const MixLoad& other) const {
     return {prefill + other.prefill, prefill_under_load + other.prefill_under_load,
             decode + other.decode,   decode_as_prefill + other.decode_as_prefill,
             memory + other.memory,   has_decode_rows || other.has_decode_rows};
@@ -29,7 +29,7 @@ struct Post {
   bool is_prefill;
   int worker;
 
-  static RAPT_SHARED Post of(uint32_t block, uint32_t blocks, uint32_t prefill_workers) {
+  static RAPT_HOST_DEVICE Post of(uint32_t block, uint32_t blocks, uint32_t prefill_workers) {
     const uint32_t prefill_before = block * prefill_workers / blocks;
     const bool is_prefill = (block + 1) * prefill_workers >= (prefill_before + 1) * blocks;
     return {is_prefill, static_cast<int>(is_prefill ? prefill_before : block - prefill_before)};
@@ -43,11 +43,11 @@ struct Mix {
   int memory_per_key;  // for all KV heads
   int sms;
 
-  RAPT_SHARED bool is_decode(const Request& request) const {
+  RAPT_HOST_DEVICE bool is_decode(const Request& request) const {
     return event_of_request(request.q_count, group) == Event::kDecode;
   }
 
-  RAPT_SHARED MixLoad load_of(const Lookup& lookup, const Request& request) const {
+  RAPT_HOST_DEVICE MixLoad load_of(const Lookup& lookup, const Request& request) const {
     const int64_t as_prefill = cost_of_request(prefill, lookup, request);
     const int64_t keys = request.q_count > 0 ? keys_of_any(lookup, request, 0, request.q_count).size() : 0;
     const int64_t memory = keys * memory_per_key;
@@ -56,7 +56,7 @@ struct Mix {
   }
 
   // The others decode, in whole teams. If there are no others, these take every request.
-  RAPT_SHARED int prefill_workers(const MixLoad& load) const {
+  RAPT_HOST_DEVICE int prefill_workers(const MixLoad& load) const {
     if (load.prefill == 0) return 0;
     const int all = prefill.workers();
     const auto workers = static_cast<float>(all);

@@ -11,21 +11,21 @@ struct OwnedRows {
   int end;
   bool has_bad_offsets;  // after which the other requests' rows may be in any order
 
-  static RAPT_SHARED OwnedRows of(const Request& request) {
+  static RAPT_HOST_DEVICE OwnedRows of(const Request& request) {
     return {request.q_count, request.q_count > 0 ? request.q_begin + request.q_count : 0,
             request.fault.kind() == FaultKind::kQueryOffsets};
   }
 
-  RAPT_SHARED OwnedRows operator+(const OwnedRows& other) const {
+  RAPT_HOST_DEVICE OwnedRows operator+(const OwnedRows& other) const {
     return {count + other.count, greater(end, other.end), has_bad_offsets || other.has_bad_offsets};
   }
 
   // A Q of up to this many rows has no padding. -1 with bad offsets.
-  RAPT_SHARED int dense_rows() const { return has_bad_offsets ? -1 : (count == end ? end : 0); }
+  RAPT_HOST_DEVICE int dense_rows() const { return has_bad_offsets ? -1 : (count == end ? end : 0); }
 };
 
 // As for a row that sees no key, so that `merge` passes over it. Thread `thread` of `threads` does its share.
-RAPT_SHARED void fill_padding_row(const Problem& problem, int row, int thread, int threads) {
+RAPT_HOST_DEVICE void fill_padding_row(const Problem& problem, int row, int thread, int threads) {
   const OutputView& out = problem.out;
   const int heads = problem.dims.q_heads;
   // In units of 16 bits, to which every output is aligned.

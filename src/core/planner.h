@@ -8,16 +8,16 @@
 
 namespace rapt::core {
 
-// A place in the sequence. If it lies inside a unit, `pieces` consecutive parts from `first_part` on share that unit.
+// A place in the sequence. If it lies inside a unit, `splits` consecutive parts from `first_part` on share that unit.
 struct Cut {
   int request;
   int round;
   int tile;
   int step;  // from the unit's first key, in steps or in chunks
   int first_part;
-  int pieces;  // 0 at the start of a unit
+  int splits;  // 0 at the start of a unit
 
-  RAPT_SHARED bool is_in_unit_of(const Cut& other) const {
+  RAPT_HOST_DEVICE bool is_in_unit_of(const Cut& other) const {
     return request == other.request && round == other.round && tile == other.tile;
   }
 };
@@ -35,7 +35,7 @@ struct CostedBatch {
   int count;
 
   // Whether one of every `stride` requests costs over an eighth more than the mean. If none does, they are alike.
-  RAPT_SHARED bool has_outlier(int first, int stride) const {
+  RAPT_HOST_DEVICE bool has_outlier(int first, int stride) const {
     const float limit = static_cast<float>(cost_before[count]) * 1.125F;
     bool found = false;
     for (int index = first; index < count && !found; index += stride)
@@ -50,7 +50,7 @@ struct Division {
   int64_t snap;
 };
 
-RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t units, bool are_alike) {
+RAPT_HOST_DEVICE Division divide(const Tiling& tiling, int64_t total_cost, int64_t units, bool are_alike) {
   const Costs& costs = tiling.costs;
   const bool short_of_scratch = tiling.splitting_parts < tiling.parts;
   const bool may_split = tiling.splitting_parts > 1 && !(short_of_scratch && units >= tiling.splitting_parts);
@@ -59,25 +59,25 @@ RAPT_SHARED Division divide(const Tiling& tiling, int64_t total_cost, int64_t un
   // The choice needs no precision, as long as everyone makes the same one.
   const auto total = static_cast<float>(total_cost);
   const float mean_unit = total / static_cast<float>(greater<int64_t>(units, 1));
-  // A unit in n pieces takes mean_unit / n + n * per_piece, which is least at this share.
-  const float merge_bound = sqrtf(mean_unit * static_cast<float>(costs.per_piece));
+  // A unit in n splits takes mean_unit / n + n * per_split, which is least at this share.
+  const float combine_bound = sqrtf(mean_unit * static_cast<float>(costs.per_split));
   const float even =
-      fmaxf(total / static_cast<float>(parts), fmaxf(merge_bound, static_cast<float>(costs.least_share)));
+      fmaxf(total / static_cast<float>(parts), fmaxf(combine_bound, static_cast<float>(costs.least_share)));
 
   // In a batch of like requests, a share of whole units needs no merge, and one of 1/n unit a single item per part.
   const float tolerated = even * static_cast<float>(100 + costs.slack_percent) * 0.01F;
   const float whole_units = ceilf(even / mean_unit - 1e-4F);
-  const float pieces = floorf(mean_unit / even + 1e-4F);
+  const float splits = floorf(mean_unit / even + 1e-4F);
   int64_t share = static_cast<int64_t>(even);
   const bool has_like_units = are_alike && units > 0;
-  if (has_like_units && fmaf(whole_units, mean_unit, -tolerated) <= static_cast<float>(costs.per_split)) {
+  if (has_like_units && fmaf(whole_units, mean_unit, -tolerated) <= static_cast<float>(costs.per_combine)) {
     share = ceil_div(total_cost, units) * greater<int64_t>(static_cast<int64_t>(whole_units), 1);
-  } else if (has_like_units && pieces >= 2 && mean_unit / pieces - static_cast<float>(costs.per_unit) <= tolerated) {
-    share = ceil_div(total_cost, units * static_cast<int64_t>(pieces));
+  } else if (has_like_units && splits >= 2 && mean_unit / splits - static_cast<float>(costs.per_unit) <= tolerated) {
+    share = ceil_div(total_cost, units * static_cast<int64_t>(splits));
   }
   if (share * parts < total_cost) share = ceil_div<int64_t>(total_cost, parts);
   share = greater<int64_t>(share, 1);
-  return {share, may_split ? lesser<int64_t>(costs.per_split, share / 2) : total_cost};
+  return {share, may_split ? lesser<int64_t>(costs.per_combine, share / 2) : total_cost};
 }
 
 // The stretch of the cost axis that one request, round or tile takes.
@@ -89,7 +89,7 @@ struct Stretch {
 
 // Of `count` stretches that fill `whole`, the one that holds `cost`. begin_of(index) must not fall.
 template <class BeginOf>
-RAPT_SHARED Stretch find_stretch(int count, const Stretch& whole, int64_t cost, BeginOf begin_of) {
+RAPT_HOST_DEVICE Stretch find_stretch(int count, const Stretch& whole, int64_t cost, BeginOf begin_of) {
   Stretch found{0, whole.begin, whole.end};
   for (int limit = count; limit - found.index > 1;) {
     const int middle = (found.index + limit) >> 1;
@@ -104,14 +104,14 @@ RAPT_SHARED Stretch find_stretch(int count, const Stretch& whole, int64_t cost, 
   return found;
 }
 
-RAPT_SHARED Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, int tiles) {
+RAPT_HOST_DEVICE Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, int tiles) {
   if (cut.tile + 1 < tiles) return {cut.request, cut.round, cut.tile + 1, 0, 0, 0};
   if (cut.round + 1 < tiling.rounds) return {cut.request, cut.round + 1, 0, 0, 0, 0};
   return {cut.request + 1, 0, 0, 0, 0, 0};
 }
 
 // Where a part begins; for `part == tiling.parts`, the end of the batch.
-RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch, const Division& division,
+RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch, const Division& division,
                          int part) {
   const int64_t at = part * division.share;
   const Stretch all{0, 0, batch.cost_before[batch.count]};
@@ -134,20 +134,20 @@ RAPT_SHARED Cut find_cut(const Tiling& tiling, const Lookup& lookup, const Coste
     return static_cast<int>(lesser<int64_t>(cost / division.share, tiling.parts - 1));
   };
   cut.first_part = part_at(unit.begin + division.snap);
-  cut.pieces = part_at(unit.end - division.snap - 1) - cut.first_part + 1;
-  // With the widest snap, a cut has moved to each edge of the unit, or to one near it. So its pieces had best be equal.
+  cut.splits = part_at(unit.end - division.snap - 1) - cut.first_part + 1;
+  // With the widest snap, a cut has moved to each edge of the unit, or to one near it. So its splits had best be equal.
   const bool has_own_parts = division.snap == division.share / 2;
   const float fraction = has_own_parts
-                             ? static_cast<float>(part - cut.first_part) / static_cast<float>(cut.pieces)
+                             ? static_cast<float>(part - cut.first_part) / static_cast<float>(cut.splits)
                              : static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
-  // Two cuts may round to one step. The empty piece between them still counts, so this needs no other cut.
+  // Two cuts may round to one step. The empty split between them still counts, so this needs no other cut.
   const int keys = tiling.tile_keys(lookup, request, cut.tile).size();
   const int steps = ceil_div(keys, tiling.keys_between_cuts(request, keys));
   cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   return cut;
 }
 
-RAPT_SHARED Part make_part(const CostedBatch& batch, const Cut& begin, const Cut& end) {
+RAPT_HOST_DEVICE Part make_part(const CostedBatch& batch, const Cut& begin, const Cut& end) {
   return {begin, end, begin.request < batch.count ? batch.requests[begin.request] : Request{}};
 }
 

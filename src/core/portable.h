@@ -5,9 +5,9 @@
 #include <limits>
 
 #ifdef __CUDACC__
-#define RAPT_SHARED __host__ __device__ __forceinline__
+#define RAPT_HOST_DEVICE __host__ __device__ __forceinline__
 #else
-#define RAPT_SHARED inline
+#define RAPT_HOST_DEVICE inline
 #endif
 
 namespace rapt::core {
@@ -24,27 +24,27 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 
 // std::min and its kin are host functions.
 template <class T>
-RAPT_SHARED constexpr T lesser(T a, T b) {
+RAPT_HOST_DEVICE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-RAPT_SHARED constexpr T greater(T a, T b) {
+RAPT_HOST_DEVICE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
-RAPT_SHARED constexpr T clamped(T x, T low, T high) {
+RAPT_HOST_DEVICE constexpr T clamped(T x, T low, T high) {
   return lesser(greater(x, low), high);
 }
 
 template <class T>
-RAPT_SHARED constexpr T ceil_div(T a, T b) {
+RAPT_HOST_DEVICE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
 template <class T>
-RAPT_SHARED constexpr T round_up(T a, T multiple) {
+RAPT_HOST_DEVICE constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
@@ -60,11 +60,11 @@ struct Divisor {
     return {value, static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
   }
 
-  RAPT_SHARED int quotient(int n) const {
+  RAPT_HOST_DEVICE int quotient(int n) const {
     return static_cast<int>(uint64_t{static_cast<uint32_t>(n)} * multiplier >> shift);
   }
-  RAPT_SHARED int remainder(int n) const { return n - quotient(n) * value; }
-  RAPT_SHARED int quotient_up(int n) const { return quotient(n + value - 1); }
+  RAPT_HOST_DEVICE int remainder(int n) const { return n - quotient(n) * value; }
+  RAPT_HOST_DEVICE int quotient_up(int n) const { return quotient(n + value - 1); }
 };
 
 }  // namespace rapt::core

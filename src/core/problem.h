@@ -24,8 +24,8 @@ struct RowsView {
   int64_t slot_stride;
   int64_t head_stride;
 
-  RAPT_SHARED char* row(int64_t page, int head) const { return data + page * page_stride + head * head_stride; }
-  RAPT_SHARED char* row(KeyPlace place, int head) const { return row(place.page, head) + place.slot * slot_stride; }
+  RAPT_HOST_DEVICE char* row(int64_t page, int head) const { return data + page * page_stride + head * head_stride; }
+  RAPT_HOST_DEVICE char* row(KeyPlace place, int head) const { return row(place.page, head) + place.slot * slot_stride; }
 
   bool operator==(const RowsView&) const = default;
 
@@ -43,7 +43,7 @@ struct ScaleView {
 
   bool operator==(const ScaleView&) const = default;
 
-  RAPT_SHARED float at(int request, int kv_head) const {
+  RAPT_HOST_DEVICE float at(int request, int kv_head) const {
     if (per_head == nullptr || request >= requests) return value;
     return value * per_head[int64_t{request} * request_stride + int64_t{kv_head} * head_stride];
   }
@@ -64,8 +64,8 @@ struct HeadValues {
   int stride;
   DType dtype;
 
-  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
-  RAPT_SHARED float operator[](int head) const { return load_wide_number(data, dtype, int64_t{head} * stride); }
+  RAPT_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  RAPT_HOST_DEVICE float operator[](int head) const { return load_wide_number(data, dtype, int64_t{head} * stride); }
 };
 
 struct ScoreView {
@@ -91,7 +91,7 @@ struct OutputView {
   bool fills_out_padding;
   bool fills_lse_padding;
 
-  RAPT_SHARED float& lse_at(int64_t row, int head) const { return lse[row * lse_row_stride + head * lse_head_stride]; }
+  RAPT_HOST_DEVICE float& lse_at(int64_t row, int head) const { return lse[row * lse_row_stride + head * lse_head_stride]; }
 };
 
 // Where a run finds what its plan holds by reference. Null for the planned place.
@@ -124,7 +124,7 @@ struct Extents {
   int group;
 
   // What a planner assumes, as it knows no run.
-  static RAPT_SHARED Extents unbounded(int group) { return {INT64_MAX, INT32_MAX, INT32_MAX, INT32_MAX, group}; }
+  static RAPT_HOST_DEVICE Extents unbounded(int group) { return {INT64_MAX, INT32_MAX, INT32_MAX, INT32_MAX, group}; }
 
   static Extents of(const Problem& problem) {
     const auto scaled = [](const SourceView& source) {
@@ -136,7 +136,7 @@ struct Extents {
 };
 
 // Whether `request_fault` finds nothing, without the branches.
-RAPT_SHARED bool fits(const Extents& extents, const Lookup& lookup, const Request& request) {
+RAPT_HOST_DEVICE bool fits(const Extents& extents, const Lookup& lookup, const Request& request) {
   const bool lacks_rows = !lookup.page_ids & (request.page_begin + request.cached_count > extents.cached_pages);
   const int fresh_end = request.fresh_begin + request.key_count - request.cached_count;
   return !request.fault & !lacks_rows & (request.q_begin + request.q_count <= extents.q_rows) &
@@ -144,7 +144,7 @@ RAPT_SHARED bool fits(const Extents& extents, const Lookup& lookup, const Reques
 }
 
 // What is wrong with a request, given the tensors that it runs on. Page ids are checked as they are read.
-RAPT_SHARED Fault request_fault(const Extents& extents, const Lookup& lookup, const Request& request) {
+RAPT_HOST_DEVICE Fault request_fault(const Extents& extents, const Lookup& lookup, const Request& request) {
   const int index = request.index;
   if (request.fault) return request.fault;
   const int q_end = request.q_begin + request.q_count;

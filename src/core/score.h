@@ -8,15 +8,15 @@ namespace rapt::core {
 
 // Without a cap, ALiBi by row differs from ALiBi by position by a constant per row. Logits use the position, which
 // keeps those that matter small and so exact, and the constant joins at the end.
-RAPT_SHARED bool alibi_counts_from_row(const ScoreView& score) { return score.alibi_by_row && score.soft_cap > 0; }
+RAPT_HOST_DEVICE bool alibi_counts_from_row(const ScoreView& score) { return score.alibi_by_row && score.soft_cap > 0; }
 
-RAPT_SHARED float temperature(const ScoreView& score, int position) {
+RAPT_HOST_DEVICE float temperature(const ScoreView& score, int position) {
   if (score.temperature_length <= 0 || position <= score.temperature_length) return 1;
   return logarithm2(static_cast<float>(position)) / logarithm2(static_cast<float>(score.temperature_length));
 }
 
 // Good to 4e-6. The GPU's own instruction is off by 5e-4, which a cap of 50 would turn into percents of a probability.
-RAPT_SHARED float hyperbolic_tangent(float x) {
+RAPT_HOST_DEVICE float hyperbolic_tangent(float x) {
   const float near_zero = x - x * x * x * (1.F / 3);
   const float elsewhere = 1 - 2 * reciprocal(power_of_two(2 * kLog2E * x) + 1);
   return fabsf(x) < 0.06F ? near_zero : elsewhere;
@@ -29,40 +29,40 @@ struct RowScore {
   int alibi_origin;
   float to_base2;  // with the temperature
 
-  static RAPT_SHARED RowScore of(const ScoreView& score, const Request& request, int token, int head, float k_scale) {
+  static RAPT_HOST_DEVICE RowScore of(const ScoreView& score, const Request& request, int token, int head, float k_scale) {
     const int position = request.position(token);
     return {score.scale * k_scale, score.alibi_slopes ? score.alibi_slopes[head] : 0,
             alibi_counts_from_row(score) ? token : position, kLog2E * temperature(score, position)};
   }
 
   // Where this holds, logit = dot * linear_factor().
-  static RAPT_SHARED bool is_linear(const ScoreView& score) { return score.soft_cap <= 0 && !score.alibi_slopes; }
-  RAPT_SHARED float linear_factor() const { return dot_scale * to_base2; }
+  static RAPT_HOST_DEVICE bool is_linear(const ScoreView& score) { return score.soft_cap <= 0 && !score.alibi_slopes; }
+  RAPT_HOST_DEVICE float linear_factor() const { return dot_scale * to_base2; }
 
   // The two halves of `logit`, for callers with a vector tanh to put between them.
   template <class Float>
-  RAPT_SHARED Float biased(Float dot, Float key_minus_origin) const {
+  RAPT_HOST_DEVICE Float biased(Float dot, Float key_minus_origin) const {
     return dot * dot_scale + key_minus_origin * slope;
   }
   template <class Float, class Tanh>
-  RAPT_SHARED Float capped_base2(Float x, float soft_cap, Tanh tanh) const {
+  RAPT_HOST_DEVICE Float capped_base2(Float x, float soft_cap, Tanh tanh) const {
     return soft_cap > 0 ? tanh(x * (1 / soft_cap)) * (soft_cap * to_base2) : x * to_base2;
   }
 
-  RAPT_SHARED float logit(float dot, int key, float soft_cap) const {
+  RAPT_HOST_DEVICE float logit(float dot, int key, float soft_cap) const {
     return capped_base2(biased(dot, static_cast<float>(key - alibi_origin)), soft_cap,
                         [](float x) { return hyperbolic_tangent(x); });
   }
 };
 
 // RoPE's angle per position for channels `pair` and `pair + dim / 2`, in whole turns.
-RAPT_SHARED double rope_frequency(const ScoreView& score, int pair, int dim) {
+RAPT_HOST_DEVICE double rope_frequency(const ScoreView& score, int pair, int dim) {
   constexpr double kTurn = 6.283185307179586;
   return exp2(score.rope_log2_theta * -2 * pair / dim) / (score.rope_scale * kTurn);
 }
 
 // The angle as -0.5 to 0.5 turns. Whole turns go in double precision: in float, position 10^5 is off by 0.006 radians.
-RAPT_SHARED float rope_turns(double frequency, int position) {
+RAPT_HOST_DEVICE float rope_turns(double frequency, int position) {
   const double turns = frequency * position;
   return static_cast<float>(turns - rint(turns));
 }
@@ -78,7 +78,7 @@ struct RowEnding {
   float shift;      // what the logits lack, in base 2
   float sum_extra;  // NaN for a faulty request, else 0
 
-  static RAPT_SHARED RowEnding of(const ScoreView& score, const Request& request, int token, int head) {
+  static RAPT_HOST_DEVICE RowEnding of(const ScoreView& score, const Request& request, int token, int head) {
     RowEnding ending{score.sinks ? score.sinks[head] : -kInfinity, 0, request.fault ? kNaN : 0};
     if (score.alibi_by_row && !alibi_counts_from_row(score) && score.alibi_slopes) {
       const int position = request.position(token);
@@ -89,7 +89,7 @@ struct RowEnding {
   }
 
   // `state` covers all the row's keys.
-  RAPT_SHARED RowResult finish(const OutputView& out, SoftmaxState state) const {
+  RAPT_HOST_DEVICE RowResult finish(const OutputView& out, SoftmaxState state) const {
     const SoftmaxState own{sink * kLog2E - shift, 1};
     const float factor = state.raise_to(own.reference);
     state.absorb(own);
@@ -102,7 +102,7 @@ struct RowEnding {
   }
 };
 
-RAPT_SHARED RowResult finish_row(const Problem& problem, const Request& request, int token, int head,
+RAPT_HOST_DEVICE RowResult finish_row(const Problem& problem, const Request& request, int token, int head,
                                  SoftmaxState state) {
   return RowEnding::of(problem.score, request, token, head).finish(problem.out, state);
 }

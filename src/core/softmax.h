@@ -7,7 +7,7 @@
 
 namespace rapt::core {
 
-RAPT_SHARED float power_of_two(float x) {
+RAPT_HOST_DEVICE float power_of_two(float x) {
 #ifdef __CUDA_ARCH__
   return exp2f(x);  // one instruction, as kernels are built to flush subnormals
 #else
@@ -15,7 +15,7 @@ RAPT_SHARED float power_of_two(float x) {
 #endif
 }
 
-RAPT_SHARED float logarithm2(float x) {
+RAPT_HOST_DEVICE float logarithm2(float x) {
 #ifdef __CUDA_ARCH__
   return __log2f(x);  // good to 2^-22
 #else
@@ -23,7 +23,7 @@ RAPT_SHARED float logarithm2(float x) {
 #endif
 }
 
-RAPT_SHARED float reciprocal(float x) {
+RAPT_HOST_DEVICE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   return __fdividef(1, x);
 #else
@@ -32,7 +32,7 @@ RAPT_SHARED float reciprocal(float x) {
 }
 
 // What to subtract from logits: a row that has seen no key must not compute inf - inf.
-RAPT_SHARED float finite_reference(float reference) { return reference == -kInfinity ? 0 : reference; }
+RAPT_HOST_DEVICE float finite_reference(float reference) { return reference == -kInfinity ? 0 : reference; }
 
 // sum = the sum of 2^(logit - reference). It goes with an accumulator that holds the values under the same weights.
 // The reference is within some 20 of the largest logit. NaN anywhere ends up in the sum, and from there in the result.
@@ -40,13 +40,13 @@ struct alignas(8) SoftmaxState {
   float reference;
   float sum;
 
-  static RAPT_SHARED SoftmaxState empty() { return {-kInfinity, 0}; }
+  static RAPT_HOST_DEVICE SoftmaxState empty() { return {-kInfinity, 0}; }
 
   // What this state's sum and accumulator are worth against another reference, which is at least as large.
-  RAPT_SHARED float weight_at(float other) const { return power_of_two(reference - finite_reference(other)); }
+  RAPT_HOST_DEVICE float weight_at(float other) const { return power_of_two(reference - finite_reference(other)); }
 
   // Raises the reference to at least `other`, and returns the factor for the accumulator.
-  RAPT_SHARED float raise_to(float other) {
+  RAPT_HOST_DEVICE float raise_to(float other) {
     const float raised = fmaxf(reference, other);
     const float factor = weight_at(raised);
     *this = {raised, sum * factor};
@@ -54,14 +54,14 @@ struct alignas(8) SoftmaxState {
   }
 
   // Takes in a state whose reference is no larger, and returns the factor for that state's accumulator.
-  RAPT_SHARED float absorb(const SoftmaxState& other) {
+  RAPT_HOST_DEVICE float absorb(const SoftmaxState& other) {
     const float factor = other.weight_at(reference);
     sum = fmaf(other.sum, factor, sum);  // or two copies of a kernel might fuse different products
     return factor;
   }
 
-  RAPT_SHARED float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
-  RAPT_SHARED float log2_sum() const { return reference + logarithm2(sum); }
+  RAPT_HOST_DEVICE float normaliser() const { return sum == 0 ? 0 : 1 / sum; }
+  RAPT_HOST_DEVICE float log2_sum() const { return reference + logarithm2(sum); }
 };
 
 }  // namespace rapt::core

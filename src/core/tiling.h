@@ -13,61 +13,61 @@ struct Costs {
   int per_key_load;
   int per_key_and_row_block;
   int rows_per_block;
-  int per_split;      // what splitting a unit at all adds to the time
-  int per_piece;      // and what each piece adds to the merge
+  int per_combine;      // what splitting a unit at all adds to the time
+  int per_split;      // and what each split adds to the merge
   int least_share;    // no part gets less
   int slack_percent;  // how much longer a share may grow, at no loss, so that cuts fall between units
 };
 
-// A unit is a slice of heads by a tile of tokens, at most one kernel tile of packed rows, with all the keys they see.
-// A part is one stretch of the sequence of units. It is run by a team of workers, each on its own slice: neighbouring
+// A unit is a head tile of heads by a tile of tokens, at most one kernel tile of packed rows, with all the keys they see.
+// A part is one stretch of the sequence of units. It is run by a team of workers, each on its own head tile: neighbouring
 // heads share DRAM pages, so reading them side by side is 2 to 4% faster.
 struct Tiling {
-  int slice_heads;  // query heads of one KV head
-  int slices_per_kv_head;
+  int tile_heads;  // query heads of one KV head
+  int head_tiles_per_kv_head;
   int tile_tokens;
-  int step_keys;  // keys are split at multiples of this from a unit's first key
+  int kv_block_keys;  // keys are split at multiples of this from a unit's first key
   int team;
-  int rounds;  // slices per member of a team
+  int rounds;  // head tiles per member of a team
   int parts;
   int splitting_parts;  // how many parts have scratch for partial results
   Costs costs;
-  Divisor by_slice_heads;
-  Divisor by_slices_per_kv_head;
+  Divisor by_tile_heads;
+  Divisor by_head_tiles_per_kv_head;
   Divisor by_tile_tokens;
   Divisor by_team;
   // If not 0, every unit is cut into at most so many chunks, by a rule that looks at its request alone. Each chunk is
   // an item with a partial result, whoever runs it. Parts then decide the speed, and never the bits.
   int most_chunks = 0;
   int least_chunk_keys = 0;
-  int section_keys = 0;  // if workers may take units from a queue: the keys of all slices that fit L2 together
+  int section_keys = 0;  // if workers may take units from a queue: the keys of all head tiles that fit L2 together
 
-  static Tiling of(const Dims& dims, int tile_rows, int step_keys, int workers, int max_team, const Costs& costs,
-                   int max_slice_heads = kMaxHeads) {
-    const int slices_per_kv_head = ceil_div(dims.group, lesser(tile_rows, max_slice_heads));
-    const int slice_heads = ceil_div(dims.group, slices_per_kv_head);
-    const int slices = dims.kv_heads * slices_per_kv_head;
+  static Tiling of(const Dims& dims, int tile_rows, int kv_block_keys, int workers, int max_team, const Costs& costs,
+                   int max_tile_heads = kMaxHeads) {
+    const int head_tiles_per_kv_head = ceil_div(dims.group, lesser(tile_rows, max_tile_heads));
+    const int tile_heads = ceil_div(dims.group, head_tiles_per_kv_head);
+    const int head_tiles = dims.kv_heads * head_tiles_per_kv_head;
     int team = max_team;
-    while (slices % team != 0 || workers % team != 0) --team;
+    while (head_tiles % team != 0 || workers % team != 0) --team;
     const int parts = workers / team;
-    const int tile_tokens = dims.group % slice_heads == 0 ? tile_rows / slice_heads : 1;
-    return {slice_heads,
-            slices_per_kv_head,
+    const int tile_tokens = dims.group % tile_heads == 0 ? tile_rows / tile_heads : 1;
+    return {tile_heads,
+            head_tiles_per_kv_head,
             tile_tokens,
-            step_keys,
+            kv_block_keys,
             team,
-            slices / team,
+            head_tiles / team,
             parts,
             parts,
             costs,
-            Divisor::of(slice_heads),
-            Divisor::of(slices_per_kv_head),
+            Divisor::of(tile_heads),
+            Divisor::of(head_tiles_per_kv_head),
             Divisor::of(tile_tokens),
             Divisor::of(team)};
   }
 
-  RAPT_SHARED int workers() const { return parts * team; }
-  RAPT_SHARED int tile_rows() const { return tile_tokens * slice_heads; }
+  RAPT_HOST_DEVICE int workers() const { return parts * team; }
+  RAPT_HOST_DEVICE int tile_rows() const { return tile_tokens * tile_heads; }
   // A worker leaves at most two partial results: of its first unit and of its last. With chunks, it has a set of slots
   // for the units that it runs alone, and one for the unit that it hands on.
   int partial_slots() const {
@@ -80,13 +80,13 @@ struct Tiling {
     chunked.most_chunks = most;
     chunked.least_chunk_keys = least_keys;
     // Merging costs the same wherever the cuts fall.
-    chunked.costs.per_split = chunked.costs.per_piece = 0;
+    chunked.costs.per_combine = chunked.costs.per_split = 0;
     return chunked;
   }
 
   // Where a unit's keys may be cut: at multiples of this from the first.
-  RAPT_SHARED int keys_between_cuts(const Request& request, int unit_keys) const {
-    if (most_chunks == 0) return step_keys;
+  RAPT_HOST_DEVICE int keys_between_cuts(const Request& request, int unit_keys) const {
+    if (most_chunks == 0) return kv_block_keys;
     // Enough for the request to fill a GPU by itself. Short chunks slow a large batch, so only short units get them.
     constexpr uint32_t kEnoughItems = 128;
     const uint32_t units = lesser<int>(tiles(request), kEnoughItems) * rounds * team;
@@ -94,19 +94,19 @@ struct Tiling {
     const uint32_t wanted = greater(lesser(shortest, 4U), shortest / 2);
     const uint32_t chunks =
         greater(lesser(lesser<uint32_t>(wanted, most_chunks), kEnoughItems / greater(units, 1U)), 1U);
-    return static_cast<int>(greater(ceil_div<uint32_t>(unit_keys, chunks * step_keys), 1U)) * step_keys;
+    return static_cast<int>(greater(ceil_div<uint32_t>(unit_keys, chunks * kv_block_keys), 1U)) * kv_block_keys;
   }
 
-  RAPT_SHARED int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }
+  RAPT_HOST_DEVICE int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }
 
-  RAPT_SHARED KeyRange tile_keys(const Lookup& lookup, const Request& request, int tile) const {
+  RAPT_HOST_DEVICE KeyRange tile_keys(const Lookup& lookup, const Request& request, int tile) const {
     const int first_token = tile * tile_tokens;
     return keys_of_any(lookup, request, first_token, lesser(tile_tokens, request.q_count - first_token));
   }
 };
 
 // The sum of clamp(first + t * step, low, high) for t from 0 to count - 1.
-RAPT_SHARED int64_t clamped_series(int first, Divisor step, int count, int low, int high) {
+RAPT_HOST_DEVICE int64_t clamped_series(int first, Divisor step, int count, int low, int high) {
   if (count <= 1) return count == 1 ? clamped(first, low, high) : 0;
   const int64_t below = lesser(step.quotient_up(greater(low - first, 0)), count);
   const int64_t not_above = lesser(step.quotient_up(greater(high - first, 0)), count);
@@ -116,10 +116,10 @@ RAPT_SHARED int64_t clamped_series(int first, Divisor step, int count, int low, 
 }
 
 // The cost of a request's first `tiles` tiles in one round. It has a closed form, so planning is not O(tiles).
-RAPT_SHARED int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, const Request& request, int tiles) {
+RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, const Request& request, int tiles) {
   const Costs& costs = tiling.costs;
   const int tokens = lesser(request.q_count, tiling.tile_tokens);
-  const int row_blocks = ceil_div(tokens * tiling.slice_heads, costs.rows_per_block);
+  const int row_blocks = ceil_div(tokens * tiling.tile_heads, costs.rows_per_block);
   const int per_key = greater(costs.per_key_load, costs.per_key_and_row_block * row_blocks);
   const auto sum_from = [&](int first) {
     return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.end_key());
@@ -131,7 +131,7 @@ RAPT_SHARED int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, co
 }
 
 // Requests without queries cost a little too, so that a long run of them is spread over the parts.
-RAPT_SHARED int64_t cost_of_request(const Tiling& tiling, const Lookup& lookup, const Request& request) {
+RAPT_HOST_DEVICE int64_t cost_of_request(const Tiling& tiling, const Lookup& lookup, const Request& request) {
   if (request.q_count == 0) return 1 + tiling.costs.per_unit / 8;
   return tiling.rounds * cost_of_tiles(tiling, lookup, request, tiling.tiles(request));
 }

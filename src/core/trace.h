@@ -12,7 +12,7 @@ inline constexpr int kMostDecodeRows = 32;
 
 enum class Event : uint8_t { kPrefill, kDecode, kReduction };
 
-RAPT_SHARED Event event_of_request(int q_count, int group) {
+RAPT_HOST_DEVICE Event event_of_request(int q_count, int group) {
   return int64_t{q_count} * group > kMostDecodeRows ? Event::kPrefill : Event::kDecode;
 }
 
@@ -20,7 +20,7 @@ struct TraceView {
   uint64_t* words;  // null for none
   int64_t size;
 
-  RAPT_SHARED explicit operator bool() const { return words != nullptr; }
+  RAPT_HOST_DEVICE explicit operator bool() const { return words != nullptr; }
 };
 
 // Who writes a record, where and when.
@@ -38,7 +38,7 @@ struct TraceWriter {
   uint64_t since;  // the time of the last record. Before the first, that of the call's start, or 0 if it is unknown
 
   // Ends the present event, if there is one. An event whose end would have no room is left out whole.
-  RAPT_SHARED void begin(const TraceView& trace, const Stamp& stamp, Event next) {
+  RAPT_HOST_DEVICE void begin(const TraceView& trace, const Stamp& stamp, Event next) {
     end(trace, stamp);
     constexpr uint64_t kOneGroup = uint64_t{1} << 32;
     constexpr uint64_t kHasLostEvents = uint64_t{1} << 63;
@@ -48,16 +48,16 @@ struct TraceWriter {
     if (fits) write(trace, stamp);
   }
 
-  RAPT_SHARED void end(const TraceView& trace, const Stamp& stamp) {
+  RAPT_HOST_DEVICE void end(const TraceView& trace, const Stamp& stamp) {
     if (records % 2 == 1) write(trace, stamp);
   }
 
  private:
-  static RAPT_SHARED int64_t place(const Stamp& stamp, uint32_t record) {
+  static RAPT_HOST_DEVICE int64_t place(const Stamp& stamp, uint32_t record) {
     return 1 + int64_t{record} * stamp.writers + stamp.writer;
   }
 
-  static RAPT_SHARED void set_bits(uint64_t& word, uint64_t bits) {
+  static RAPT_HOST_DEVICE void set_bits(uint64_t& word, uint64_t bits) {
 #ifdef __CUDA_ARCH__
     atomicOr(reinterpret_cast<unsigned long long*>(&word), bits);
 #else
@@ -65,7 +65,7 @@ struct TraceWriter {
 #endif
   }
 
-  RAPT_SHARED void write(const TraceView& trace, const Stamp& stamp) {
+  RAPT_HOST_DEVICE void write(const TraceView& trace, const Stamp& stamp) {
     // A record has 32 bits of the time, so one that comes too late for those to tell also has the gap, coarsely.
     constexpr uint32_t kLate = 3;
     const auto ticks = static_cast<uint32_t>(since == 0 ? 0 : (stamp.nanoseconds - since) >> 30);

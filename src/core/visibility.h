@@ -9,31 +9,31 @@ struct KeyRange {
   int begin;
   int end;
 
-  RAPT_SHARED bool contains(int key) const { return begin <= key && key < end; }
-  RAPT_SHARED bool covers(int first, int count) const { return begin <= first && first + count <= end; }
-  RAPT_SHARED int size() const { return end - begin; }
+  RAPT_HOST_DEVICE bool contains(int key) const { return begin <= key && key < end; }
+  RAPT_HOST_DEVICE bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  RAPT_HOST_DEVICE int size() const { return end - begin; }
 };
 
 // The keys within a query's bounds. Both ends grow with the token.
-RAPT_SHARED KeyRange keys_in_window(const Lookup& lookup, const Request& request, int token) {
+RAPT_HOST_DEVICE KeyRange keys_in_window(const Lookup& lookup, const Request& request, int token) {
   const int position = request.position(token);
   return {clamped(position - lookup.left, request.first_key, request.end_key()),
           clamped(position + lookup.right + 1, request.first_key, request.end_key())};
 }
 
 // The keys within the bounds of some of these queries, and of all of them.
-RAPT_SHARED KeyRange keys_of_any(const Lookup& lookup, const Request& request, int first_token, int tokens) {
+RAPT_HOST_DEVICE KeyRange keys_of_any(const Lookup& lookup, const Request& request, int first_token, int tokens) {
   return {keys_in_window(lookup, request, first_token).begin,
           keys_in_window(lookup, request, first_token + tokens - 1).end};
 }
 
-RAPT_SHARED KeyRange keys_of_all(const Lookup& lookup, const Request& request, int first_token, int tokens) {
+RAPT_HOST_DEVICE KeyRange keys_of_all(const Lookup& lookup, const Request& request, int first_token, int tokens) {
   return {keys_in_window(lookup, request, first_token + tokens - 1).begin,
           keys_in_window(lookup, request, first_token).end};
 }
 
 // Whether the custom mask, which must exist, lets a query see a key of its request.
-RAPT_SHARED bool mask_allows(const Lookup& lookup, const Request& request, int token, int key) {
+RAPT_HOST_DEVICE bool mask_allows(const Lookup& lookup, const Request& request, int token, int key) {
   if (lookup.mask_is_fresh_only && key < request.cached_count) return true;
   const int64_t entry = request.mask_begin + int64_t{token} * request.mask_row_length + key;
   return (lookup.mask_is_packed ? lookup.mask[entry >> 3] >> (entry & 7) & 1 : lookup.mask[entry]) != 0;
@@ -41,7 +41,7 @@ RAPT_SHARED bool mask_allows(const Lookup& lookup, const Request& request, int t
 
 // Whether any of these queries sees a key that is within the bounds of some. If none does, a kernel must keep its value
 // out of the product, since zero times NaN is NaN.
-RAPT_SHARED bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens, int key) {
+RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens, int key) {
   if (lookup.mask == nullptr) return true;
   const int own_token = key - request.position(0);
   const int earliest = greater(first_token, own_token - lookup.right);

@@ -18,7 +18,7 @@
 namespace rapt::cpu {
 namespace {
 
-using core::Item;
+using core::WorkItem;
 using core::SoftmaxState;
 using std::int64_t;
 
@@ -39,8 +39,8 @@ core::Costs costs_for(const core::Dims& dims) {
           .per_key_load = 16 + channels * core::size_of(dims.kv_dtype) / 4,
           .per_key_and_row_block = per_key_and_row,
           .rows_per_block = 1,
-          .per_split = 10'000,
-          .per_piece = 2000,
+          .per_combine = 10'000,
+          .per_split = 2000,
           .least_share = 50'000,  // some wakings of a thread
           .slack_percent = 5};
 }
@@ -133,7 +133,7 @@ class WorkspacePool {
 int most_rows_of_an_item(const Schedule& schedule) {
   int tokens = 0;
   for (const core::Request& request : schedule.requests) tokens = std::max(tokens, request.q_count);
-  return std::min(tokens, schedule.tiling.tile_tokens) * schedule.tiling.slice_heads;
+  return std::min(tokens, schedule.tiling.tile_tokens) * schedule.tiling.tile_heads;
 }
 
 // Parts past the end of the batch are empty.
@@ -179,17 +179,17 @@ class Run {
         core::for_each_item(
             core::Extents::of(problem_), schedule_.tiling, schedule_.lookup, schedule_.requests.data(),
             schedule_.parts[part], part, walk,
-            [&](const Item& item) {
+            [&](const WorkItem& item) {
               traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group),
                      [&] { run_item(item, omp_get_thread_num()); });
-              if (item.pieces > 1 && item.arrivals == item.pieces)
+              if (item.splits > 1 && item.arrivals == item.splits)
                 traced(writer, core::Event::kReduction, [&] { merge_pieces(item); });
             },
             [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait
       for (int part = 0; part < parts_; ++part) {
-        if (split_units_[part].pieces > 1)
+        if (split_units_[part].splits > 1)
           traced(writer, core::Event::kReduction, [&] { merge_pieces(split_units_[part]); });
       }
     }
@@ -207,8 +207,8 @@ class Run {
     if (problem_.trace) writer.end(problem_.trace, now());
   }
 
-  void run_item(const Item& item, int thread) {
-    const Sums total = item.pieces > 1 ? partials_[item.partial_slot(item.piece)] : unit_sums_[thread];
+  void run_item(const WorkItem& item, int thread) {
+    const Sums total = item.splits > 1 ? partials_[item.partial_slot(item.split)] : unit_sums_[thread];
     std::fill_n(total.states, item.rows(), SoftmaxState::empty());
     std::fill_n(total.values, item.rows() * padded(problem_.dims.v_dim), 0);
 
@@ -222,17 +222,17 @@ class Run {
       absorb(total, pass_sums_[thread], item.rows(), source.v_scale.at(item.request.index, item.kv_head));
     }
 
-    if (item.pieces == 1) {
+    if (item.splits == 1) {
       finish(item, total);
-    } else if (item.arrivals > 0 && item.arrivals < item.pieces && item.piece == item.pieces - 1) {
+    } else if (item.arrivals > 0 && item.arrivals < item.splits && item.split == item.splits - 1) {
       split_units_[item.first_worker] = item;
     }
   }
 
-  void merge_pieces(const Item& unit) const {
+  void merge_pieces(const WorkItem& unit) const {
     const Sums total = partials_[unit.partial_slot(0)];
-    for (int piece = 1; piece < unit.pieces; ++piece) {
-      absorb(total, partials_[unit.partial_slot(piece)], unit.rows(), 1);
+    for (int split = 1; split < unit.splits; ++split) {
+      absorb(total, partials_[unit.partial_slot(split)], unit.rows(), 1);
     }
     finish(unit, total);
   }
@@ -249,7 +249,7 @@ class Run {
     }
   }
 
-  void finish(const Item& item, const Sums& total) const {
+  void finish(const WorkItem& item, const Sums& total) const {
     const core::OutputView& out = problem_.out;
     const std::ptrdiff_t stride = padded(problem_.dims.v_dim);
     for (int row = 0; row < item.rows(); ++row) {
@@ -278,7 +278,7 @@ class Run {
   SumsPool pass_sums_;
   SumsPool unit_sums_;
   SumsPool partials_;
-  std::vector<Item> split_units_;  // that parts share: the last piece of each, under its first part
+  std::vector<WorkItem> split_units_;  // that parts share: the last split of each, under its first part
 };
 
 }  // namespace

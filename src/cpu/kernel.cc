@@ -65,7 +65,7 @@ class PassRunner {
 
  private:
   void start_rows() {
-    const core::Item& item = pass_.item;
+    const core::WorkItem& item = pass_.item;
     const float k_scale = pass_.source.k_scale.at(item.request.index, item.kv_head);
     for (int row = 0; row < row_count_; ++row) {
       const int token = item.first_token + row / item.heads;
@@ -172,7 +172,7 @@ class PassRunner {
   void add_values(KeyRange keys, Matrix weights) const {
     loader_.values(keys, v_);
     loader_.prefetch_keys({keys.begin + kBlockKeys, keys.end + kBlockKeys});
-    const core::Item& item = pass_.item;
+    const core::WorkItem& item = pass_.item;
     const KeyRange common = core::keys_of_all(pass_.lookup, item.request, item.first_token, item.tokens);
     const bool hides_none = pass_.lookup.mask == nullptr && common.covers(keys.begin, keys.size());
     if (hides_none || values_are_finite(keys.size())) {

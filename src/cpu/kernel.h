@@ -15,13 +15,13 @@ inline constexpr int kBlockKeys = 64;
 // Rows of floats are padded to whole cache lines, and so to whole vectors of any width.
 inline constexpr int kLineBytes = 64;
 inline constexpr int kLineFloats = kLineBytes / sizeof(float);
-RAPT_SHARED constexpr int padded(int dim) { return core::round_up(dim, kLineFloats); }
+RAPT_HOST_DEVICE constexpr int padded(int dim) { return core::round_up(dim, kLineFloats); }
 
 // An item's rows against some of its keys, which are all cached or all fresh.
 struct Pass {
   const core::Problem& problem;
   const core::Lookup& lookup;
-  const core::Item& item;
+  const core::WorkItem& item;
   const core::SourceView& source;
   core::KeyRange keys;
   const double* rope_frequencies;  // per pair of channels

@@ -14,7 +14,7 @@ std::vector<int> outline_of(const Schedule& schedule) {
   const core::Tiling& tiling = schedule.tiling;
   int tokens = 0;
   for (const core::Request& request : schedule.requests) tokens = std::max(tokens, request.q_count);
-  std::vector<int> outline = {tiling.slice_heads, std::min(tiling.tile_tokens, tokens)};
+  std::vector<int> outline = {tiling.tile_heads, std::min(tiling.tile_tokens, tokens)};
   for (const core::Part& part : schedule.parts)
     outline.insert(outline.end(), {part.end.request, part.end.round, part.end.tile, part.end.step});
   return outline;
@@ -27,7 +27,7 @@ std::optional<Schedule> tuned_schedule(const Schedule& usual, const core::Dims& 
   const core::Tiling& before = usual.tiling;
   const int rows = choice->tile_rows > 0 ? choice->tile_rows : kTileRows;
   const std::optional<core::Tiling> tiling = tuning::with_split(
-      core::Tiling::of(dims, rows, before.step_keys, before.workers(), before.team, before.costs), choice->split);
+      core::Tiling::of(dims, rows, before.kv_block_keys, before.workers(), before.team, before.costs), choice->split);
   if (!tiling) return std::nullopt;
   return Schedule{*tiling, usual.lookup, usual.requests, core::plan_parts(*tiling, usual.lookup, usual.requests),
                   usual.policy};

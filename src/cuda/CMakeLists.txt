@@ -52,7 +52,7 @@ endforeach()
 configure_file(kernel_table.cc.in kernel_table.cc @ONLY)
 
 add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/kernel_table.cc
-            census.cc counters.cc device.cc gpu.cc launch_choice.cc launches.cc memo.cc memory.cc plan.cc
+            census.cc counters.cc device.cc gpu.cc launch_choice.cc launches.cc plan_cache.cc memory.cc plan.cc
             runtime.cc tensor_maps.cc tuned_launch.cc upload.cc)
 target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)

@@ -11,7 +11,7 @@ std::string Choice::describe() const {
 
 std::optional<core::Tiling> with_split(core::Tiling tiling, Split split) {
   constexpr int kFactor = 4;
-  const std::array deterrents = {&tiling.costs.per_split, &tiling.costs.per_piece, &tiling.costs.least_share};
+  const std::array deterrents = {&tiling.costs.per_combine, &tiling.costs.per_split, &tiling.costs.least_share};
   switch (split) {
     case Split::kDefault:
       break;

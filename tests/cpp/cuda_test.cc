@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/number.h"
-#include "cuda/counters.h"
+#include "cuda/runtime/counters.h"
 #include "rapt/rapt.h"
 
 namespace rapt {

@@ -8,7 +8,7 @@
 
 #include "core/host_plan.h"
 #include "core/items.h"
-#include "core/queue.h"
+#include "core/dynamic_scheduler.h"
 #include "support.h"
 
 namespace rapt::core {
@@ -77,14 +77,14 @@ Scenario random_scenario(Random& random) {
                     .per_key_load = random.one_of({0, 1, 40}),
                     .per_key_and_row_block = random.one_of({0, 3, 100}),
                     .rows_per_block = random.one_of({1, 8, 64}),
-                    .per_split = random.one_of({0, 30, 5000}),
-                    .per_piece = random.one_of({0, 10, 1000}),
+                    .per_combine = random.one_of({0, 30, 5000}),
+                    .per_split = random.one_of({0, 10, 1000}),
                     .least_share = random.one_of({0, 0, 100, 20'000}),
                     .slack_percent = random.one_of({0, 3, 50})};
   const int tile_rows = random.one_of({1, 4, 16, 64});
-  const int step_keys = random.one_of({1, 16, 64});
+  const int kv_block_keys = random.one_of({1, 16, 64});
   const int workers = random.one_in(2) ? random.between(1, 12) : random.between(1, 300);
-  scenario.tiling = Tiling::of(scenario.dims, tile_rows, step_keys, workers, random.between(1, 8), costs);
+  scenario.tiling = Tiling::of(scenario.dims, tile_rows, kv_block_keys, workers, random.between(1, 8), costs);
   if (random.one_in(3)) scenario.tiling.splitting_parts = random.between(0, scenario.tiling.parts);
   if (random.one_in(3)) scenario.lookup.left = random.between(0, 200);
   if (random.one_in(2)) scenario.lookup.right = random.one_in(3) ? random.between(0, 50) : 0;
@@ -106,7 +106,7 @@ Scenario random_scenario(Random& random) {
 
 struct Piece {
   int worker;
-  Item item;
+  WorkItem item;
 };
 
 // What the workers do, gathered in the workers' order.
@@ -140,7 +140,7 @@ Trace trace_of(const Scenario& scenario) {
     Walk walk{};
     for_each_item(
         Extents::of(problem), tiling, scenario.lookup, requests.data(), parts[worker / tiling.team], worker, walk,
-        [&](const Item& item) {
+        [&](const WorkItem& item) {
           trace.units[{item.request.index, item.first_token, item.first_head}].push_back({worker, item});
         },
         [&](Fault fault) { trace.reported.insert(fault.subject()); });
@@ -148,24 +148,24 @@ Trace trace_of(const Scenario& scenario) {
   return trace;
 }
 
-// A unit's pieces are all there, agree with each other, and pass the keys on without gap or overlap.
-void check_pieces(const Tiling& tiling, const std::vector<Piece>& pieces, std::set<int>& used_slots) {
-  const Item& first = pieces.front().item;
+// A unit's splits are all there, agree with each other, and pass the keys on without gap or overlap.
+void check_pieces(const Tiling& tiling, const std::vector<Piece>& splits, std::set<int>& used_slots) {
+  const WorkItem& first = splits.front().item;
   int next_key = first.keys.begin;
-  for (int nth = 0; nth < std::ssize(pieces); ++nth) {
-    const auto& [worker, item] = pieces[nth];
-    ASSERT_EQ(item.pieces, std::ssize(pieces));
-    ASSERT_EQ(item.piece, nth);
-    ASSERT_EQ(item.first_worker, pieces.front().worker);
+  for (int nth = 0; nth < std::ssize(splits); ++nth) {
+    const auto& [worker, item] = splits[nth];
+    ASSERT_EQ(item.splits, std::ssize(splits));
+    ASSERT_EQ(item.split, nth);
+    ASSERT_EQ(item.first_worker, splits.front().worker);
     ASSERT_EQ(worker, item.first_worker + nth * tiling.team);
     ASSERT_EQ(std::tie(item.tokens, item.heads), std::tie(first.tokens, first.heads));
     ASSERT_EQ(item.keys.begin, next_key);
     ASSERT_GE(item.keys.size(), 0);
     if (item.keys.size() > 0) {
-      ASSERT_EQ((item.keys.begin - first.keys.begin) % tiling.step_keys, 0);
+      ASSERT_EQ((item.keys.begin - first.keys.begin) % tiling.kv_block_keys, 0);
     }
     next_key = item.keys.end;
-    if (item.pieces == 1) continue;
+    if (item.splits == 1) continue;
     const int slot = item.partial_slot(nth);
     ASSERT_GE(slot, 0);
     ASSERT_LT(slot, tiling.partial_slots());
@@ -174,7 +174,7 @@ void check_pieces(const Tiling& tiling, const std::vector<Piece>& pieces, std::s
 }
 
 // A unit has the keys that its rows see, and no others.
-void check_keys(const Scenario& scenario, const Item& item, KeyRange keys) {
+void check_keys(const Scenario& scenario, const WorkItem& item, KeyRange keys) {
   KeyRange needed{kMaxKeys, 0};
   for (int token = item.first_token; token < item.first_token + item.tokens; ++token) {
     const KeyRange visible = scenario.visible_keys(item.request.index, token);
@@ -194,10 +194,10 @@ int check_plan(const Scenario& scenario, const std::set<int>& faulty) {
   std::map<std::pair<int, int>, int> times_finished;  // by row and head
   std::set<int> used_slots;
   int split_units = 0;
-  for (const auto& [name, pieces] : trace.units) {
-    const Item& item = pieces.front().item;
-    const KeyRange keys{item.keys.begin, pieces.back().item.keys.end};
-    check_pieces(scenario.tiling, pieces, used_slots);
+  for (const auto& [name, splits] : trace.units) {
+    const WorkItem& item = splits.front().item;
+    const KeyRange keys{item.keys.begin, splits.back().item.keys.end};
+    check_pieces(scenario.tiling, splits, used_slots);
     EXPECT_LE(item.rows(), scenario.tiling.tile_rows());
     EXPECT_EQ(item.first_head / dims.group, item.kv_head);
     EXPECT_EQ((item.first_head + item.heads - 1) / dims.group, item.kv_head);
@@ -211,7 +211,7 @@ int check_plan(const Scenario& scenario, const std::set<int>& faulty) {
       ++times_finished[{item.request.q_begin + item.first_token + row / item.heads,
                         item.first_head + row % item.heads}];
     }
-    split_units += pieces.size() > 1 ? 1 : 0;
+    split_units += splits.size() > 1 ? 1 : 0;
   }
 
   std::map<std::pair<int, int>, int> once_each;
@@ -253,22 +253,22 @@ TEST(Planner, CoversEveryVisibleKeyOnce) {
 }
 
 // The key ranges of a unit's chunks, which also must be counted in once each and have slots that nothing else uses.
-std::vector<std::pair<int, int>> check_chunks(const Tiling& tiling, const std::vector<Piece>& pieces,
+std::vector<std::pair<int, int>> check_chunks(const Tiling& tiling, const std::vector<Piece>& splits,
                                               std::set<int>& shared_slots) {
   std::vector<std::pair<int, int>> ranges;
-  const bool is_shared = pieces.front().worker != pieces.back().worker;
+  const bool is_shared = splits.front().worker != splits.back().worker;
   int arrivals = 0;
-  for (int nth = 0; nth < std::ssize(pieces); ++nth) {
-    const auto& [worker, item] = pieces[nth];
-    const bool is_workers_last = nth + 1 == std::ssize(pieces) || pieces[nth + 1].worker != worker;
+  for (int nth = 0; nth < std::ssize(splits); ++nth) {
+    const auto& [worker, item] = splits[nth];
+    const bool is_workers_last = nth + 1 == std::ssize(splits) || splits[nth + 1].worker != worker;
     arrivals += item.arrivals;
-    EXPECT_EQ(item.piece, nth);
-    EXPECT_EQ(item.pieces, std::ssize(pieces));
+    EXPECT_EQ(item.split, nth);
+    EXPECT_EQ(item.splits, std::ssize(splits));
     EXPECT_EQ(item.arrivals > 0, is_workers_last);
     EXPECT_TRUE(!is_workers_last || arrivals == nth + 1);
     EXPECT_TRUE(nth == 0 || item.keys.begin == ranges.back().second);
-    EXPECT_EQ(item.first_slot, pieces.front().item.first_slot);
-    EXPECT_LE(item.pieces, tiling.most_chunks);
+    EXPECT_EQ(item.first_slot, splits.front().item.first_slot);
+    EXPECT_LE(item.splits, tiling.most_chunks);
     const int slot = item.partial_slot(nth);
     EXPECT_LT(slot, tiling.partial_slots());
     const bool is_in_own_set = slot / tiling.most_chunks == 2 * worker;
@@ -293,11 +293,11 @@ TEST(Planner, ChunksCoverEveryKeyOnceAndDependOnTheRequestAlone) {
     ASSERT_EQ(trace.units.size(), alone.units.size());
     std::set<int> shared_slots;
     std::set<int> unused;
-    for (const auto& [name, pieces] : trace.units) {
-      const auto ranges = check_chunks(scenario.tiling, pieces, shared_slots);
+    for (const auto& [name, splits] : trace.units) {
+      const auto ranges = check_chunks(scenario.tiling, splits, shared_slots);
       EXPECT_EQ(ranges, check_chunks(on_one_team.tiling, alone.units.at(name), unused));
-      check_keys(scenario, pieces.front().item, {ranges.front().first, ranges.back().second});
-      shared_units += pieces.front().worker != pieces.back().worker ? 1 : 0;
+      check_keys(scenario, splits.front().item, {ranges.front().first, ranges.back().second});
+      shared_units += splits.front().worker != splits.back().worker ? 1 : 0;
     }
   }
   EXPECT_GT(shared_units, kSeeds / 10);
@@ -342,7 +342,7 @@ TEST(Queue, MixesHeadsOnlyAtTheEndOfACausalRequest) {
 
 TEST(Queue, IsNotChosenForFewTilesOverManyKeys) {
   Tiling tiling = Tiling::of(heads(8, 4), 128, 128, 132, 1,
-                             {.per_unit = 4000, .per_key_load = 20, .per_split = 5000, .per_piece = 1600});
+                             {.per_unit = 4000, .per_key_load = 20, .per_combine = 5000, .per_split = 1600});
   tiling.section_keys = 1 << 16;
   const auto prefers = [&](int64_t units, int keys) {
     return prefers_queue(tiling, units * (4000 + 20 * keys), units, keys);
@@ -395,7 +395,7 @@ TEST(Planner, ClosedFormOfTheCostEqualsALoop) {
     const Scenario scenario = random_scenario(random);
     const Tiling& tiling = scenario.tiling;
     for (const Request& request : scenario.resolve()) {
-      const int rows = std::min(request.q_count, tiling.tile_tokens) * tiling.slice_heads;
+      const int rows = std::min(request.q_count, tiling.tile_tokens) * tiling.tile_heads;
       int64_t cost = 0;
       for (int tile = 0; tile <= tiling.tiles(request); ++tile) {
         ASSERT_EQ(cost_of_tiles(tiling, scenario.lookup, request, tile), cost) << "seed " << seed << ", tile " << tile;
@@ -407,8 +407,8 @@ TEST(Planner, ClosedFormOfTheCostEqualsALoop) {
 
 std::vector<int64_t> loads_of_workers(const Scenario& scenario) {
   std::vector<int64_t> loads(scenario.tiling.workers());
-  for (const auto& [name, pieces] : trace_of(scenario).units) {
-    for (const auto& [worker, item] : pieces) {
+  for (const auto& [name, splits] : trace_of(scenario).units) {
+    for (const auto& [worker, item] : splits) {
       loads[worker] += cost_by_definition(scenario.tiling.costs, item.rows(), item.keys.size());
     }
   }
@@ -419,22 +419,22 @@ std::vector<int64_t> loads_of_workers(const Scenario& scenario) {
 // each of its two ends, a step of keys, and the fixed cost of its first and last unit.
 void check_balance(Scenario scenario) {
   constexpr int kTileRows = 64;
-  constexpr int kStepKeys = 64;
+  constexpr int kKvBlockKeys = 64;
   constexpr Costs kCosts{.per_unit = 500,
                          .per_key_load = 40,
                          .per_key_and_row_block = 15,
                          .rows_per_block = 16,
-                         .per_split = 1500,
-                         .per_piece = 50,
+                         .per_combine = 1500,
+                         .per_split = 50,
                          .least_share = 2000,
                          .slack_percent = 3};
   scenario.dims = heads(8, 4);
-  scenario.tiling = Tiling::of(scenario.dims, kTileRows, kStepKeys, 1, 1, kCosts);
+  scenario.tiling = Tiling::of(scenario.dims, kTileRows, kKvBlockKeys, 1, 1, kCosts);
   const int64_t total = loads_of_workers(scenario).front();
-  const int64_t rounding = 3 * kCosts.per_split + cost_by_definition(kCosts, kTileRows, kStepKeys) + kCosts.per_unit;
+  const int64_t rounding = 3 * kCosts.per_combine + cost_by_definition(kCosts, kTileRows, kKvBlockKeys) + kCosts.per_unit;
   for (const int workers : {2, 7, 64, 132, 264}) {
     for (const int max_team : {1, 4}) {
-      scenario.tiling = Tiling::of(scenario.dims, kTileRows, kStepKeys, workers, max_team, kCosts);
+      scenario.tiling = Tiling::of(scenario.dims, kTileRows, kKvBlockKeys, workers, max_team, kCosts);
       EXPECT_LE(std::ranges::max(loads_of_workers(scenario)),
                 total / workers * (100 + kCosts.slack_percent) / 100 + rounding)
           << scenario.requests() << " requests, " << workers << " workers in teams of " << scenario.tiling.team;
@@ -443,36 +443,36 @@ void check_balance(Scenario scenario) {
 }
 
 TEST(Planner, CutsShortUnitsIntoPiecesWithinAStepOfEachOther) {
-  constexpr int kStepKeys = 32;
+  constexpr int kKvBlockKeys = 32;
   // No share is then more than twice the cost of a split, which is what makes a unit short.
   constexpr Costs kCosts{
-      .per_unit = 1700, .per_key_load = 56, .rows_per_block = 16, .per_split = 3400, .least_share = 3000};
+      .per_unit = 1700, .per_key_load = 56, .rows_per_block = 16, .per_combine = 3400, .least_share = 3000};
   int split_units = 0;
   for (int seed = 0; seed < kSeeds / 10; ++seed) {
     Random random(seed);
     Scenario scenario;
     scenario.dims = heads(1, 16);
-    scenario.tiling = Tiling::of(scenario.dims, 16, kStepKeys, 132, 1, kCosts);
+    scenario.tiling = Tiling::of(scenario.dims, 16, kKvBlockKeys, 132, 1, kCosts);
     for (int count = random.between(1, 8); count > 0; --count) scenario.add(1, random.between(0, 600));
-    for (const auto& [name, pieces] : trace_of(scenario).units) {
+    for (const auto& [name, splits] : trace_of(scenario).units) {
       std::set<int> steps;
-      for (const Piece& piece : pieces) steps.insert(ceil_div(piece.item.keys.size(), kStepKeys));
+      for (const Piece& split : splits) steps.insert(ceil_div(split.item.keys.size(), kKvBlockKeys));
       ASSERT_LE(*steps.rbegin() - *steps.begin(), 1) << "seed " << seed;
-      split_units += pieces.size() > 1 ? 1 : 0;
+      split_units += splits.size() > 1 ? 1 : 0;
     }
   }
   EXPECT_GT(split_units, kSeeds / 10);
 }
 
 TEST(Planner, SpreadsShortUnlikeRequestsSoThatNoWorkerHasTwo) {
-  constexpr Costs kCosts{.per_unit = 1000, .per_key_load = 16, .rows_per_block = 8, .per_split = 3500};
+  constexpr Costs kCosts{.per_unit = 1000, .per_key_load = 16, .rows_per_block = 8, .per_combine = 3500};
   Scenario scenario;
   scenario.dims = heads(1, 8);
   scenario.tiling = Tiling::of(scenario.dims, 8, 16, 128, 1, kCosts);
   for (int request = 0; request < 40; ++request) scenario.add(1, 60 + request * 37 % 300);
   std::vector<int> items(scenario.tiling.workers());
-  for (const auto& [name, pieces] : trace_of(scenario).units) {
-    for (const Piece& piece : pieces) ++items[piece.worker];
+  for (const auto& [name, splits] : trace_of(scenario).units) {
+    for (const Piece& split : splits) ++items[split.worker];
   }
   EXPECT_EQ(std::ranges::max(items), 1);
 }

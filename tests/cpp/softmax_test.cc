@@ -28,18 +28,18 @@ TEST(Softmax, AnySplitGivesTheWholeResult) {
   for (int seed = 0; seed < 200; ++seed) {
     test::Random random(seed);
     const int offset = random.one_of({-5000, 0, 5000});  // beyond the range of a float's exponent
-    std::vector<Row> pieces(random.between(1, 12));
+    std::vector<Row> splits(random.between(1, 12));
     double sum = 0;
     double weighted = 0;
     for (int key = random.between(1, 40); key > 0; --key) {
       const float logit = static_cast<float>(offset) + 8 * random.normal();
       const float value = random.normal();
-      pieces[random.engine()() % pieces.size()].merge(Row::of_key(logit, value));
+      splits[random.engine()() % splits.size()].merge(Row::of_key(logit, value));
       sum += std::exp2(double{logit} - offset);
       weighted += std::exp2(double{logit} - offset) * value;
     }
     Row whole;
-    for (const Row& piece : pieces) whole.merge(piece);
+    for (const Row& split : splits) whole.merge(split);
     EXPECT_NEAR(whole.output(), weighted / sum, 2e-6) << seed;
     EXPECT_NEAR(whole.state.log2_sum(), offset + std::log2(sum), offset == 0 ? 1e-5 : 1e-3) << seed;
   }

@@ -17,14 +17,14 @@ int pieces_of_a_lone_decode(Split split) {
   const core::Costs costs{.per_unit = 1000,
                           .per_key_load = 16,
                           .rows_per_block = 1,
-                          .per_split = 2000,
-                          .per_piece = 200,
+                          .per_combine = 2000,
+                          .per_split = 200,
                           .least_share = 1000};
   const auto tiling = tuning::with_split(core::Tiling::of(dims, 8, 16, 132, 1, costs), split);
   if (!tiling) return -1;
   const core::Lookup lookup{.left = core::kUnbounded, .right = core::kUnbounded};
   const core::Request request{.q_count = 1, .cached_count = 8192, .key_count = 8192};
-  return std::max(core::plan_parts(*tiling, lookup, {&request, 1}).front().end.pieces, 1);
+  return std::max(core::plan_parts(*tiling, lookup, {&request, 1}).front().end.splits, 1);
 }
 
 TEST(Tuning, SplitPoliciesDoWhatTheyAreCalled) {

@@ -1,8 +1,8 @@
 // Cache append: a warp per row and KV head.
 #include "core/append_problem.h"
-#include "cuda/kernel_table.h"
-#include "cuda/parts/faults.cuh"
-#include "cuda/parts/team.cuh"
+#include "cuda/dispatch/instances.h"
+#include "cuda/common/faults.cuh"
+#include "cuda/common/threads.cuh"
 
 namespace rapt::gpu {
 namespace {
@@ -26,8 +26,8 @@ __device__ void write_row(const core::AppendProblem& problem, const core::Append
 
 __global__ void __launch_bounds__(kRowKernelThreads)
     append(const __grid_constant__ core::AppendProblem problem, FaultSlot* fault_slot) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
   for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
     const core::Destination destination = core::find_destination(problem, row);
     if (destination.fault && head == 0 && lane_index() == 0) report(fault_slot, destination.fault);

@@ -1,14 +1,14 @@
 // Merging finished partial results: a warp per row and head.
 #include "core/merge_problem.h"
-#include "cuda/kernel_table.h"
-#include "cuda/parts/team.cuh"
+#include "cuda/dispatch/instances.h"
+#include "cuda/common/threads.cuh"
 
 namespace rapt::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kRowKernelThreads) merge(const __grid_constant__ core::MergeProblem problem) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
   for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
     if (!problem.is_wanted(row)) return;
     const core::SoftmaxState merged = problem.merged_state(row, head);

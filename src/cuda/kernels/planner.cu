@@ -2,7 +2,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/padding.h"
-#include "cuda/kernel_table.h"
+#include "cuda/dispatch/instances.h"
 
 namespace rapt::gpu {
 namespace {

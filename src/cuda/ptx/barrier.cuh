@@ -38,7 +38,7 @@ __device__ __forceinline__ bool timed_out() { return false; }
 #endif
 
 // An mbarrier. A phase ends when `arrivals` have come; on a new barrier, waiting for parity 1 passes at once.
-class Barrier {
+class MBarrier {
  public:
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
@@ -108,15 +108,15 @@ class Barrier {
 };
 
 // Named barriers. `threads` counts those that wait and those that only arrive.
-__device__ __forceinline__ void sync_threads(int id, int threads) {
+__device__ __forceinline__ void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ void arrive_at(int id, int threads) {
+__device__ __forceinline__ void bar_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-__device__ __forceinline__ bool sync_threads_or(int id, int threads, bool vote) {
+__device__ __forceinline__ bool bar_red_or(int id, int threads, bool vote) {
   uint32_t any;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
                : "=r"(any)
@@ -125,28 +125,28 @@ __device__ __forceinline__ bool sync_threads_or(int id, int threads, bool vote) 
   return any != 0;
 }
 
-// Orders ordinary accesses to shared memory, cp.async's too, with those of wgmma and tensor copies.
-__device__ __forceinline__ void fence_async_proxy() {
+// Orders ordinary accesses to shared memory, cp.async's too, with those of wgmma and TMA copies.
+__device__ __forceinline__ void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
 // Returns the value before. Whoever comes later sees what this thread's block wrote, and it sees what they did.
-__device__ __forceinline__ uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
+__device__ __forceinline__ uint32_t atom_add_acq_rel(uint32_t* counter, uint32_t amount) {
   uint32_t before;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
   return before;
 }
 
-__device__ __forceinline__ uint32_t load_in_order(const uint32_t* counter) {
+__device__ __forceinline__ uint32_t ld_acquire(const uint32_t* counter) {
   uint32_t value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
 }
 
 // Past L1, and without a branch.
-__device__ __forceinline__ int load_if(bool condition, const int* from, int otherwise) {
+__device__ __forceinline__ int ld_if(bool condition, const int* from, int otherwise) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cg.b32 %0, [%1]; }"
                : "+r"(otherwise)
                : "l"(from), "r"(static_cast<int>(condition))
@@ -223,27 +223,27 @@ __device__ __forceinline__ uint32_t block_count() {
   return count;
 }
 
-__device__ __forceinline__ uint32_t sm_index() {
+__device__ __forceinline__ uint32_t smid() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%smid;" : "=r"(index));
   return index;
 }
 
 // A timer that all SMs share.
-__device__ __forceinline__ uint64_t nanoseconds() {
+__device__ __forceinline__ uint64_t globaltimer() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time)::"memory");
   return time;
 }
 
-__device__ __forceinline__ void wait_for_previous_kernel() {
+__device__ __forceinline__ void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // The next kernel may start once a thread of every block has come here or exited.
-__device__ __forceinline__ void let_next_kernel_start() {
+__device__ __forceinline__ void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

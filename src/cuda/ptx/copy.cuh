@@ -23,13 +23,13 @@ struct CachePolicy {
 };
 
 // Copies 16 bytes, or writes 16 zeros if `is_valid` is false.
-__device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_valid) {
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool is_valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
 }
 
 template <int kBytes>
-__device__ __forceinline__ void copy(uint32_t to, const void* from, bool is_valid) {
-  if constexpr (kBytes == 16) return copy_16(to, from, is_valid);
+__device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool is_valid) {
+  if constexpr (kBytes == 16) return cp_async_16(to, from, is_valid);
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
                "r"(is_valid ? kBytes : 0)
                : "memory");
@@ -41,7 +41,7 @@ __device__ __forceinline__ uint32_t hide_uniform_terms(uint32_t address, int lan
   return __shfl_sync(~0U, address, lane);
 }
 
-__device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_valid, CachePolicy policy) {
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool is_valid, CachePolicy policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
                "r"(is_valid ? 16 : 0), "l"(policy.bits)
                : "memory");
@@ -49,26 +49,26 @@ __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool is_v
 
 // The policy is for whole chunks only.
 template <int kBytes>
-__device__ __forceinline__ void copy(uint32_t to, const void* from, bool is_valid, CachePolicy policy) {
-  kBytes == 16 ? copy_16(to, from, is_valid, policy) : copy<kBytes>(to, from, is_valid);
+__device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool is_valid, CachePolicy policy) {
+  kBytes == 16 ? cp_async_16(to, from, is_valid, policy) : cp_async<kBytes>(to, from, is_valid);
 }
 
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-__device__ __forceinline__ void prefetch_line(const void* address) {
+__device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ void prefetch_bytes(const char* first, int count) {
 #pragma unroll 1
-  for (int byte = 0; byte < count; byte += 128) prefetch_line(first + byte);
+  for (int byte = 0; byte < count; byte += 128) prefetch_l2(first + byte);
 }
 
-__device__ __forceinline__ void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Closes a group of copies, and waits until at most kGroups groups are in flight.
 template <int kGroups>
-__device__ __forceinline__ void limit_copies_in_flight() {
+__device__ __forceinline__ void cp_async_commit_and_wait() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
 }
 

@@ -13,7 +13,7 @@
 namespace rapt::gpu::ptx {
 
 // Lanes 8m to 8m + 7 give the addresses of the 16-byte rows of matrix m.
-__device__ __forceinline__ uint4 load_matrices(uint32_t row_address) {
+__device__ __forceinline__ uint4 ldmatrix(uint32_t row_address) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -22,7 +22,7 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t row_address) {
   return m;
 }
 
-__device__ __forceinline__ uint4 load_matrices_transposed(uint32_t row_address) {
+__device__ __forceinline__ uint4 ldmatrix_trans(uint32_t row_address) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
@@ -32,19 +32,19 @@ __device__ __forceinline__ uint4 load_matrices_transposed(uint32_t row_address) 
 }
 
 // sm_90 and later.
-__device__ __forceinline__ void store_matrices(uint32_t row_address, const uint32_t* m) {
+__device__ __forceinline__ void stmatrix(uint32_t row_address, const uint32_t* m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
                "r"(m[1]), "r"(m[2]), "r"(m[3])
                : "memory");
 }
 
-__device__ __forceinline__ uint32_t transposed(uint32_t matrix) {
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
 }
 
 template <DType kType>
-__device__ __forceinline__ void multiply_add(float (&c)[4], uint4 a, uint2 b) {
+__device__ __forceinline__ void mma_sync(float (&c)[4], uint4 a, uint2 b) {
 #define RAPT_MMA(type)                                       \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
@@ -61,7 +61,7 @@ __device__ __forceinline__ void multiply_add(float (&c)[4], uint4 a, uint2 b) {
 
 // The same over 8 columns of A: the first halves of both operands.
 template <DType kType>
-__device__ __forceinline__ void multiply_add(float (&c)[4], uint2 a, uint32_t b) {
+__device__ __forceinline__ void mma_sync(float (&c)[4], uint2 a, uint32_t b) {
 #define RAPT_MMA(type)                                                                                                 \
   asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                                 \
@@ -118,7 +118,7 @@ __device__ __forceinline__ uint2 e4m3_to_float16(uint32_t codes) {
 
 // Four FP8 codes, exactly, as two float16 pairs: bytes (0, 1) and (2, 3), or if interleaved (0, 2) and (1, 3).
 template <DType kType, bool kInterleaved = false>
-__device__ __forceinline__ uint2 widen(uint32_t codes) {
+__device__ __forceinline__ uint2 dequantise(uint32_t codes) {
   if constexpr (kType == DType::kE5M2) {
     return {__byte_perm(codes, 0, kInterleaved ? 0x2404 : 0x1404),
             __byte_perm(codes, 0, kInterleaved ? 0x3414 : 0x3424)};
@@ -129,8 +129,8 @@ __device__ __forceinline__ uint2 widen(uint32_t codes) {
 
 // Eight FP8 codes, exactly, as float16 or bfloat16.
 template <DType kType, DType kCache>
-__device__ __forceinline__ uint4 widen_to(uint2 codes) {
-  const uint2 low = widen<kCache>(codes.x), high = widen<kCache>(codes.y);
+__device__ __forceinline__ uint4 dequantise_to(uint2 codes) {
+  const uint2 low = dequantise<kCache>(codes.x), high = dequantise<kCache>(codes.y);
   const auto convert = [](uint32_t pair) {
     if constexpr (kType == DType::kFloat16) return pair;
     const float2 values = unpack<DType::kFloat16>(pair);

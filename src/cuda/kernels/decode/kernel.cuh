@@ -4,7 +4,7 @@
 // Warps    up to 8 math warps, which load their own KV blocks, and a scheduler for the items after the first.
 // Teams    an item's blocks of 8 rows go to the warps of a team, which read each other's stages. Teams take turns on
 //          the keys. So one token of a small group has every warp on other keys, and a draft reads its keys only once.
-// Memory   see layout.h. At head dim 128: 33 KB for the warps' results, and 128 KB of stages.
+// Memory   see config.h. At head dim 128: 33 KB for the warps' results, and 128 KB of stages.
 //
 // Barrier       arrivals           from                                 awaited by
 // job full      1                  the scheduler                        the math warps
@@ -16,7 +16,7 @@
 #include "cuda/kernels/decode/loader.cuh"
 #include "cuda/kernels/decode/mainloop.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
-#include "cuda/parts/arrival.cuh"
+#include "cuda/common/split_kv.cuh"
 #include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu::decode {
@@ -27,19 +27,19 @@ class MathWarp {
   __device__ MathWarp(const AttentionParams& params, char* memory, int warp)
       : params_(params),
         control_(*reinterpret_cast<Control*>(memory)),
-        lookup_(control_.course.assignment.lookup),
+        lookup_(control_.scheduler.assignment.lookup),
         results_(reinterpret_cast<float*>(memory + kControlBytes)),
         stages_(ptx::shared_address(memory + C::layout().stages_offset(params.math_warps))),
         warp_(warp),
         threads_{static_cast<int>(ptx::thread_index()), params.math_warps * kWarpSize} {}
 
   __device__ __forceinline__ void run() {
-    const core::Item* item = &control_.course.walk.item;
+    const core::WorkItem* item = &control_.scheduler.walk.item;
     WarpLoader<C> loader(params_, lookup_);
     WarpAttention<C> attention;
     loader.look_up(*item, first_key(*item));
     loader.prefetch(*item, first_key(*item));
-    ptx::wait_for_previous_kernel();
+    ptx::griddepcontrol_wait();
     request_inputs(*item, loader, attention);
 #pragma unroll 1
     for (int number = 0;; ++number) {
@@ -47,7 +47,7 @@ class MathWarp {
       attention.start(params_, lookup_, *item, first_row(*item));
       attend(*item, loader, attention);
       bool is_final = uniform(item->is_final) != 0;
-      if (is_final) ptx::let_next_kernel_start();
+      if (is_final) ptx::griddepcontrol_launch_dependents();
       threads_.sync();  // the results of the item before have been read, and so have the stages
       attention.store(results_ + warp_ * kWarpRows * kRowFloats);
       if (!is_final) {
@@ -64,71 +64,71 @@ class MathWarp {
  private:
   static constexpr int kStageBytes = C::layout().stage_bytes();
   static constexpr int kRowFloats = partial_row_floats(C::kDim), kSlotFloats = C::layout().slot_floats();
-  static constexpr int kPiecesAtOnce = 8;
+  static constexpr int kSplitsAtOnce = 8;
   static constexpr uint32_t kRowVectors = C::kDim / 4;
 
-  static __device__ __forceinline__ int log2_team_size(const core::Item& item) {
+  static __device__ __forceinline__ int log2_team_size(const core::WorkItem& item) {
     const int rows = item.rows();
     return (rows > kWarpRows) + (rows > 2 * kWarpRows);
   }
 
   // A round is a KV block for each warp.
-  __device__ __forceinline__ int round_keys() const { return params_.math_warps * C::kStepKeys; }
+  __device__ __forceinline__ int round_keys() const { return params_.math_warps * C::kKvBlockKeys; }
   __device__ __forceinline__ uint32_t stage(int warp, int parity) const {
     return stages_ + (warp * kStagesPerWarp + parity) * kStageBytes;
   }
 
   __device__ __forceinline__ bool keeps_trace() const { return !C::kIsPlain && threads_.index == 0; }
 
-  __device__ __forceinline__ int first_key(const core::Item& item) const {
-    return item.keys.begin + warp_ * C::kStepKeys;
+  __device__ __forceinline__ int first_key(const core::WorkItem& item) const {
+    return item.keys.begin + warp_ * C::kKvBlockKeys;
   }
-  __device__ __forceinline__ int first_row(const core::Item& item) const {
+  __device__ __forceinline__ int first_row(const core::WorkItem& item) const {
     return (warp_ & ((1 << log2_team_size(item)) - 1)) * kWarpRows;
   }
 
-  __device__ __forceinline__ void request_inputs(const core::Item& item, WarpLoader<C>& loader,
+  __device__ __forceinline__ void request_inputs(const core::WorkItem& item, WarpLoader<C>& loader,
                                                  WarpAttention<C>& attention) const {
     loader.look_up(item, first_key(item));
     attention.load_queries(params_, item, first_row(item));
     request_keys(item, loader, first_key(item), 0);
   }
 
-  __device__ __forceinline__ void request_keys(const core::Item& item, WarpLoader<C>& loader, int key,
+  __device__ __forceinline__ void request_keys(const core::WorkItem& item, WarpLoader<C>& loader, int key,
                                                int parity) const {
     loader.copy(item, key, stage(warp_, parity));
     loader.look_up(item, key + round_keys());
   }
 
-  __device__ __forceinline__ void attend(const core::Item& item, WarpLoader<C>& loader,
+  __device__ __forceinline__ void attend(const core::WorkItem& item, WarpLoader<C>& loader,
                                          WarpAttention<C>& attention) const {
     const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
     const int first_warp = warp_ & -team_size;
     int begin = uniform(item.keys.begin);
 #pragma unroll 1
-    for (int parity = 0; begin + first_warp * C::kStepKeys < end; begin += round_keys(), parity ^= 1) {
-      ptx::wait_for_copies();
-      ptx::sync_threads(kDecodeTeam + first_warp, team_size * kWarpSize);
-      if (const int next = begin + round_keys() + warp_ * C::kStepKeys; next < end)
+    for (int parity = 0; begin + first_warp * C::kKvBlockKeys < end; begin += round_keys(), parity ^= 1) {
+      ptx::cp_async_wait_all();
+      ptx::bar_sync(kDecodeTeam + first_warp, team_size * kWarpSize);
+      if (const int next = begin + round_keys() + warp_ * C::kKvBlockKeys; next < end)
         request_keys(item, loader, next, parity ^ 1);
       int owner = first_warp;
 #pragma unroll 1
       do {
-        attention.attend(params_, lookup_, item, stage(owner, parity), begin + owner * C::kStepKeys);
-      } while (++owner < first_warp + team_size && begin + owner * C::kStepKeys < end);
+        attention.attend(params_, lookup_, item, stage(owner, parity), begin + owner * C::kKvBlockKeys);
+      } while (++owner < first_warp + team_size && begin + owner * C::kKvBlockKeys < end);
     }
-    ptx::wait_for_copies();  // of zeros, if the team had no keys
+    ptx::cp_async_wait_all();  // of zeros, if the team had no keys
   }
 
   // Combines the warps' results. Those of a split unit go to scratch, where the last block to arrive combines all
-  // pieces, so that no block waits for another.
+  // splits, so that no block waits for another.
   __device__ __forceinline__ void complete(int number) const {
     const Job& job = control_.jobs.wait_for(number);
-    const core::Item& item = job.item;
+    const core::WorkItem& item = job.item;
     const uint32_t vectors = uniform(item.rows()) * kRowVectors;
-    const int pieces = uniform(item.pieces);
+    const int splits = uniform(item.splits);
     float* slots = params_.partials.slots + item.first_slot * kSlotFloats;
-    float* own_slot = slots + item.piece * kSlotFloats;
+    float* own_slot = slots + item.split * kSlotFloats;
     // A bit for each warp that has the first block of rows: every one, every second or every fourth.
     const uint32_t warps = (0x1155FF >> 8 * log2_team_size(item)) & ((1 << params_.math_warps) - 1);
     threads_.sync();
@@ -138,25 +138,25 @@ class MathWarp {
       auto sum = PartialVector::empty();
       sum.absorb_rows<C::layout().most_math_warps(), C::kDim, kWarpRows * kRowFloats>(results_ + row * kRowFloats,
                                                                                       channel, warps);
-      if (pieces == 1) {
+      if (splits == 1) {
         store_result<C::kIsPlain>(params_, job.rows[row], channel, sum);
       } else {
         sum.store<C::kDim>(own_slot + row * kRowFloats, channel);
       }
     }
-    if (pieces > 1 && completes_unit(item, params_.partials.arrivals + item.first_worker, kDecodeMath, threads_.count,
+    if (splits > 1 && completes_unit(item, params_.partials.arrivals + item.first_worker, kDecodeMath, threads_.count,
                                      threads_.index == 0)) {
       control_.tracer.begin(params_, keeps_trace(), core::Event::kReduction);
 #pragma unroll 1
       for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
         const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
         auto sum = PartialVector::empty();
-        int piece = 0;
+        int split = 0;
 #pragma unroll 1
         do {
-          sum.absorb_rows<kPiecesAtOnce, C::kDim, kSlotFloats>(slots + piece * kSlotFloats + row * kRowFloats, channel,
-                                                               __funnelshift_lc(~0U, 0, pieces - piece));
-        } while ((piece += kPiecesAtOnce) < pieces);
+          sum.absorb_rows<kSplitsAtOnce, C::kDim, kSlotFloats>(slots + split * kSlotFloats + row * kRowFloats, channel,
+                                                               __funnelshift_lc(~0U, 0, splits - split));
+        } while ((split += kSplitsAtOnce) < splits);
         store_result<C::kIsPlain>(params_, job.rows[row], channel, sum);
       }
     }
@@ -175,8 +175,8 @@ class MathWarp {
 
 template <class C, bool kMovesRegisters>
 __device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp) {
-  if constexpr (kMovesRegisters) ptx::grow_registers<232>();
-  if (uniform(reinterpret_cast<Control*>(memory)->course.has_first_item)) MathWarp<C>(params, memory, warp).run();
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<232>();
+  if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item)) MathWarp<C>(params, memory, warp).run();
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
@@ -189,18 +189,18 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const auto init_once = [&] {
     if (warp == params.math_warps) init(params, control);
   };
-  const bool is_ready = params.block_plans != nullptr && read_block_plan(params, worker, control.course, init_once);
-  const bool is_plain = uniform(is_ready & params.is_plain & (control.course.assignment.lookup.mask == nullptr)) != 0;
+  const bool is_ready = params.block_plans != nullptr && read_block_plan(params, worker, control.scheduler, init_once);
+  const bool is_plain = uniform(is_ready & params.is_plain & (control.scheduler.assignment.lookup.mask == nullptr)) != 0;
   if (is_plain && warp < params.math_warps)
     return run_math<Config<kCache, kDim, true>, kMovesRegisters>(params, memory, warp);
   if (!is_ready) {
     if (params.block_plans == nullptr) init_once();
     __syncthreads();
-    start_block(params, worker, false, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.course,
+    start_block(params, worker, false, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler,
                 nullptr, Remembered<0>{}, nullptr);
   }
   if (warp < params.math_warps) return run_math<Config<kCache, kDim, false>, kMovesRegisters>(params, memory, warp);
-  if constexpr (kMovesRegisters) ptx::shrink_registers<136>();
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<136>();
   if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }
 

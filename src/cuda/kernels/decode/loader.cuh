@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/kernels/decode/config.cuh"
-#include "cuda/parts/paged_kv.cuh"
-#include "cuda/parts/team.cuh"
+#include "cuda/common/paged_kv.cuh"
+#include "cuda/common/threads.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
@@ -17,22 +17,22 @@ class WarpLoader {
       : params_(params), cache_(params.problem.cached), lookup_(lookup) {}
 
   // Prepares the next copy. The page id takes a trip to memory.
-  __device__ __forceinline__ void look_up(const core::Item& item, int first_key) {
+  __device__ __forceinline__ void look_up(const core::WorkItem& item, int first_key) {
     page_id_ = PagedKv(lookup_, item).fetch(own_key(first_key));
   }
 
   // Safe on page ids that the previous kernel may yet write.
-  __device__ __forceinline__ void prefetch(const core::Item& item, int first_key) const {
+  __device__ __forceinline__ void prefetch(const core::WorkItem& item, int first_key) const {
     const PagedKv::Place place = PagedKv(lookup_, item).locate(cache_, own_key(first_key), page_id_);
     if (!place.is_usual()) return;
 #pragma unroll
-    for (int byte = lane_index() / C::kStepKeys * 128; byte < C::kRowBytes; byte += kWarpSize / C::kStepKeys * 128) {
-      ptx::prefetch_line(PagedKv::row(cache_.k.row(0, item.kv_head), cache_.k, place) + byte);
-      ptx::prefetch_line(PagedKv::row(cache_.v.row(0, item.kv_head), cache_.v, place) + byte);
+    for (int byte = lane_index() / C::kKvBlockKeys * 128; byte < C::kRowBytes; byte += kWarpSize / C::kKvBlockKeys * 128) {
+      ptx::prefetch_l2(PagedKv::row(cache_.k.row(0, item.kv_head), cache_.k, place) + byte);
+      ptx::prefetch_l2(PagedKv::row(cache_.v.row(0, item.kv_head), cache_.v, place) + byte);
     }
   }
 
-  __device__ __forceinline__ void copy(const core::Item& item, int first_key, uint32_t stage) const {
+  __device__ __forceinline__ void copy(const core::WorkItem& item, int first_key, uint32_t stage) const {
     constexpr Layout kLayout = C::layout();
     const int key = own_key(first_key);
     PagedKv::Place own = PagedKv(lookup_, item).locate(cache_, key, page_id_);
@@ -44,7 +44,7 @@ class WarpLoader {
     const char* v_head = cache_.v.row(0, item.kv_head) + 16 * own_chunk;
     const auto policy = ptx::CachePolicy::of(true);
 #pragma unroll
-    for (int rows = 0; rows < C::kStepKeys; rows += kWarpSize / kLanesPerRow) {
+    for (int rows = 0; rows < C::kKvBlockKeys; rows += kWarpSize / kLanesPerRow) {
       const PagedKv::Place place{__shfl_sync(kAllLanes, own.page, rows + own_row),
                                  __shfl_sync(kAllLanes, own.slot, rows + own_row)};
       const char *k = PagedKv::row(k_head, cache_.k, place), *v = PagedKv::row(v_head, cache_.v, place);
@@ -52,35 +52,35 @@ class WarpLoader {
       for (int chunks = 0; chunks < C::kRowBytes / 16; chunks += kLanesPerRow) {
         // Other rows become zeros: a stale V row times a zero probability may be NaN.
         const uint32_t own_to = kLayout.moved(to, rows, chunks);
-        ptx::copy_16(own_to, k + 16 * chunks, place.is_usual(), policy);
-        ptx::copy_16(own_to + kLayout.values_offset(), v + 16 * chunks, place.is_usual(), policy);
+        ptx::cp_async_16(own_to, k + 16 * chunks, place.is_usual(), policy);
+        ptx::cp_async_16(own_to + kLayout.values_offset(), v + 16 * chunks, place.is_usual(), policy);
       }
     }
     if (!__any_sync(kAllLanes, is_unusual)) return;
-    ptx::wait_for_copies();
+    ptx::cp_async_wait_all();
     __syncwarp();
-    if (is_unusual && lane_index() < C::kStepKeys) copy_unusual_key(item, key, stage);
+    if (is_unusual && lane_index() < C::kKvBlockKeys) copy_unusual_key(item, key, stage);
   }
 
  private:
   static constexpr int kLanesPerRow = core::lesser(C::kRowBytes / 16, 8);
 
-  static __device__ int own_key(int first_key) { return first_key + lane_index() % C::kStepKeys; }
+  static __device__ int own_key(int first_key) { return first_key + lane_index() % C::kKvBlockKeys; }
 
   // A fresh key, a hidden one or one outside the pool, over the zeros that the usual copies have left.
-  __device__ __forceinline__ void copy_unusual_key(const core::Item& item, int key, uint32_t stage) const {
+  __device__ __forceinline__ void copy_unusual_key(const core::WorkItem& item, int key, uint32_t stage) const {
     constexpr Layout kLayout = C::layout();
     if constexpr (C::kIsPlain) {
       report(params_.fault_slot, core::page_fault(lookup_, item.request.index, lookup_.page_ids.value_of(page_id_)));
-      return ptx::copy_16(stage + kLayout.chunk_offset(lane_index(), 0), params_.nan_row, true);
+      return ptx::cp_async_16(stage + kLayout.chunk_offset(lane_index(), 0), params_.nan_row, true);
     }
     const KeyRows rows = find_any_key(params_, lookup_, item, key);
     if (!item.sees(lookup_, key)) return;
 #pragma unroll 1
     for (int chunk = 0; chunk < C::kRowBytes / 16; ++chunk) {
       const uint32_t to = stage + kLayout.chunk_offset(lane_index(), chunk);
-      ptx::copy_16(to, rows.k + 16 * chunk, true);
-      ptx::copy_16(to + kLayout.values_offset(), rows.v + 16 * chunk, true);
+      ptx::cp_async_16(to, rows.k + 16 * chunk, true);
+      ptx::cp_async_16(to + kLayout.values_offset(), rows.v + 16 * chunk, true);
     }
   }
 

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "cuda/kernels/decode/config.cuh"
-#include "cuda/parts/row_rule.cuh"
-#include "cuda/parts/team.cuh"
+#include "cuda/common/mask.cuh"
+#include "cuda/common/threads.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::decode {
@@ -14,7 +14,7 @@ namespace rapt::gpu::decode {
 // A lane's four dot products with 16 keys, as logits in base 2 under the rarer rules. Those that the mask hides are
 // -inf.
 __device__ __forceinline__ float4 apply_rare_rules(const AttentionParams& params, const core::Lookup& lookup,
-                                                   const core::Item& item, float4 dots, int first_row, int first_key) {
+                                                   const core::WorkItem& item, float4 dots, int first_row, int first_key) {
   const core::ScoreView& score = params.problem.score;
   float x[] = {dots.x, dots.y, dots.z, dots.w};
 #pragma unroll
@@ -36,7 +36,7 @@ template <class C>
 class WarpAttention {
  public:
   // ldmatrix hands a lane channels 4c to 4c + 3 of an FP8 key. A dot product ignores order, so Q simply follows.
-  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::Item& item, int first_row) {
+  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item, int first_row) {
     const int row = min(first_row + lane_index() / 4, item.rows() - 1), c = lane_index() % 4;
     const char* from = RowIndex::of(params.tiling, item, row).in(params.problem.q, item);
 #pragma unroll
@@ -52,7 +52,7 @@ class WarpAttention {
   }
 
   __device__ __forceinline__ void start(const AttentionParams& params, const core::Lookup& lookup,
-                                        const core::Item& item, int first_row) {
+                                        const core::WorkItem& item, int first_row) {
     has_rare_rules_ = !C::kIsPlain && uniform(!params.has_linear_scores || lookup.mask != nullptr) != 0;
     dot_scales_[0] = dot_scales_[1] = dot_scales_[0] * (has_rare_rules_ ? 1 : params.linear_scale);
     first_row_ = first_row + 2 * (lane_index() % 4);
@@ -69,7 +69,7 @@ class WarpAttention {
   }
 
   __device__ __forceinline__ void attend(const AttentionParams& params, const core::Lookup& lookup,
-                                         const core::Item& item, uint32_t stage, int first_key) {
+                                         const core::WorkItem& item, uint32_t stage, int first_key) {
     float s[kKeyBlocks][4] = {};
     multiply_keys(s, stage);
     for_each_score(s, [&](float& score, int r, int) { score *= dot_scales_[r]; });
@@ -114,7 +114,7 @@ class WarpAttention {
   }
 
  private:
-  static constexpr int kKeyBlocks = C::kStepKeys / 16;
+  static constexpr int kKeyBlocks = C::kKvBlockKeys / 16;
   static constexpr int kChannelBlocks = C::kDim / 16;
   static constexpr int kChunkPairs = C::kRowBytes / 32;  // what one ldmatrix covers of 16 rows
 
@@ -129,7 +129,7 @@ class WarpAttention {
   }
 
   // Rows past the item's last repeat it.
-  __device__ __forceinline__ RowIndex row_index(const AttentionParams& params, const core::Item& item, int r) const {
+  __device__ __forceinline__ RowIndex row_index(const AttentionParams& params, const core::WorkItem& item, int r) const {
     return RowIndex::of(params.tiling, item, min(first_row_ + r, item.rows() - 1));
   }
 
@@ -163,16 +163,16 @@ class WarpAttention {
     for (int pair = 0; pair < kChunkPairs; ++pair) {
 #pragma unroll
       for (int block = 0; block < kKeyBlocks; ++block) {
-        const uint4 k = ptx::load_matrices(kLayout.moved(own, 16 * block, 2 * pair));
+        const uint4 k = ptx::ldmatrix(kLayout.moved(own, 16 * block, 2 * pair));
         if constexpr (C::kIsFp8) {
-          const auto widened = [](uint32_t first_keys, uint32_t last_keys) {
-            const uint2 first = ptx::widen<C::kCache>(first_keys), last = ptx::widen<C::kCache>(last_keys);
+          const auto dequantised = [](uint32_t first_keys, uint32_t last_keys) {
+            const uint2 first = ptx::dequantise<C::kCache>(first_keys), last = ptx::dequantise<C::kCache>(last_keys);
             return uint4{first.x, last.x, first.y, last.y};
           };
-          ptx::multiply_add<C::kMath>(s[block], widened(k.x, k.y), q_[2 * pair]);
-          ptx::multiply_add<C::kMath>(odd[block], widened(k.z, k.w), q_[2 * pair + 1]);
+          ptx::mma_sync<C::kMath>(s[block], dequantised(k.x, k.y), q_[2 * pair]);
+          ptx::mma_sync<C::kMath>(odd[block], dequantised(k.z, k.w), q_[2 * pair + 1]);
         } else {
-          ptx::multiply_add<C::kMath>(pair % 2 == 0 ? s[block] : odd[block], k, q_[pair]);
+          ptx::mma_sync<C::kMath>(pair % 2 == 0 ? s[block] : odd[block], k, q_[pair]);
         }
       }
     }
@@ -201,20 +201,20 @@ class WarpAttention {
     const uint32_t own = values + kLayout.chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
     for (int block = 0; block < kKeyBlocks; ++block) {
-      const uint2 weights = {ptx::transposed(ptx::pack<C::kMath>(p[block][0], p[block][1])),
-                             ptx::transposed(ptx::pack<C::kMath>(p[block][2], p[block][3]))};
+      const uint2 weights = {ptx::movmatrix_trans(ptx::pack<C::kMath>(p[block][0], p[block][1])),
+                             ptx::movmatrix_trans(ptx::pack<C::kMath>(p[block][2], p[block][3]))};
 #pragma unroll
       for (int pair = 0; pair < kChunkPairs; ++pair) {
-        const uint4 v = ptx::load_matrices_transposed(kLayout.moved(own, 16 * block, 2 * pair));
+        const uint4 v = ptx::ldmatrix_trans(kLayout.moved(own, 16 * block, 2 * pair));
         if constexpr (C::kIsFp8) {
-          const auto widened = [](uint32_t first_keys, uint32_t last_keys) {
-            const uint2 first = ptx::widen<C::kCache, true>(first_keys), last = ptx::widen<C::kCache, true>(last_keys);
+          const auto dequantised = [](uint32_t first_keys, uint32_t last_keys) {
+            const uint2 first = ptx::dequantise<C::kCache, true>(first_keys), last = ptx::dequantise<C::kCache, true>(last_keys);
             return uint4{first.x, first.y, last.x, last.y};
           };
-          ptx::multiply_add<C::kMath>(o_[2 * pair], widened(v.x, v.z), weights);
-          ptx::multiply_add<C::kMath>(o_[2 * pair + 1], widened(v.y, v.w), weights);
+          ptx::mma_sync<C::kMath>(o_[2 * pair], dequantised(v.x, v.z), weights);
+          ptx::mma_sync<C::kMath>(o_[2 * pair + 1], dequantised(v.y, v.w), weights);
         } else {
-          ptx::multiply_add<C::kMath>(o_[pair], v, weights);
+          ptx::mma_sync<C::kMath>(o_[pair], v, weights);
         }
       }
     }

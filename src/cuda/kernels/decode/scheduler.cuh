@@ -1,39 +1,39 @@
 // The decode program's scheduler warp: it finds the items after the first, and where each row's result goes.
 #pragma once
 
-#include "cuda/kernels/decode/layout.h"
-#include "cuda/parts/block_start.cuh"
-#include "cuda/parts/combine.cuh"
-#include "cuda/parts/job_queue.cuh"
-#include "cuda/parts/padding.cuh"
-#include "cuda/parts/row_rule.cuh"
-#include "cuda/parts/tracer.cuh"
+#include "cuda/kernels/decode/config.h"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/common/combine.cuh"
+#include "cuda/common/job_pipeline.cuh"
+#include "cuda/common/padding.cuh"
+#include "cuda/common/mask.cuh"
+#include "cuda/common/trace.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
 
 struct Job {
   RowDestination rows[kTileRows];
-  core::Item item;
+  core::WorkItem item;
 
   __device__ bool is_end() const { return item.tokens == 0; }
   __device__ void mark_as_end() { item.tokens = 0; }
 };
 
 struct Control {
-  Course course;  // stays at the first item
+  SchedulerState scheduler;  // stays at the first item
   core::Walk walk;
-  JobQueue<Job, 4> jobs;
+  JobPipeline<Job, 4> jobs;
   Tracer tracer;
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
 
 // Under load a trip to DRAM takes over a microsecond, which the math warps should not wait for at every item.
 __device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, const core::Lookup& lookup,
-                                                const core::Item& item) {
+                                                const core::WorkItem& item) {
   const int page = lookup.page_size.quotient(item.keys.begin) + 8 * lane_index();
   if (lookup.page_ids && page * lookup.page_size.value < min(item.keys.end, item.request.cached_count))
-    ptx::prefetch_line(lookup.page_ids.address(item.request.page_begin + int64_t{page} * lookup.page_ids.stride));
+    ptx::prefetch_l2(lookup.page_ids.address(item.request.page_begin + int64_t{page} * lookup.page_ids.stride));
 #pragma unroll 1
   for (int row = lane_index(); row < item.rows(); row += kWarpSize)
     ptx::prefetch_bytes(RowIndex::of(params.tiling, item, row).in(params.problem.q, item),
@@ -41,7 +41,7 @@ __device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, c
 }
 
 // A lane for each row. The first access to a page of memory also waits for its translation, so this makes one.
-__device__ __forceinline__ void find_destinations(const AttentionParams& params, const core::Item& item, float unit,
+__device__ __forceinline__ void find_destinations(const AttentionParams& params, const core::WorkItem& item, float unit,
                                                   Job& job) {
   const core::Problem& problem = params.problem;
   if (lane_index() >= item.rows()) return;
@@ -51,16 +51,16 @@ __device__ __forceinline__ void find_destinations(const AttentionParams& params,
   job.rows[lane_index()] = {out, problem.out.lse != nullptr ? &problem.out.lse_at(row, head) : nullptr,
                             core::RowEnding::of(problem.score, item.request, token, head),
                             unit * problem.cached.v_scale.at(item.request.index, item.kv_head)};
-  ptx::prefetch_line(out);
-  if (item.pieces == 1) return;
-  ptx::prefetch_line(params.partials.arrivals + item.first_worker);
-  ptx::prefetch_line(params.partials.slots + item.partial_slot(item.piece) * params.partials.slot_floats);
+  ptx::prefetch_l2(out);
+  if (item.splits == 1) return;
+  ptx::prefetch_l2(params.partials.arrivals + item.first_worker);
+  ptx::prefetch_l2(params.partials.slots + item.partial_slot(item.split) * params.partials.slot_floats);
 }
 
 __device__ __forceinline__ bool find_next_item(const AttentionParams& params, Control& control, int worker,
                                                bool is_first) {
-  const Assignment& assignment = control.course.assignment;
-  if (is_first && lane_index() == 0) control.walk = control.course.walk;
+  const Assignment& assignment = control.scheduler.assignment;
+  if (is_first && lane_index() == 0) control.walk = control.scheduler.walk;
   const bool has_item = __any_sync(kAllLanes, lane_index() == 0 && advance(params, assignment, worker, control.walk));
   __syncwarp();
   if (has_item) prefetch_inputs(params, assignment.lookup, control.walk.item);
@@ -74,14 +74,14 @@ __device__ __forceinline__ void init(const AttentionParams& params, Control& con
 // The math warps begin the first item by themselves, and need its job only to store the result.
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, char* memory, int worker) {
   Control& control = *reinterpret_cast<Control*>(memory);
-  const Course& course = control.course;
+  const SchedulerState& scheduler = control.scheduler;
   const bool has_float16_weights = params.problem.dims.kv_dtype != DType::kBFloat16;
   const float unit = has_float16_weights ? kProbabilityUnbias<DType::kFloat16> : 1;
-  ptx::wait_for_previous_kernel();
+  ptx::griddepcontrol_wait();
   decltype(control.jobs)::Position slot;
-  const core::Item* item = &course.walk.item;
+  const core::WorkItem* item = &scheduler.walk.item;
 #pragma unroll 1
-  for (bool has_item = course.has_first_item; has_item; item = &control.walk.item) {
+  for (bool has_item = scheduler.has_first_item; has_item; item = &control.walk.item) {
     Job& job = control.jobs.acquire(slot);
     find_destinations(params, *item, unit, job);
     if (lane_index() < sizeof *item / 8)
@@ -94,9 +94,9 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
     has_item = find_next_item(params, control, worker, item != &control.walk.item);
     if (!has_item && lane_index() == 0) control.jobs.close(slot);
   }
-  if (lane_index() == 0) course.report_first_fault(params);
+  if (lane_index() == 0) scheduler.report_first_fault(params);
   __syncwarp();
-  if (course.assignment.dense_rows < params.problem.q_rows) fill_padding(params, course.assignment);
+  if (scheduler.assignment.dense_rows < params.problem.q_rows) fill_padding(params, scheduler.assignment);
 }
 
 }  // namespace rapt::gpu::decode

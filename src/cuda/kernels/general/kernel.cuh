@@ -1,6 +1,6 @@
 // General: every form of the problem, on mma.sync. Dims are run-time values up to the instantiation's.
 //
-// Warps      4 with 16 packed rows each, which all load and compute. Above 256 channels, 2 by 4: see layout.h.
+// Warps      4 with 16 packed rows each, which all load and compute. Above 256 channels, 2 by 4: see config.h.
 // Registers  168 up to head dim 128 (three blocks per SM), then 255 and 128 (two).
 // Memory     one tile each of Q, K and V: V loads under the scores, and the next K under the output.
 //            Planning, and at the end of an item the accumulators, reuse the tiles.
@@ -8,10 +8,10 @@
 #pragma once
 
 #include "cuda/kernels/general/loader.cuh"
-#include "cuda/kernels/general/math.cuh"
+#include "cuda/kernels/general/mainloop.cuh"
 #include "cuda/kernels/general/narrow_rows.cuh"
-#include "cuda/parts/completion.cuh"
-#include "cuda/parts/padding.cuh"
+#include "cuda/common/completion.cuh"
+#include "cuda/common/padding.cuh"
 
 namespace rapt::gpu::general {
 
@@ -22,7 +22,7 @@ class Program {
       : params_(params),
         problem_(params.problem),
         shared_(shared),
-        item_(shared.course.walk.item),
+        item_(shared.scheduler.walk.item),
         math_(params.problem, shared) {}
 
   __device__ void run_item() {
@@ -65,7 +65,7 @@ class Program {
       if (threadIdx.x < C::kKeys) {
         const KeyRows rows = shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
         // Such rows are not copied asynchronously.
-        if (!params_.inputs_are_aligned && rows.v != nullptr) ptx::prefetch_line(rows.k), ptx::prefetch_line(rows.v);
+        if (!params_.inputs_are_aligned && rows.v != nullptr) ptx::prefetch_l2(rows.k), ptx::prefetch_l2(rows.v);
       }
       finish_loads();
       if (next.end > next.begin) load_keys(next, shared_.key_rows[buffer ^ 1]);
@@ -129,14 +129,14 @@ class Program {
     }
   }
 
-  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
+  __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ const core::SourceView& source_of(Step step) const {
     return step.is_fresh ? problem_.fresh : problem_.cached;
   }
   __device__ DType type_of(Step step) const { return step.is_fresh ? C::kType : problem_.dims.kv_dtype; }
 
   static __device__ void finish_loads() {
-    ptx::wait_for_copies();
+    ptx::cp_async_wait_all();
     __syncthreads();
   }
 
@@ -196,13 +196,13 @@ class Program {
       strip.scale(math_.output_unit());
       return strip;
     });
-    if (item_.pieces > 1) completion.merge_with_others(shared_.tracer, shared_.start_clock);
+    if (item_.splits > 1) completion.merge_with_others(shared_.tracer, shared_.start_clock);
   }
 
   const AttentionParams& params_;
   const core::Problem& problem_;
   Shared<C>& shared_;
-  const core::Item& item_;
+  const core::WorkItem& item_;
   Math<C> math_;
 };
 
@@ -213,23 +213,23 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   using C = Config<kType, kDim>;
   static_assert(sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  Course& course = shared.course;
+  SchedulerState& scheduler = shared.scheduler;
   if (threadIdx.x == 0) shared.tracer.init();
-  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, false, shared.planning, course, nullptr,
+  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, false, shared.planning, scheduler, nullptr,
                                             Remembered<0>{}, nullptr);
-  ptx::wait_for_previous_kernel();
-  if (threadIdx.x == 0) course.report_first_fault(params), shared.start_clock = clock64();
-  for (bool has_item = course.has_first_item; has_item;) {
-    const core::Item& item = course.walk.item;
+  ptx::griddepcontrol_wait();
+  if (threadIdx.x == 0) scheduler.report_first_fault(params), shared.start_clock = clock64();
+  for (bool has_item = scheduler.has_first_item; has_item;) {
+    const core::WorkItem& item = scheduler.walk.item;
     const bool is_final = item.is_final;
-    if (is_final) ptx::let_next_kernel_start();
+    if (is_final) ptx::griddepcontrol_launch_dependents();
     shared.tracer.begin(params, threadIdx.x == 0, item);
     Program<C>(params, shared).run_item();
     __syncthreads();
     shared.tracer.end(params, threadIdx.x == 0);
-    has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && course.advance(params, blockIdx.x));
+    has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && scheduler.advance(params, blockIdx.x));
   }
-  if (threadIdx.x < kWarpSize) fill_padding(params, course.assignment);
+  if (threadIdx.x < kWarpSize) fill_padding(params, scheduler.assignment);
 }
 
 }  // namespace rapt::gpu::general

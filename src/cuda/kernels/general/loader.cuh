@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/score.h"
-#include "cuda/kernels/general/layout.h"
+#include "cuda/kernels/general/config.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/matrix.cuh"
@@ -70,10 +70,10 @@ __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const
   if (row.main == nullptr || available <= 0) {
     chunk = {};
   } else if (is_one_piece && format.is_aligned && available >= 8) {
-    if (is_16_bit) return ptx::copy_16(ptx::shared_address(to), from, true);
+    if (is_16_bit) return ptx::cp_async_16(ptx::shared_address(to), from, true);
     const uint2 codes = *reinterpret_cast<const uint2*>(from);
-    chunk = format.dtype == DType::kE4M3 ? ptx::widen_to<kType, DType::kE4M3>(codes)
-                                         : ptx::widen_to<kType, DType::kE5M2>(codes);
+    chunk = format.dtype == DType::kE4M3 ? ptx::dequantise_to<kType, DType::kE4M3>(codes)
+                                         : ptx::dequantise_to<kType, DType::kE5M2>(codes);
   } else if (is_one_piece && is_16_bit) {
     chunk = gather_chunk(from, available);
   } else {
@@ -81,7 +81,7 @@ __device__ __forceinline__ void load_chunk(char* to, const RowSource& row, const
   }
 }
 
-// By the whole block. The tile is complete after `wait_for_copies` and a barrier.
+// By the whole block. The tile is complete after `cp_async_wait_all` and a barrier.
 template <DType kType, int kThreads, class SourceOfRow>
 __device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, const RowFormat& format,
                                           SourceOfRow source_of_row) {
@@ -118,7 +118,7 @@ __device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, c
     if (is_plain_copy && source.main != nullptr) {
 #pragma unroll 3
       for (int channel = first_channel; channel < padded_dim; channel += 8 * lanes_per_row) {
-        ptx::copy_16(ptx::shared_address(to + 2 * channel), source.main + 2 * channel, true);
+        ptx::cp_async_16(ptx::shared_address(to + 2 * channel), source.main + 2 * channel, true);
       }
     } else {
 #pragma unroll 1

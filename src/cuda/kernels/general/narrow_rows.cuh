@@ -2,8 +2,8 @@
 // so that a step's K and V still load under the step before.
 #pragma once
 
-#include "cuda/kernels/general/layout.h"
-#include "cuda/parts/team.cuh"
+#include "cuda/kernels/general/config.h"
+#include "cuda/common/threads.cuh"
 
 namespace rapt::gpu::general {
 

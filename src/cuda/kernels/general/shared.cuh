@@ -1,9 +1,9 @@
 // What the warps of the general kernel share.
 #pragma once
 
-#include "cuda/kernels/general/layout.h"
-#include "cuda/parts/block_start.cuh"
-#include "cuda/parts/tracer.cuh"
+#include "cuda/kernels/general/config.h"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu::general {
 
@@ -12,7 +12,7 @@ struct Config {
   static constexpr DType kType = kQueryType;
   static constexpr int kDim = kLargestDim;
   static constexpr int kRows = Layout{kDim}.rows();
-  static constexpr int kKeys = Layout{kDim}.step_keys();
+  static constexpr int kKeys = Layout{kDim}.kv_block_keys();
   static constexpr int kRowBytes = Layout{kDim}.row_bytes();
   static constexpr int kThreads = Layout{kDim}.threads();
   static constexpr int kColumnWarps = Layout{kDim}.column_warps();
@@ -34,7 +34,7 @@ struct Step {
 
 template <class C>
 struct Shared {
-  Course course;
+  SchedulerState scheduler;
   Tracer tracer;
   long long start_clock;
   KeyRows key_rows[2][C::kKeys];

@@ -21,8 +21,8 @@
 #include "cuda/kernels/latent/loader.cuh"
 #include "cuda/kernels/latent/merge.cuh"
 #include "cuda/kernels/latent/output.cuh"
-#include "cuda/kernels/latent/scorer.cuh"
-#include "cuda/parts/padding.cuh"
+#include "cuda/kernels/latent/mainloop.cuh"
+#include "cuda/common/padding.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -36,18 +36,18 @@ __device__ __forceinline__ void prepare_block(Shared& shared) {
   shared.jobs.publish_first();
   shared.queries.init_stage(0, kGroupWarps, kGroupWarps);
   for (auto& barriers : shared.has_probabilities) {
-    for (ptx::Barrier& barrier : barriers) barrier.init(kGroupWarps);
+    for (ptx::MBarrier& barrier : barriers) barrier.init(kGroupWarps);
   }
   shared.endings.init_stage(0, kGroupWarps, 2 * kGroupWarps);
   shared.split_count = 0;
   shared.tracer.init();
   shared.start_clock = clock64();
-  ptx::fence_async_proxy();
+  ptx::fence_proxy_async();
 }
 
 __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
-  ptx::prefetch_tensor_map(&maps.q), ptx::prefetch_tensor_map(&maps.q_tail);
-  if (maps.has_keys) ptx::prefetch_tensor_map(&maps.main), ptx::prefetch_tensor_map(&maps.tail);
+  ptx::prefetch_tensormap(&maps.q), ptx::prefetch_tensormap(&maps.q_tail);
+  if (maps.has_keys) ptx::prefetch_tensormap(&maps.main), ptx::prefetch_tensormap(&maps.tail);
 }
 
 // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
@@ -55,22 +55,22 @@ __device__ __forceinline__ void clear_queries(Tiles& tiles) {
 #pragma unroll 1
   for (int chunk = threadIdx.x; chunk < sizeof tiles.q_rest / 16; chunk += kThreads)
     reinterpret_cast<uint4*>(tiles.q_rest)[chunk] = {};
-  ptx::fence_async_proxy();
+  ptx::fence_proxy_async();
 }
 
 // The loaders begin with Q, and a short call would leave memory idle meanwhile. The page id may be a guess.
 __device__ __forceinline__ void prefetch_first_key(const core::Problem& problem, Shared& shared, int nth) {
-  const Course& course = shared.course;
-  const core::Item& item = shared.jobs.first().item;
+  const SchedulerState& scheduler = shared.scheduler;
+  const core::WorkItem& item = shared.jobs.first().item;
   const int key = item.keys.begin + nth;
-  if (!course.has_first_item || key >= min(item.keys.end, item.request.cached_count)) return;
-  const core::Lookup& lookup = course.assignment.lookup;
+  if (!scheduler.has_first_item || key >= min(item.keys.end, item.request.cached_count)) return;
+  const core::Lookup& lookup = scheduler.assignment.lookup;
   const core::KeyPlace place =
       core::locate_key(lookup, item.request, key, core::fetch_page_id(lookup, item.request.page_begin, key));
   if (!core::is_in_pool(place.page, problem.cached.pages)) return;
   ptx::prefetch_bytes(problem.cached.k.row(place, item.kv_head),
                       problem.main_dim * core::size_of(problem.dims.kv_dtype));
-  ptx::prefetch_line(problem.cached.k_tail.row(place, item.kv_head));
+  ptx::prefetch_l2(problem.cached.k_tail.row(place, item.kv_head));
 }
 
 template <DType kType, int kDim>
@@ -83,33 +83,33 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == kThreads - 1) prepare_block(shared);
   if (threadIdx.x == kThreads / 2) prefetch_maps(maps);
   if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
-  start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.course, nullptr,
+  start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.scheduler, nullptr,
               Remembered<sizeof(Job)>{&shared.jobs.first()},
-              [&] { fill_job(shared.jobs.first(), shared.course, shared.course.has_first_item, 0); });
+              [&] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); });
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters>();
     Loader<kType, kHasOwnValues>(params, maps, shared, warp).run();
   } else {
-    if (const int nth = kThreads - 1 - ptx::thread_index(); !kHasOwnValues && nth < kStepKeys)
+    if (const int nth = kThreads - 1 - ptx::thread_index(); !kHasOwnValues && nth < kKvBlockKeys)
       prefetch_first_key(params.problem, shared, nth);
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
+    ptx::griddepcontrol_wait();
+    ptx::griddepcontrol_launch_dependents();
     if (warp < 2 * kGroupWarps) {
-      ptx::grow_registers<kScorerRegisters>();
-      if (has_simple_scores(params, shared.course.assignment.lookup)) {
+      ptx::setmaxnreg_inc<kScorerRegisters>();
+      if (has_simple_scores(params, shared.scheduler.assignment.lookup)) {
         Scorer<kType, kHasOwnValues, true>(params, maps, shared).run();
       } else {
         Scorer<kType, kHasOwnValues, false>(params, maps, shared).run();
       }
     } else {
-      ptx::grow_registers<kOutputRegisters>();
+      ptx::setmaxnreg_inc<kOutputRegisters>();
       OutputHalf<kType, kHasOwnValues>(params, shared, warp / kGroupWarps - 2).run();
     }
-    if (threadIdx.x == kThreads - 1) shared.course.report_first_fault(params);
+    if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
     Merger<kType>(params, shared).run();
-    if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.course.assignment);
+    if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }

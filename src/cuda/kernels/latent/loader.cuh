@@ -14,12 +14,12 @@ class Loader {
       : params_(params), maps_(maps), shared_(shared), first_row_(index * kPageRun) {}
 
   __device__ void run() {
-    ptx::wait_for_previous_kernel();
+    ptx::griddepcontrol_wait();
     shared_.jobs.for_each([&](const Job& job) {
       if (uniform(job.steps()) > 0) load(job);
       if (first_row_ == 0 && own_lane() == 0) queue_job_after(job, ptx::unhoisted(params_), shared_);
     });
-    ptx::wait_for_copies();
+    ptx::cp_async_wait_all();
   }
 
  private:
@@ -32,7 +32,7 @@ class Loader {
 
   static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
   static __device__ bool is_first(const Job& job) { return job.outline.q_count == 0; }
-  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
+  __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ int tail_channels() const { return params_.problem.dims.head_dim - params_.problem.main_dim; }
 
   __device__ __forceinline__ void load(const Job& job) {
@@ -58,15 +58,15 @@ class Loader {
 
   // A panel for each warp.
   __device__ __forceinline__ void load_left_queries(const Job& job) {
-    const RingPosition at = take_slot();
+    const PipelineState at = take_slot();
     const int panel = first_row_ / kPageRun;
-    if (ptx::is_elected_lane()) {
-      ptx::Barrier& full = shared_.halves.full_barrier(at);
+    if (ptx::elect_sync()) {
+      ptx::MBarrier& full = shared_.halves.full_barrier(at);
       const int4 box = box_of(job.item);
-      ptx::expect_bytes(full, params_.tiling.tile_rows() * kPanelRowBytes);
-      ptx::copy_box(ptx::shared_address(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.q,
+      ptx::mbarrier_expect_tx(full, params_.tiling.tile_rows() * kPanelRowBytes);
+      ptx::tma_load(ptx::shared_address(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.q,
                     ragged_corner(panel, box), full, query_policy());
-      if (!is_first(job)) ptx::prefetch_box(&maps_.q, ragged_corner(kHalfPanels + panel, box));
+      if (!is_first(job)) ptx::tma_prefetch(&maps_.q, ragged_corner(kHalfPanels + panel, box));
     }
     __syncwarp();
     shared_.halves.publish(at);
@@ -75,15 +75,15 @@ class Loader {
   __device__ __forceinline__ void load_rest_of_queries(const Job& job) {
     shared_.queries.wait_until_empty(query_stage(job));
     const int panel = first_row_ / kPageRun;
-    if (ptx::is_elected_lane()) {
-      ptx::Barrier& full = shared_.queries.full_barrier(query_stage(job));
+    if (ptx::elect_sync()) {
+      ptx::MBarrier& full = shared_.queries.full_barrier(query_stage(job));
       const int4 box = box_of(job.item);
       const uint32_t to = ptx::shared_address(shared_.tiles.q_rest);
       const bool brings_tail = panel == kHalfPanels - 1;
-      ptx::expect_bytes(full, (1 + brings_tail) * params_.tiling.tile_rows() * kPanelRowBytes);
-      ptx::copy_box(to + panel * kPanelBytes, &maps_.q, ragged_corner(kHalfPanels + panel, box), full, query_policy());
+      ptx::mbarrier_expect_tx(full, (1 + brings_tail) * params_.tiling.tile_rows() * kPanelRowBytes);
+      ptx::tma_load(to + panel * kPanelBytes, &maps_.q, ragged_corner(kHalfPanels + panel, box), full, query_policy());
       if (brings_tail) {
-        ptx::copy_box(to + kHalfPanels * kPanelBytes, &maps_.q_tail, ragged_corner(tail_panel(), box), full,
+        ptx::tma_load(to + kHalfPanels * kPanelBytes, &maps_.q_tail, ragged_corner(tail_panel(), box), full,
                       query_policy());
       }
       shared_.queries.publish(query_stage(job));
@@ -100,12 +100,12 @@ class Loader {
   }
 
   __device__ int first_key(const Job& job, int step) const {
-    return job.segment_of(step).key_of_step_0 + step * kStepKeys + first_row_;
+    return job.segment_of(step).key_of_step_0 + step * kKvBlockKeys + first_row_;
   }
   __device__ int keys_left(const Job& job, int step) const { return job.segment_of(step).end - first_key(job, step); }
   __device__ int own_key(const Job& job, int step) const {
     const uint32_t lane = own_lane();
-    return min(first_key(job, step) + static_cast<int>(lane % kPageRun + lane / kPageRun * kPrefetchLead * kStepKeys),
+    return min(first_key(job, step) + static_cast<int>(lane % kPageRun + lane / kPageRun * kPrefetchLead * kKvBlockKeys),
                job.segment_of(step).end - 1);
   }
 
@@ -134,7 +134,7 @@ class Loader {
         const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
 #pragma unroll
         for (int panel = 0; panel < decltype(panel_count)::value; ++panel) {
-          ptx::copy<kChunkBytes>((own_to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * kPanelBytes,
+          ptx::cp_async<kChunkBytes>((own_to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * kPanelBytes,
                                  from + panel * 8 * kChunkBytes, panel * kPanelChannels + 8 * chunk < channels, policy);
         }
       }
@@ -145,11 +145,11 @@ class Loader {
   }
 
   // Memory serves the SMs unevenly once its queues are long, and a job's first step comes sooner if it comes alone.
-  __device__ RingPosition take_slot() {
-    const RingPosition at = take<kHalfSlots>(next_half_);
+  __device__ PipelineState take_slot() {
+    const PipelineState at = take<kHalfSlots>(next_half_);
     shared_.halves.wait_until_empty(at);
     constexpr int kSlotsInFlight = 2;
-    RingPosition earlier = at;
+    PipelineState earlier = at;
     earlier.advance(kHalfSlots - kSlotsInFlight, kHalfSlots);
     shared_.halves.wait_until_full({earlier.stage, earlier.parity ^ 1});
     return at;
@@ -169,17 +169,17 @@ class Loader {
     const auto policy = ptx::CachePolicy::of(leaves_first(job));
 #pragma unroll
     for (int half = kLeft; half <= kRight; ++half) {
-      const RingPosition at = take_slot();
-      if (has_keys && ptx::is_elected_lane()) {
-        ptx::Barrier& full = shared_.halves.full_barrier(at);
-        ptx::expect_bytes(full, (kHalfPanels + (half == kLeft)) * kPageRun * kPanelRowBytes);
+      const PipelineState at = take_slot();
+      if (has_keys && ptx::elect_sync()) {
+        ptx::MBarrier& full = shared_.halves.full_barrier(at);
+        ptx::mbarrier_expect_tx(full, (kHalfPanels + (half == kLeft)) * kPageRun * kPanelRowBytes);
 #pragma unroll
         for (int panel = 0; panel < kHalfPanels; ++panel) {
-          ptx::copy_box(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.main,
+          ptx::tma_load(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.main,
                         int4{half * kHalfChannels + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
         if (half == kLeft) {
-          ptx::copy_box(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
+          ptx::tma_load(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
                         int4{tail_panel() * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
       }
@@ -189,7 +189,7 @@ class Loader {
   }
 
   template <DType kCache>
-  __device__ void widen(char* panels, char* tail) const {
+  __device__ void dequantise(char* panels, char* tail) const {
 #pragma unroll 1
     for (int panel = 0; panel < kHalfPanels + (tail != nullptr); ++panel) {
       char* rows = (panel < kHalfPanels ? panels + panel * kPanelBytes : tail) + first_row_ * kPanelRowBytes;
@@ -199,7 +199,7 @@ class Loader {
 #pragma unroll
       for (int k = 0; k < kChunks; ++k) codes[k] = *reinterpret_cast<const uint2*>(chunks + k * kWarpSize);
 #pragma unroll
-      for (int k = 0; k < kChunks; ++k) chunks[k * kWarpSize] = ptx::widen_to<kType, kCache>(codes[k]);
+      for (int k = 0; k < kChunks; ++k) chunks[k * kWarpSize] = ptx::dequantise_to<kType, kCache>(codes[k]);
     }
   }
 
@@ -226,12 +226,12 @@ class Loader {
   __device__ void load_halves(const Job& job, Row row, int main_dim, char* tail, bool is_mapped) {
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
-      const RingPosition at = take_slot();
+      const PipelineState at = take_slot();
       copy_half<16>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, half, row, main_dim,
                     ptx::CachePolicy::of(leaves_first(job)));
       if (is_mapped) {
-        ptx::wait_for_copies();
-        ptx::fence_async_proxy();
+        ptx::cp_async_wait_all();
+        ptx::fence_proxy_async();
         shared_.halves.publish(at);
       } else {
         shared_.halves.publish_after_copies(at);
@@ -241,19 +241,19 @@ class Loader {
 
   // The warp has to wait for its copies, so they had better come from L2.
   __device__ void load_fp8(Row row, int main_dim, char* tail) {
-    RingPosition at = next_half_;
+    PipelineState at = next_half_;
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
       copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row, main_dim, {});
     }
-    if (own_lane() >= kPageRun) ptx::prefetch_line(row.tail), ptx::prefetch_bytes(row.main, main_dim);
-    ptx::wait_for_copies();
+    if (own_lane() >= kPageRun) ptx::prefetch_l2(row.tail), ptx::prefetch_bytes(row.main, main_dim);
+    ptx::cp_async_wait_all();
     __syncwarp();
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half, tail = nullptr, at.advance(1, kHalfSlots)) {
       char* panels = shared_.tiles.halves[at.stage];
-      params_.problem.dims.kv_dtype == DType::kE4M3 ? widen<DType::kE4M3>(panels, tail)
-                                                    : widen<DType::kE5M2>(panels, tail);
+      params_.problem.dims.kv_dtype == DType::kE4M3 ? dequantise<DType::kE4M3>(panels, tail)
+                                                    : dequantise<DType::kE5M2>(panels, tail);
       shared_.halves.publish(at);
     }
   }
@@ -262,8 +262,8 @@ class Loader {
   const TensorMaps& maps_;
   Shared& shared_;
   int first_row_;
-  RingPosition next_half_{};
-  RingPosition tail_{};
+  PipelineState next_half_{};
+  PipelineState tail_{};
 };
 
 }  // namespace rapt::gpu::latent

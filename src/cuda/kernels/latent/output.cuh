@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/latent/shared.cuh"
-#include "cuda/parts/tile/accumulators.cuh"
+#include "cuda/common/accumulators.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -33,28 +33,28 @@ class OutputHalf {
 
   __device__ __forceinline__ void add_step(Output& o) {
     Tiles& tiles = shared_.tiles;
-    const RingPosition tail{static_cast<int>(steps_ % kTailSlots), steps_ / kTailSlots};
+    const PipelineState tail{static_cast<int>(steps_ % kTailSlots), steps_ / kTailSlots};
     const uint32_t halves = halves_ + (kHasOwnValues ? 2 : 0) + half_;
-    const RingPosition slot{static_cast<int>(halves % kHalfSlots), halves / kHalfSlots % 2};
+    const PipelineState slot{static_cast<int>(halves % kHalfSlots), halves / kHalfSlots % 2};
     const ptx::Operand p = operand(tiles.tails, tail.stage * kPanelBytes);
     const ptx::Operand v = operand(tiles.halves, slot.stage * sizeof tiles.halves[0], kPanelBytes);
     const float2& own_factors = shared_.step_factors[tail.stage][Place::own().thread % kGroupThreads / 4];
     shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
     if (kHasOwnValues) shared_.halves.wait_until_full(slot);
     const float factors[] = {own_factors.x, own_factors.y};
-    ptx::fence_async_proxy();  // here rather than in the scorer, whose every clock counts
+    ptx::fence_proxy_async();  // here rather than in the scorer, whose every clock counts
     if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(o[0], factors), rescale(o[1], factors);
     ptx::pin(o[0]), ptx::pin(o[1]);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int j = 0; j < kStepKeys / 16; ++j) {
+    for (int j = 0; j < kKvBlockKeys / 16; ++j) {
       ptx::wgmma_values<kType>(o[0], p + 32 * j, v + j * 16 * kPanelRowBytes);
       ptx::wgmma_values<kType>(o[1], p + 32 * j, v + (j * 16 * kPanelRowBytes + kHalfPanels / 2 * kPanelBytes));
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(o[0]), ptx::pin(o[1]);
-    if (ptx::is_elected_lane()) shared_.halves.release(slot);
+    if (ptx::elect_sync()) shared_.halves.release(slot);
     if (++steps_ == 2 * kTailSlots) steps_ = 0;
     halves_ = (halves_ + (kHasOwnValues ? 4 : 2)) % (2 * kHalfSlots);
   }
@@ -70,7 +70,7 @@ class OutputHalf {
   }
 
   __device__ __forceinline__ void store(const Job& job, const Output& o) {
-    const RingCounter<1> ending{shared_.jobs.number_of(job)};
+    const PipelineCounter<1> ending{shared_.jobs.number_of(job)};
     shared_.endings.wait_until_full(ending);
     const auto for_each_row = [&](auto store_at) {
 #pragma unroll
@@ -83,7 +83,7 @@ class OutputHalf {
           store_at(r, shared_.final_factors[row], to + first, first, to != nullptr);
       }
     };
-    if (uniform(job.item.pieces) > 1) {
+    if (uniform(job.item.splits) > 1) {
       for_each_row([&](int r, float factor, uint4* to, int, bool has_row) {
         if (has_row) store_partial(o, r, factor, to);
       });
@@ -95,13 +95,13 @@ class OutputHalf {
       });
     }
     __syncwarp();
-    if (ptx::is_elected_lane()) shared_.endings.release({});
+    if (ptx::elect_sync()) shared_.endings.release({});
   }
 
   const AttentionParams& params_;
   Shared& shared_;
   int half_;
-  // Of all jobs, modulo two laps of their rings.
+  // Of all jobs, modulo two laps of their pipelines.
   uint32_t steps_ = 0;
   uint32_t halves_ = 0;
 };

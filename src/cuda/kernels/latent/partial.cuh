@@ -1,4 +1,4 @@
-// The latent kernel's partial results, whose layout is in layout.h, and the merge of chunks.
+// The latent kernel's partial results, whose layout is in config.h, and the merge of chunks.
 #pragma once
 
 #include "cuda/kernels/latent/shared.cuh"
@@ -9,8 +9,8 @@ namespace rapt::gpu::latent {
 struct Partial {
   uint4* vectors;
 
-  static __device__ Partial of(const AttentionParams& params, const core::Item& item, int piece) {
-    const int slot = item.partial_slot(piece);
+  static __device__ Partial of(const AttentionParams& params, const core::WorkItem& item, int split) {
+    const int slot = item.partial_slot(split);
     return {reinterpret_cast<uint4*>(params.partials.slots + slot * kPartialFloats)};
   }
   __device__ core::SoftmaxState* states() const {
@@ -20,7 +20,7 @@ struct Partial {
 
 // A unit in chunks, by one warpgroup: a block may have many such units, and cannot leave them all to its end.
 template <DType kType>
-__device__ __forceinline__ void merge_chunks(const AttentionParams& params, const core::Item& item, int thread) {
+__device__ __forceinline__ void merge_chunks(const AttentionParams& params, const core::WorkItem& item, int thread) {
   constexpr int kAtOnce = 3;
   const float unit = partial_unit(params.problem, item);
 #pragma unroll 1
@@ -29,22 +29,22 @@ __device__ __forceinline__ void merge_chunks(const AttentionParams& params, cons
     float2 states[kAtOnce][kMostChunks];
 #pragma unroll
     for (int nth = 0; nth < kAtOnce * kMostChunks; ++nth) {
-      const int k = nth / kMostChunks, piece = nth % kMostChunks;
+      const int k = nth / kMostChunks, split = nth % kMostChunks;
       const uint32_t vector = min(first + k * kGroupThreads, item.rows() * kRowVectors - 1);
-      const Partial from = Partial::of(params, item, min(piece, item.pieces - 1));
-      vectors[k][piece] = __ldcg(from.vectors + vector);
-      states[k][piece] = __ldcg(reinterpret_cast<const float2*>(from.states()) + vector / kRowVectors);
+      const Partial from = Partial::of(params, item, min(split, item.splits - 1));
+      vectors[k][split] = __ldcg(from.vectors + vector);
+      states[k][split] = __ldcg(reinterpret_cast<const float2*>(from.states()) + vector / kRowVectors);
     }
 #pragma unroll
     for (int k = 0; k < kAtOnce; ++k) {
       auto state = core::SoftmaxState::empty();
       float sums[8] = {};
 #pragma unroll
-      for (const float2& piece : states[k]) state.reference = fmaxf(state.reference, piece.x);
+      for (const float2& split : states[k]) state.reference = fmaxf(state.reference, split.x);
 #pragma unroll
-      for (int piece = 0; piece < kMostChunks; ++piece) {
-        const core::SoftmaxState other{states[k][piece].x, piece < item.pieces ? states[k][piece].y : 0};
-        add_weighted<kType>(sums, vectors[k][piece], state.absorb(other) * other.sum);
+      for (int split = 0; split < kMostChunks; ++split) {
+        const core::SoftmaxState other{states[k][split].x, split < item.splits ? states[k][split].y : 0};
+        add_weighted<kType>(sums, vectors[k][split], state.absorb(other) * other.sum);
       }
       const int vector = first + k * kGroupThreads;
       if (vector < item.rows() * kRowVectors)

@@ -6,19 +6,19 @@
 
 namespace rapt::gpu::latent {
 
-__device__ __forceinline__ void fill_job(Job& job, const Course& course, bool has_item, uint32_t q_count) {
+__device__ __forceinline__ void fill_job(Job& job, const SchedulerState& scheduler, bool has_item, uint32_t q_count) {
   job.outline.q_count = q_count;
   job.mark_as_end();
-  if (has_item) job.lay_out<kStepKeys>(course.assignment.lookup, course.walk.item);
+  if (has_item) job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
 }
 
 __device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared& shared) {
-  if (job.item.pieces > 1 && params.tiling.most_chunks == 0) shared.split_items[shared.split_count++] = job.item;
-  const bool has_item = shared.course.advance(params, blockIdx.x);
+  if (job.item.splits > 1 && params.tiling.most_chunks == 0) shared.split_items[shared.split_count++] = job.item;
+  const bool has_item = shared.scheduler.advance(params, blockIdx.x);
   ptx::forget_memory();  // the loader has too few registers to hold the item meanwhile
   decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
   shared.jobs.push(
-      next, [&](Job& found) { fill_job(found, shared.course, has_item, job.outline.q_count + (job.steps() > 0)); });
+      next, [&](Job& found) { fill_job(found, shared.scheduler, has_item, job.outline.q_count + (job.steps() > 0)); });
 }
 
 }  // namespace rapt::gpu::latent

@@ -1,30 +1,30 @@
 // What the warps of the latent kernel share.
 #pragma once
 
-#include "cuda/kernels/latent/layout.h"
-#include "cuda/parts/block_start.cuh"
-#include "cuda/parts/job_queue.cuh"
-#include "cuda/parts/tile/job.cuh"
-#include "cuda/parts/tracer.cuh"
+#include "cuda/kernels/latent/config.h"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/common/job_pipeline.cuh"
+#include "cuda/common/job.cuh"
+#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu::latent {
 
-static_assert(kStepKeys == kGroupWarps * kPageRun);
+static_assert(kKvBlockKeys == kGroupWarps * kPageRun);
 
 enum Half : core::uint8_t { kLeft, kRight };
 
-// The leading steps of a job, whose keys come by tensor copies.
+// The leading steps of a job, whose keys come by TMA copies.
 __device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const Job& job) {
   return maps.has_keys && job.item.keys.begin % kPageRun == 0 ? min(job.cached_steps, job.first_masked_step) : 0;
 }
 
-__device__ __forceinline__ RingPosition query_stage(const Job& job) { return RingCounter<1>{job.outline.q_count}; }
+__device__ __forceinline__ PipelineState query_stage(const Job& job) { return PipelineCounter<1>{job.outline.q_count}; }
 
-// One slice of a merge. Each thread copies the same vector of several pieces, for each of its vectors.
+// One slice of a merge. Each thread copies the same vector of several splits, for each of its vectors.
 struct MergeSpace {
   static constexpr int kCopies = 24;
   uint4 vectors[kCopies][kMathThreads];
-  float weights[4 * kMaxPieces];  // [row of the slice][piece]
+  float weights[4 * kMaxSplits];  // [row of the slice][split]
   uint32_t* destinations[kRows];
 };
 
@@ -44,25 +44,25 @@ struct Shared {
     Tiles tiles;
     MergeSpace merge;  // after the last one
   };
-  Ring<kHalfSlots> halves;
-  Ring<1> queries;                                // the rest of Q
-  ptx::Barrier has_probabilities[2][kTailSlots];  // by half
+  Pipeline<kHalfSlots> halves;
+  Pipeline<1> queries;                                // the rest of Q
+  ptx::MBarrier has_probabilities[2][kTailSlots];  // by half
   float2 step_factors[kTailSlots][kRows / 2];     // for a thread's two rows, before a step is added
-  Ring<1> endings;
+  Pipeline<1> endings;
   uint4* destinations[kRows];  // null for rows that the job lacks
   float final_factors[kRows];
-  JobQueue<Job, 2> jobs;
+  JobPipeline<Job, 2> jobs;
   Tracer tracer;
-  Course course;
-  core::Item split_items[2];  // only a part's first and last can be
+  SchedulerState scheduler;
+  core::WorkItem split_items[2];  // only a part's first and last can be
   int split_count;
   long long start_clock;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 template <int kStages>
-__device__ __forceinline__ RingPosition take(RingPosition& next) {
-  const RingPosition at = next;
+__device__ __forceinline__ PipelineState take(PipelineState& next) {
+  const PipelineState at = next;
   next.advance(1, kStages);
   return at;
 }

@@ -1,14 +1,14 @@
-// The vectors of a latent row, as layout.h numbers them: their way from partial results to the output.
+// The vectors of a latent row, as config.h numbers them: their way from partial results to the output.
 #pragma once
 
-#include "cuda/kernels/latent/layout.h"
-#include "cuda/parts/row_rule.cuh"
+#include "cuda/kernels/latent/config.h"
+#include "cuda/common/mask.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::latent {
 
 // Partial results count in this, so that float16 holds them whatever V's scales are.
-__device__ __forceinline__ float partial_unit(const core::Problem& problem, const core::Item& item) {
+__device__ __forceinline__ float partial_unit(const core::Problem& problem, const core::WorkItem& item) {
   const bool has_fresh = item.request.key_count > item.request.cached_count;
   return fmaxf(fabsf(accumulator_unit(problem.cached, item)),
                has_fresh ? fabsf(accumulator_unit(problem.fresh, item)) : 0);
@@ -41,13 +41,13 @@ struct Destination {
   RowIndex index;
   uint32_t* pairs;
 
-  static __device__ __forceinline__ Destination of(const AttentionParams& params, const core::Item& item, int row) {
+  static __device__ __forceinline__ Destination of(const AttentionParams& params, const core::WorkItem& item, int row) {
     const RowIndex index = RowIndex::of(params.tiling, item, row);
     return {index, reinterpret_cast<uint32_t*>(index.in(params.problem.out.rows, item))};
   }
 
   // Returns the factor for what has been added up under `state`, which covers all the row's keys.
-  __device__ __forceinline__ float finish(const core::Problem& problem, const core::Item& item,
+  __device__ __forceinline__ float finish(const core::Problem& problem, const core::WorkItem& item,
                                           core::SoftmaxState state, bool stores_lse) const {
     if (!problem.score.sinks && !item.request.fault && problem.out.lse == nullptr) return state.normaliser();
     const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, state);
@@ -57,7 +57,7 @@ struct Destination {
   }
 
   template <DType kType>
-  __device__ __forceinline__ void store(const core::Problem& problem, const core::Item& item, uint32_t vector,
+  __device__ __forceinline__ void store(const core::Problem& problem, const core::WorkItem& item, uint32_t vector,
                                         core::SoftmaxState state, const float (&sums)[8], float unit) const {
     store_vector<kType>(problem, pairs, vector, sums, finish(problem, item, state, vector % kRowVectors == 0) * unit);
   }

@@ -4,7 +4,7 @@
 
 #include "core/mix.h"
 #include "cuda/kernels/decode/kernel.cuh"
-#include "cuda/kernels/mixed/layout.h"
+#include "cuda/kernels/mixed/config.h"
 #include "cuda/kernels/prefill/kernel.cuh"
 
 namespace rapt::gpu::mixed {
@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
   const int byte = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * 128;
   for (const AttentionParams* params : {&prefill_params, &decode_params}) {
     if (byte < params->tiling.workers() * sizeof(BlockPlan))
-      ptx::prefetch_line(reinterpret_cast<const char*>(params->block_plans) + byte);
+      ptx::prefetch_l2(reinterpret_cast<const char*>(params->block_plans) + byte);
   }
   const auto [is_prefill, worker] =
       core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->assignment.workers)));

@@ -1,10 +1,10 @@
 // The end of a prefill job. Stores to global memory hold up every barrier behind them, so where Q has a second stage
-// the rows go to the job's own, and a tensor copy takes them from there. Others leave straight from the accumulators.
+// the rows go to the job's own, and a TMA copy takes them from there. Others leave straight from the accumulators.
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
-#include "cuda/parts/arrival.cuh"
-#include "cuda/parts/tile/accumulators.cuh"
+#include "cuda/common/split_kv.cuh"
+#include "cuda/common/accumulators.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -27,7 +27,7 @@ class Epilogue {
     if (is_staged && !problem.score.sinks && problem.out.lse == nullptr) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) apply(r, states_[r].normaliser());
-    } else if (item_.pieces == 1) {
+    } else if (item_.splits == 1) {
       finish_rows();
     }
   }
@@ -41,14 +41,14 @@ class Epilogue {
 #pragma unroll
       for (int k = 0; k < 4; ++k)
         pairs[k] = ptx::pack<C::kType>(o[8 * j + 2 * k] * factors_[k % 2], o[8 * j + 2 * k + 1] * factors_[k % 2]);
-      ptx::store_matrices((own ^ j % 4 * 32) + j / 4 * C::kQPanelBytes, pairs);
+      ptx::stmatrix((own ^ j % 4 * 32) + j / 4 * C::kQPanelBytes, pairs);
     }
-    ptx::fence_async_proxy();
+    ptx::fence_proxy_async();
     __syncwarp();
   }
 
   __device__ __forceinline__ void run(Output& o, Tracer& tracer) {
-    if (__builtin_expect(item_.pieces > 1, false)) {
+    if (__builtin_expect(item_.splits > 1, false)) {
       // Each warpgroup counts for itself, as each has its own rows.
       const int group = place_.thread / kGroupThreads;
       uint32_t* arrivals = params_.partials.arrivals + item_.first_worker * kCountersPerWorker + group;
@@ -75,14 +75,14 @@ class Epilogue {
   // Rows that Q's box never reaches are also the next job's queries, and large ones would slow its softmax.
   __device__ __forceinline__ void apply(int r, float factor) { factors_[r] *= has_row(r) ? factor : 0; }
 
-  __device__ __forceinline__ float4* partial(int piece) const {
+  __device__ __forceinline__ float4* partial(int split) const {
     const Partials& partials = params_.partials;
-    return reinterpret_cast<float4*>(partials.slots + item_.partial_slot(piece) * partials.slot_floats) + place_.thread;
+    return reinterpret_cast<float4*>(partials.slots + item_.partial_slot(split) * partials.slot_floats) + place_.thread;
   }
 
   __device__ __forceinline__ void store_partial(const Output& o, const core::SoftmaxState (&states)[2],
                                                 float unit) const {
-    float4* to = partial(item_.piece);
+    float4* to = partial(item_.split);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       __stcg(to + v * kStride, {o[4 * v] * unit, o[4 * v + 1] * unit, o[4 * v + 2] * unit, o[4 * v + 3] * unit});
@@ -94,8 +94,8 @@ class Epilogue {
     states[0] = states[1] = core::SoftmaxState::empty();
     ptx::clear(o);
 #pragma unroll 1
-    for (int piece = 0; piece < item_.pieces; ++piece) {
-      const float4* from = partial(piece);
+    for (int split = 0; split < item_.splits; ++split) {
+      const float4* from = partial(split);
       const float4 other = from[kVectors * kStride];
       const float keep[] = {states[0].raise_to(other.x), states[1].raise_to(other.z)};
       const float weight[] = {states[0].absorb({other.x, other.y}), states[1].absorb({other.z, other.w})};
@@ -133,7 +133,7 @@ class Epilogue {
 
   const AttentionParams& params_;
   const Job& job_;
-  const core::Item& item_;
+  const core::WorkItem& item_;
   Place place_;
   core::SoftmaxState states_[2];
   float factors_[2];

@@ -2,7 +2,7 @@
 //
 // Warps      a producer warpgroup (scheduler, Q loader, K loader, V loader), then a consumer warpgroup per 64 rows.
 // Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152.
-// Memory     see layout.h: up to 224 KB of Q, K and V tiles.
+// Memory     see config.h: up to 224 KB of Q, K and V tiles.
 //
 // Barrier       arrivals               from                              awaited by
 // job full      1                      the scheduler                     all other warps
@@ -14,7 +14,7 @@
 // turn (named)  two warpgroups         the one that has just issued      the one that issues next
 #pragma once
 
-#include "cuda/kernels/prefill/consumer.cuh"
+#include "cuda/kernels/prefill/mainloop.cuh"
 #include "cuda/kernels/prefill/loader.cuh"
 #include "cuda/kernels/prefill/queries.cuh"
 #include "cuda/kernels/prefill/scheduler.cuh"
@@ -28,20 +28,20 @@ __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   shared.has_first_keys_on_way.init(1);
   shared.loaded_steps = 0;
   shared.tracer.init();
-  for (int stage = 0; stage < C::kQStages; ++stage) shared.q_ring.init_stage(stage, 1, C::kConsumerWarps);
-  for (auto& ring : shared.rings) {
-    for (int stage = 0; stage < C::kStages; ++stage) ring.init_stage(stage, kWarpSize, C::kConsumerWarps);
+  for (int stage = 0; stage < C::kQStages; ++stage) shared.q_pipeline.init_stage(stage, 1, C::kConsumerWarps);
+  for (auto& pipeline : shared.pipelines) {
+    for (int stage = 0; stage < C::kStages; ++stage) pipeline.init_stage(stage, kWarpSize, C::kConsumerWarps);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
-  ptx::prefetch_tensor_map(&maps.q);
+  ptx::prefetch_tensormap(&maps.q);
   for (const Source source : {kCached, kFresh}) {
     if (maps.has_keys[source])
-      ptx::prefetch_tensor_map(&maps.keys[source][kKeys]), ptx::prefetch_tensor_map(&maps.keys[source][kValues]);
+      ptx::prefetch_tensormap(&maps.keys[source][kKeys]), ptx::prefetch_tensormap(&maps.keys[source][kValues]);
   }
-  if (C::kStagesOutput) ptx::prefetch_tensor_map(&maps.out);
+  if (C::kStagesOutput) ptx::prefetch_tensormap(&maps.out);
 }
 
 // By the whole block. `memory` starts at a multiple of 1024.
@@ -57,17 +57,17 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     const int chunks = params.tiling.tile_rows() < C::kRows ? sizeof shared.q / 16 : 0;
     for (int i = Place::own().thread; i < chunks; i += C::kGroups * kGroupThreads)
       reinterpret_cast<uint4*>(shared.q)[i] = {};
-    ptx::fence_async_proxy();
+    ptx::fence_proxy_async();
   }
   // Planning comes first, while the scheduler still has the registers for it.
   static_assert(sizeof shared.entries_before % alignof(Job) == 0);
   constexpr int kRememberedBytes = sizeof shared.entries_before + sizeof(Job);
-  start_block(params, worker, false, ptx::unhoisted(shared.planning), shared.course, +shared.entries_before,
+  start_block(params, worker, false, ptx::unhoisted(shared.planning), shared.scheduler, +shared.entries_before,
               Remembered<kRememberedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
+    ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp == 0) {
       run_scheduler(params, shared, worker);
     } else if (warp == 1) {
@@ -76,8 +76,8 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       KeyLoader<C>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
     }
   } else {
-    ptx::grow_registers<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
-    if (has_simple_scores(params, shared.course.assignment.lookup)) {
+    ptx::setmaxnreg_inc<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
+    if (has_simple_scores(params, shared.scheduler.assignment.lookup)) {
       Consumer<C, true>(params, maps, shared, warp / 4 - 1).run();
     } else {
       Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();

@@ -24,7 +24,7 @@ class KeyLoader {
       for (int index = kCached; index <= kFresh; ++index) {
         const auto source = static_cast<Source>(index);
         const Job& job = ptx::unhoisted(queued);
-        key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kStepKeys);
+        key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kKvBlockKeys);
         end_ = job.segments[source].end;
         if (key_ == end_) continue;
         const bool is_paged = source == kCached && lookup().page_ids;
@@ -34,15 +34,15 @@ class KeyLoader {
           continue;
         }
         if (kPrefetchesPages && at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
-        ptx::wait_for_previous_kernel();
+        ptx::griddepcontrol_wait();
         if (is_paged && !may_hide && maps_.has_keys[kCached]) load_page_runs(job);
         if (is_paged && !may_hide && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
 #pragma unroll 1
         while (key_ < end_) load_any_step(job.item, source);
       }
     });
-    ptx::wait_for_previous_kernel();
-    ptx::wait_for_copies();
+    ptx::griddepcontrol_wait();
+    ptx::cp_async_wait_all();
   }
 
  private:
@@ -50,14 +50,14 @@ class KeyLoader {
   static constexpr bool kPrefetchesPages = C::kDim == 128;
 
   static constexpr int kPanels = C::kDim / kPanelChannels;
-  static constexpr int kBlocks = core::ceil_div(C::kStepKeys, kWarpSize);  // of a key per lane
+  static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);  // of a key per lane
 
   // One copy of the code serves both sides even if V is narrower: short jobs are bound by instruction fetch.
   __device__ int channels() const { return side_ == kKeys ? C::kDim : C::kVDim; }
   __device__ bool has_panel(int panel) const { return panel < C::kVDim / kPanelChannels || side_ == kKeys; }
-  __device__ int tile_bytes() const { return 2 * C::kStepKeys * channels(); }
-  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
-  __device__ Ring<C::kStages>& ring() const { return shared_.rings[side_]; }
+  __device__ int tile_bytes() const { return 2 * C::kKvBlockKeys * channels(); }
+  __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
+  __device__ Pipeline<C::kStages>& pipeline() const { return shared_.pipelines[side_]; }
   __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * tile_bytes(); }
   __device__ int dim() const { return side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim; }
   __device__ const core::RowsView& rows_of(const core::SourceView& view) const {
@@ -71,14 +71,14 @@ class KeyLoader {
   static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
 
   // Keeping shared keys longest gains up to 4%, and more in short calls. Products around the call are no slower for it.
-  __device__ ptx::CachePolicy policy_for(const core::Item& item) const {
+  __device__ ptx::CachePolicy policy_for(const core::WorkItem& item) const {
     const auto last = ptx::CachePolicy::evicting_last();
     return uniform(is_only_reader(params_.tiling, item)) != 0 ? ptx::CachePolicy::of(true) : last;
   }
 
   __device__ void next_step() {
     ++at_;
-    key_ += C::kStepKeys;
+    key_ += C::kKvBlockKeys;
     if (side_ == kValues || own_lane() > 0) return;
     shared_.loaded_steps = at_.count;
     if (at_.count == 1) shared_.has_first_keys_on_way.arrive();
@@ -89,72 +89,72 @@ class KeyLoader {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
-      ptx::copy_box(ptx::shared_address(tile()) + panel * C::kKeyPanelBytes + row * kPanelRowBytes,
-                    &maps_.keys[source][side_], corner_of_panel(panel), ring().full_barrier(at_), policy);
+      ptx::tma_load(ptx::shared_address(tile()) + panel * C::kKeyPanelBytes + row * kPanelRowBytes,
+                    &maps_.keys[source][side_], corner_of_panel(panel), pipeline().full_barrier(at_), policy);
     }
   }
 
   // Ragged keys, a tile per copy, with zeros past the end.
   __device__ void load_tiles(const Job& job, Source source) {
-    const core::Item& item = job.item;
+    const core::WorkItem& item = job.item;
     const core::Request& request = item.request;
     const int first_row = static_cast<int>(row_of_key_0(request, source));
     const int head = item.kv_head;
     const auto policy = policy_for(item);
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
-      const int keys = min(end_ - key_, C::kStepKeys);
+      const int keys = min(end_ - key_, C::kKvBlockKeys);
       const auto corner = [&](int panel) {
         return ragged_corner(panel, {0, kClippingRows - keys, head, first_row + key_ + keys});
       };
       if (at_.count == 0) {
-        if (own_lane() < channels() / kPanelChannels) ptx::prefetch_box(&maps_.keys[source][side_], corner(own_lane()));
-        ptx::wait_for_previous_kernel();
+        if (own_lane() < channels() / kPanelChannels) ptx::tma_prefetch(&maps_.keys[source][side_], corner(own_lane()));
+        ptx::griddepcontrol_wait();
       }
-      ring().wait_until_empty(at_);
-      if (ptx::is_elected_lane()) {
-        ptx::expect_bytes(ring().full_barrier(at_), tile_bytes());
+      pipeline().wait_until_empty(at_);
+      if (ptx::elect_sync()) {
+        ptx::mbarrier_expect_tx(pipeline().full_barrier(at_), tile_bytes());
         copy_boxes(source, 0, corner, policy);
       }
       __syncwarp();
-      ring().publish(at_);
+      pipeline().publish(at_);
     }
   }
 
   // The first step's. Until the previous kernel has ended the page ids are a guess, but TMA clips a wrong one.
   __device__ void prefetch_page_runs(const Job& job) const {
     const int key = key_ + own_lane() * kPageRun;
-    if (key >= min(end_, key_ + C::kStepKeys)) return;
+    if (key >= min(end_, key_ + C::kKvBlockKeys)) return;
     const core::KeyPlace place =
         core::locate_key(lookup(), 0, key, core::fetch_page_id(lookup(), job.item.request.page_begin, key));
 #pragma unroll 1
     for (int channel = 0; channel < C::kDim; channel += kPanelChannels) {
       const int4 corner{channel, place.slot, job.item.kv_head, static_cast<int>(place.page)};
-      ptx::prefetch_box(&maps_.keys[kCached][kKeys], corner);
-      if (channel < C::kVDim) ptx::prefetch_box(&maps_.keys[kCached][kValues], corner);
+      ptx::tma_prefetch(&maps_.keys[kCached][kKeys], corner);
+      if (channel < C::kVDim) ptx::tma_prefetch(&maps_.keys[kCached][kValues], corner);
     }
   }
 
   // Pages that hold whole runs of keys, a run per copy.
   __device__ void load_page_runs(const Job& job) {
-    const core::Item& item = job.item;
-    constexpr int kRuns = C::kStepKeys / kPageRun;
+    const core::WorkItem& item = job.item;
+    constexpr int kRuns = C::kKvBlockKeys / kPageRun;
     const core::Request& request = item.request;
-    const int stop = min(end_, min(request.end_key(), request.cached_count) - C::kStepKeys + 1);
+    const int stop = min(end_, min(request.end_key(), request.cached_count) - C::kKvBlockKeys + 1);
     if (key_ % kPageRun != 0 || key_ >= stop) return;
     const int head = item.kv_head;
     const int own_run = min(own_lane(), kRuns - 1) * kPageRun;
     const auto policy = policy_for(item);
-    const bool is_elected = ptx::is_elected_lane();
+    const bool is_elected = ptx::elect_sync();
     auto id = core::fetch_page_id(lookup(), request.page_begin, key_ + own_run);
 #pragma unroll 1
     for (; key_ < stop; next_step()) {
       const core::KeyPlace place = core::locate_key(lookup(), 0, key_ + own_run, id);
       if (__any_sync(kAllLanes, !core::is_in_pool(place.page, params_.problem.cached.pages))) return;
-      if (key_ + C::kStepKeys < stop)
-        id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kStepKeys + own_run);
-      ring().wait_until_empty(at_);
-      if (own_lane() == 0) ptx::expect_bytes(ring().full_barrier(at_), tile_bytes());
+      if (key_ + C::kKvBlockKeys < stop)
+        id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kKvBlockKeys + own_run);
+      pipeline().wait_until_empty(at_);
+      if (own_lane() == 0) ptx::mbarrier_expect_tx(pipeline().full_barrier(at_), tile_bytes());
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int slot = __shfl_sync(kAllLanes, place.slot, run);
@@ -162,7 +162,7 @@ class KeyLoader {
         const auto corner = [&](int panel) { return int4{panel * kPanelChannels, slot, head, page}; };
         if (is_elected) copy_boxes(kCached, run * kPageRun, corner, policy);
       }
-      ring().publish(at_);
+      pipeline().publish(at_);
     }
   }
 
@@ -177,14 +177,14 @@ class KeyLoader {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
-      ptx::copy<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
+      ptx::cp_async<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
                              from + panel * 8 * kChunkBytes, is_valid_panel(panel), policy...);
     }
   }
 
   // Whole rows from pages of any size, by cp.async.
   __device__ void stream_rows(const Job& job) {
-    const core::Item& item = job.item;
+    const core::WorkItem& item = job.item;
     const core::SourceView& cache = params_.problem.cached;
     const auto key_of = [&](int key, int block) { return min(key + block * kWarpSize + own_lane(), end_ - 1); };
     core::IndexArray::Fetched ids[kBlocks];
@@ -214,18 +214,18 @@ class KeyLoader {
                          pages.page_size.remainder(key_of(key_, block)) * numbering.per_slot;
       }
       if (__any_sync(kAllLanes, is_bad)) return;
-      if (key_ + C::kStepKeys < end_) fetch(key_ + C::kStepKeys);
+      if (key_ + C::kKvBlockKeys < end_) fetch(key_ + C::kKvBlockKeys);
       uint32_t to = ptx::hide_uniform_terms(own_place(0, lane), lane);
       const int rows = end_ - key_;
-      ring().wait_until_empty(at_);
+      pipeline().wait_until_empty(at_);
 #pragma unroll 1
-      for (int first = 0; first < (side_ == kKeys ? min(rows, C::kStepKeys) : C::kStepKeys); first += kWarpSize) {
+      for (int first = 0; first < (side_ == kKeys ? min(rows, C::kKvBlockKeys) : C::kKvBlockKeys); first += kWarpSize) {
         uint32_t own[kWarpSize / 4];
 #pragma unroll
         for (int row = 0; row < kWarpSize; row += 4) own[row / 4] = __shfl_sync(kAllLanes, numbers[0], row + lane / 8);
 #pragma unroll
         for (int row = 0; row < kWarpSize; row += 4) {
-          if (row > 0 && row == C::kStepKeys % kWarpSize && first + row == C::kStepKeys) break;
+          if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
           copy_four_rows<16>(
               first_chunk + uint64_t{own[row / 4]} * numbering.unit_bytes, to, row,
               [&](int) { return row < rows - first - lane / 8; }, policy);
@@ -234,21 +234,21 @@ class KeyLoader {
 #pragma unroll
         for (int block = 1; block < kBlocks; ++block) numbers[block - 1] = numbers[block];
       }
-      ring().publish_after_copies(at_);
+      pipeline().publish_after_copies(at_);
     }
   }
 
   template <DType kCache>
-  __device__ void widen_tile() const {
+  __device__ void dequantise_tile() const {
     auto* chunks = reinterpret_cast<uint4*>(tile()) + own_lane();
 #pragma unroll 4
     for (int first = 0; first < tile_bytes() / 16; first += kWarpSize) {
-      chunks[first] = ptx::widen_to<C::kType, kCache>(*reinterpret_cast<const uint2*>(chunks + first));
+      chunks[first] = ptx::dequantise_to<C::kType, kCache>(*reinterpret_cast<const uint2*>(chunks + first));
     }
   }
 
   // Asking the mask may take a lookup per token, so only values that are not finite do.
-  __device__ void clear_hidden_values(const core::Item& item, int rows) const {
+  __device__ void clear_hidden_values(const core::WorkItem& item, int rows) const {
     constexpr uint32_t kExponents = C::kType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80, kSigns = 0x80008000;
     __syncwarp();
 #pragma unroll 1
@@ -270,20 +270,20 @@ class KeyLoader {
 
   // FP8, custom masks, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a
   // request, whose values need zeros after them.
-  __device__ void load_any_step(const core::Item& item, Source source) {
+  __device__ void load_any_step(const core::WorkItem& item, Source source) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
     const bool is_paged = source == kCached && lookup().page_ids;
     const bool is_fp8 = source == kCached && core::is_fp8(problem.dims.kv_dtype);
     const int lane = own_lane();
-    const int rows = min(end_ - key_, C::kStepKeys);
+    const int rows = min(end_ - key_, C::kKvBlockKeys);
     const auto key_of = [&](int row) { return key_ + min(row + lane, rows - 1); };
     const auto fetch = [&](int row) {
       return is_paged ? core::fetch_page_id(lookup(), item.request.page_begin, key_of(row))
                       : core::IndexArray::Fetched{};
     };
     auto id = fetch(0);
-    ring().wait_until_empty(at_);
+    pipeline().wait_until_empty(at_);
 #pragma unroll 1
     for (int first = 0; first < rows; first += kWarpSize) {
       const core::KeyPlace place = is_paged ? core::locate_key(lookup(), 0, key_of(first), id)
@@ -309,18 +309,18 @@ class KeyLoader {
     }
     if (side_ == kValues) {
 #pragma unroll 4
-      for (int chunk = core::round_up(rows, 4) * 8 + lane; chunk < C::kStepKeys * 8; chunk += kWarpSize) {
+      for (int chunk = core::round_up(rows, 4) * 8 + lane; chunk < C::kKvBlockKeys * 8; chunk += kWarpSize) {
 #pragma unroll
         for (int panel = 0; panel < C::kVDim / kPanelChannels; ++panel)
           reinterpret_cast<uint4*>(tile() + panel * C::kKeyPanelBytes)[chunk] = {};
       }
     }
-    ptx::wait_for_copies();
+    ptx::cp_async_wait_all();
     __syncwarp();
-    if (is_fp8) problem.dims.kv_dtype == DType::kE4M3 ? widen_tile<DType::kE4M3>() : widen_tile<DType::kE5M2>();
+    if (is_fp8) problem.dims.kv_dtype == DType::kE4M3 ? dequantise_tile<DType::kE4M3>() : dequantise_tile<DType::kE5M2>();
     if (side_ == kValues && lookup().mask != nullptr) clear_hidden_values(item, rows);
-    ptx::fence_async_proxy();
-    ring().publish(at_);
+    ptx::fence_proxy_async();
+    pipeline().publish(at_);
     next_step();
   }
 
@@ -328,7 +328,7 @@ class KeyLoader {
   const TensorMaps& maps_;
   Shared<C>& shared_;
   Side side_;
-  RingCounter<C::kStages> at_;
+  PipelineCounter<C::kStages> at_;
   int key_ = 0;  // the next step's first
   int end_ = 0;  // of this source's keys in the job
 };

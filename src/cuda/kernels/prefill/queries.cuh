@@ -16,40 +16,40 @@ __device__ __forceinline__ void for_each_panel(int4 box, Visit visit) {
 template <class C>
 __device__ __forceinline__ void run_q_loader(const AttentionParams& params, const TensorMaps& maps, Shared<C>& shared) {
   const auto policy = ptx::CachePolicy::of(true);
-  const bool is_elected = ptx::is_elected_lane();
+  const bool is_elected = ptx::elect_sync();
 
-  const auto place_of = [&](RingPosition at, int panel) {
+  const auto place_of = [&](PipelineState at, int panel) {
     return ptx::shared_address(shared.q[at.stage]) + panel * C::kQPanelBytes;
   };
-  RingCounter<C::kQStages> at;
+  PipelineCounter<C::kQStages> at;
   int4 previous_box{};
   bool is_previous_staged = false;
   const auto finish_previous = [&] {
     if (at.count == 0) return;
-    const RingCounter<C::kQStages> next_lap{at.count - 1 + C::kQStages};
-    shared.q_ring.wait_until_empty(next_lap);
+    const PipelineCounter<C::kQStages> next_lap{at.count - 1 + C::kQStages};
+    shared.q_pipeline.wait_until_empty(next_lap);
     if (!is_previous_staged || !is_elected) return;
     for_each_panel<C::kVDim>(
-        previous_box, [&](int panel, ptx::Corner box) { ptx::store_box(&maps.out, box, place_of(next_lap, panel)); });
-    ptx::wait_for_stored_boxes();
+        previous_box, [&](int panel, ptx::Corner box) { ptx::tma_store(&maps.out, box, place_of(next_lap, panel)); });
+    ptx::tma_store_wait();
   };
 
   shared.jobs.for_each([&](const Job& job) {
     if (job.steps() == 0) return;
     const int4 own_box = box_of(job.item);
     // At the start, memory has enough to do for the first job.
-    if (at.count > 0) shared.q_ring.wait_until_full(at.previous());
+    if (at.count > 0) shared.q_pipeline.wait_until_full(at.previous());
     if (is_elected && (at.count == 0 || !C::kStagesOutput))
-      for_each_panel<C::kDim>(own_box, [&](int, ptx::Corner box) { ptx::prefetch_box(&maps.q, box); });
-    if (!C::kStagesOutput) shared.q_ring.wait_until_empty(at);
+      for_each_panel<C::kDim>(own_box, [&](int, ptx::Corner box) { ptx::tma_prefetch(&maps.q, box); });
+    if (!C::kStagesOutput) shared.q_pipeline.wait_until_empty(at);
     __syncwarp();  // no lane may still be looking at the lap that this ends
     if (is_elected) {
-      ptx::Barrier& full = shared.q_ring.full_barrier(at);
-      ptx::expect_bytes(full, params.tiling.tile_rows() * 2 * C::kDim);
-      ptx::wait_for_previous_kernel();
+      ptx::MBarrier& full = shared.q_pipeline.full_barrier(at);
+      ptx::mbarrier_expect_tx(full, params.tiling.tile_rows() * 2 * C::kDim);
+      ptx::griddepcontrol_wait();
       for_each_panel<C::kDim>(
-          own_box, [&](int panel, ptx::Corner box) { ptx::copy_box(place_of(at, panel), &maps.q, box, full, policy); });
-      shared.q_ring.publish(at);
+          own_box, [&](int panel, ptx::Corner box) { ptx::tma_load(place_of(at, panel), &maps.q, box, full, policy); });
+      shared.q_pipeline.publish(at);
     }
     if (C::kStagesOutput) finish_previous();
     previous_box = own_box;

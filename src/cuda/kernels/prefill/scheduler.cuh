@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/prefill/shared.cuh"
-#include "cuda/parts/padding.cuh"
+#include "cuda/common/padding.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -13,7 +13,7 @@ __device__ __forceinline__ int claim_part(const AttentionParams& params, Assignm
   const uint32_t entries = assignment.queue_entries;
   const uint32_t workers = assignment.workers;
   if (entries <= workers) return -1;
-  ptx::wait_for_previous_kernel();
+  ptx::griddepcontrol_wait();
   // Entries only grow, so the request is usually among the next 32.
   const volatile uint32_t* entries_before = assignment.entries_before;
   int index = assignment.part.begin.request;
@@ -41,34 +41,34 @@ __device__ __forceinline__ int claim_part(const AttentionParams& params, Assignm
 }
 
 template <class C>
-__device__ __forceinline__ void fill_job(Job& job, const Course& course, uint32_t q_count) {
+__device__ __forceinline__ void fill_job(Job& job, const SchedulerState& scheduler, uint32_t q_count) {
   job.outline.q_count = q_count;
-  job.lay_out<C::kStepKeys>(course.assignment.lookup, course.walk.item);
+  job.lay_out<C::kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
 }
 
 // If the part has no item, the first job has no rows, as the queue may yet have more.
 template <class C>
 __device__ __forceinline__ void fill_first_job(Shared<C>& shared) {
-  if (shared.course.has_first_item) return fill_job<C>(shared.jobs.first(), shared.course, 0);
+  if (shared.scheduler.has_first_item) return fill_job<C>(shared.jobs.first(), shared.scheduler, 0);
   shared.jobs.first() = {};
-  shared.course.walk.has_ended = true;
+  shared.scheduler.walk.has_ended = true;
 }
 
 template <class C>
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared<C>& shared, int worker) {
-  // Finding a job and bringing its Q take some five steps, two of which are in the ring, and a run of short jobs needs
+  // Finding a job and bringing its Q take some five steps, two of which are in the pipeline, and a run of short jobs needs
   // more. But near the queue's end, an entry claimed early may be one that an idle worker could have run.
   constexpr uint32_t kStepsAhead = 6, kStepsAheadNearEnd = 3;
-  Assignment& assignment = shared.course.assignment;
+  Assignment& assignment = shared.scheduler.assignment;
   typename decltype(shared.jobs)::Position slot{1};
   uint32_t queued_steps = shared.jobs.first().steps();
   uint32_t q_count = queued_steps > 0;
-  if (lane_index() == 0) shared.course.report_first_fault(params);
+  if (lane_index() == 0) shared.scheduler.report_first_fault(params);
   for (int entries_left = assignment.queue_entries - assignment.workers;;) {
     if (lane_index() == 0) {
-      while (shared.course.advance(params, worker)) {
+      while (shared.scheduler.advance(params, worker)) {
         shared.jobs.push(slot, [&](Job& job) {
-          fill_job<C>(job, shared.course, q_count);
+          fill_job<C>(job, shared.scheduler, q_count);
           q_count += job.steps() > 0;
           queued_steps += job.steps();
         });
@@ -81,11 +81,11 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
     __syncwarp();
     entries_left = claim_part(params, assignment);
     if (entries_left < 0 || ptx::timed_out()) break;
-    if (lane_index() == 0) shared.course.walk.start(assignment.part);
+    if (lane_index() == 0) shared.scheduler.walk.start(assignment.part);
   }
   if (lane_index() == 0) shared.jobs.close(slot);
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
   fill_padding(params, assignment);
 }
 

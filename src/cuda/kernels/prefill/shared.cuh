@@ -1,11 +1,11 @@
 // What the warps of the prefill kernel share.
 #pragma once
 
-#include "cuda/kernels/prefill/layout.h"
-#include "cuda/parts/block_start.cuh"
-#include "cuda/parts/job_queue.cuh"
-#include "cuda/parts/tile/job.cuh"
-#include "cuda/parts/tracer.cuh"
+#include "cuda/kernels/prefill/config.h"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/common/job_pipeline.cuh"
+#include "cuda/common/job.cuh"
+#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -16,14 +16,14 @@ struct Config {
   static constexpr int kVDim = Layout{kDim}.v_dim();
   static constexpr int kGroups = Layout{kDim}.groups();
   static constexpr int kRows = Layout{kDim}.rows();
-  static constexpr int kStepKeys = Layout{kDim}.step_keys();
+  static constexpr int kKvBlockKeys = Layout{kDim}.kv_block_keys();
   static constexpr int kStages = Layout{kDim}.stages();
   static constexpr int kQStages = Layout{kDim}.q_stages();
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
-  static constexpr int kKeyPanelBytes = kStepKeys * kPanelRowBytes;
+  static constexpr int kKeyPanelBytes = kKvBlockKeys * kPanelRowBytes;
   static constexpr bool kHasSpareRegisters = kVDim <= 128;  // in a consumer, while both products are in flight
   // Three warpgroups fill each other's gaps anyway, and at dim 256 the softmax is short enough to fit anywhere.
-  static constexpr bool kTakesTurns = kVDim == 128;
+  static constexpr bool kPingPongs = kVDim == 128;
   static constexpr bool kStagesOutput = kQStages > 1;  // in the place of the job's Q
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
 };
@@ -31,19 +31,19 @@ struct Config {
 template <class C>
 struct Shared {
   char q[C::kQStages][2 * C::kRows * C::kDim];
-  char k[C::kStages][2 * C::kStepKeys * C::kDim];
+  char k[C::kStages][2 * C::kKvBlockKeys * C::kDim];
   union {
-    char v[C::kStages][2 * C::kStepKeys * C::kVDim];
+    char v[C::kStages][2 * C::kKvBlockKeys * C::kVDim];
     PlanningSpace planning;  // until the first job is out
   };
-  Ring<C::kQStages> q_ring;
-  Ring<C::kStages> rings[2];  // by side
-  ptx::Barrier has_first_keys_on_way;
+  Pipeline<C::kQStages> q_pipeline;
+  Pipeline<C::kStages> pipelines[2];  // by side
+  ptx::MBarrier has_first_keys_on_way;
   volatile uint32_t loaded_steps;  // by the K loader, of all jobs. It only times the scheduler's claims
-  // From here to the queue's first job, all is part of the memo.
+  // From here to the queue's first job, all is part of the plan cache.
   alignas(16) uint32_t entries_before[kMaxSelfPlannedRequests + 4];
-  JobQueue<Job, 4> jobs;
-  Course course;
+  JobPipeline<Job, 4> jobs;
+  SchedulerState scheduler;
   Tracer tracer;
 };
 

@@ -8,34 +8,34 @@
 // Barrier    arrivals           from                              awaited by
 // job full   1                  the scheduler                     the math warps
 // job empty  one per math warp  those warps                       the scheduler
-// marked     1                  the scheduler                     the math warps, before they store a piece
+// marked     1                  the scheduler                     the math warps, before they store a split
 // finished   one per math warp  those warps, after their last job a lane of the scheduler, to know when to give up
 // settled    1                  that lane                         the math warps, before they merge
 #pragma once
 
-#include "cuda/kernels/striped/math.cuh"
-#include "cuda/parts/padding.cuh"
+#include "cuda/kernels/striped/mainloop.cuh"
+#include "cuda/common/padding.cuh"
 
 namespace rapt::gpu::striped {
 
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared& shared, int worker) {
-  Course& course = shared.course;
-  const core::Item& item = course.walk.item;
-  if (lane_index() == 0) course.report_first_fault(params);
+  SchedulerState& scheduler = shared.scheduler;
+  const core::WorkItem& item = scheduler.walk.item;
+  if (lane_index() == 0) scheduler.report_first_fault(params);
   decltype(shared.jobs)::Position slot{1};
-  for (int has_item = course.has_first_item, is_queued = 1;; is_queued = 0) {
-    if (has_item && item.pieces > 1) add_split(params, shared.splits, item);
+  for (int has_item = scheduler.has_first_item, is_queued = 1;; is_queued = 0) {
+    if (has_item && item.splits > 1) add_split(params, shared.splits, item);
     if (!is_queued && lane_index() == 0)
       shared.jobs.push(slot, [&](Job& job) { has_item ? job.lay_out(item) : job.mark_as_end(); });
     if (__any_sync(kAllLanes, !has_item || item.is_final)) break;
     __syncwarp();
-    has_item = __any_sync(kAllLanes, lane_index() == 0 && course.advance(params, worker));
+    has_item = __any_sync(kAllLanes, lane_index() == 0 && scheduler.advance(params, worker));
     __syncwarp();
   }
   // Sooner than the math warps would. That gains 5% where one unit has most of the SMs, and loses 2% elsewhere.
-  if (course.has_first_item && item.is_final && item.pieces > kMaxPieces / 2) ptx::let_next_kernel_start();
+  if (scheduler.has_first_item && item.is_final && item.splits > kMaxSplits / 2) ptx::griddepcontrol_launch_dependents();
   shared.splits.settle(params.partials);
-  fill_padding(params, course.assignment);
+  fill_padding(params, scheduler.assignment);
 }
 
 template <DType kType, bool kHasOwnValues>
@@ -54,7 +54,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     shared.jobs.release(number = shared.jobs.number_of(job), math_thread() % kWarpSize == 0);
   }
   if (math_thread() == 0 && shared.page_fault) report(params.fault_slot, shared.page_fault);
-  shared.splits.merge(params, shared.tracer, math_thread() == 0, [&](const core::Item& item, bool takes_all) {
+  shared.splits.merge(params, shared.tracer, math_thread() == 0, [&](const core::WorkItem& item, bool takes_all) {
     merge_slices<kType>(params, item, takes_all, shared.strips);
   });
 }
@@ -74,20 +74,20 @@ __global__ void __launch_bounds__(kThreads, 2) kernel(const __grid_constant__ At
 #pragma unroll 1
   for (bool may_guess = true;; may_guess = false) {
     if (threadIdx.x == 0) shared.page_fault = {};
-    const uint64_t of_indices = start_block(ptx::unhoisted(params), worker, may_guess, shared.planning, shared.course,
+    const uint64_t of_indices = start_block(ptx::unhoisted(params), worker, may_guess, shared.planning, shared.scheduler,
                                             nullptr, Remembered<sizeof(Job)>{&shared.jobs.first()},
-                                            [&] { shared.jobs.first().lay_out(shared.course.walk.item); });
-    bool is_wrong = !is_scheduler && shared.course.has_first_item &&
+                                            [&] { shared.jobs.first().lay_out(shared.scheduler.walk.item); });
+    bool is_wrong = !is_scheduler && shared.scheduler.has_first_item &&
                     Loader<kHasOwnValues>(params, shared, math_thread()).template start<true>();
-    ptx::wait_for_previous_kernel();
-    is_wrong |= digest_of_indices(params.memo) != of_indices;
+    ptx::griddepcontrol_wait();
+    is_wrong |= digest_of_indices(params.plan_cache) != of_indices;
     if (!__syncthreads_or(is_wrong && may_guess)) break;
-    ptx::wait_for_copies();
+    ptx::cp_async_wait_all();
     __syncthreads();
   }
   if (is_scheduler) {
     run_scheduler(params, shared, worker);
-  } else if (shared.course.has_first_item) {
+  } else if (shared.scheduler.has_first_item) {
     run_math<kType, kHasOwnValues>(params, shared);
   }
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));

@@ -28,14 +28,14 @@ class Loader {
     find_keys(0, guess);
     if (kIsFirstJob) prefetch_keys(kPrefetchedKeys);
     sync_math();
-    ptx::wait_for_previous_kernel();
+    ptx::griddepcontrol_wait();
     const auto page_id = kIsFirstJob ? fetch_page_id(0) : guess;  // ahead of the copies, to be back sooner
     copy_keys(0);
     copy_queries();
-    ptx::close_copy_group();
+    ptx::cp_async_commit_group();
     if (kHasOwnValues) {
       copy_values(0);
-    } else if (item_.keys.size() > kStepKeys) {
+    } else if (item_.keys.size() > kKvBlockKeys) {
       copy_keys(1);
     }
     return page_id.low != guess.low || page_id.high != guess.high;
@@ -50,7 +50,7 @@ class Loader {
   __device__ __forceinline__ void prefetch_page_id(int first_step) const {
     const int key = own_key(first_step);
     if (key < min(item_.keys.end, item_.request.cached_count) && lookup().page_ids)
-      ptx::prefetch_line(lookup().page_ids.address(core::page_id_offset(lookup(), item_.request.page_begin, key)));
+      ptx::prefetch_l2(lookup().page_ids.address(core::page_id_offset(lookup(), item_.request.page_begin, key)));
   }
 
   __device__ __forceinline__ void find_keys(int first_step, core::IndexArray::Fetched page_id) const {
@@ -67,7 +67,7 @@ class Loader {
         main = tail = params_.nan_row;
       }
       if (__builtin_expect(lookup().mask != nullptr, false)) {
-        ptx::wait_for_previous_kernel();
+        ptx::griddepcontrol_wait();
         if (!item_.sees(lookup(), key)) main = tail = value = zeros();
       }
     }
@@ -103,12 +103,12 @@ class Loader {
   }
 
   __device__ __forceinline__ void copy_keys(uint32_t step) const {
-    copy_main<kStepKeys>(keys(step), shared_.key_rows.main + step % kBatchSteps * kStepKeys, problem_.main_dim);
-    copy_tail(keys(step), shared_.key_rows.tail + step % kBatchSteps * kStepKeys);
+    copy_main<kKvBlockKeys>(keys(step), shared_.key_rows.main + step % kBatchSteps * kKvBlockKeys, problem_.main_dim);
+    copy_tail(keys(step), shared_.key_rows.tail + step % kBatchSteps * kKvBlockKeys);
   }
 
   __device__ __forceinline__ void copy_values(uint32_t step) const {
-    copy_main<kStepKeys>(values(step), shared_.value_rows + step % kBatchSteps * kStepKeys, problem_.dims.v_dim);
+    copy_main<kKvBlockKeys>(values(step), shared_.value_rows + step % kBatchSteps * kKvBlockKeys, problem_.dims.v_dim);
   }
 
   // With V apart, K has one stage and V the other.
@@ -118,11 +118,11 @@ class Loader {
 
  private:
   __device__ uint32_t stage(uint32_t index) const { return ptx::shared_address(shared_.stages[index][warp_]); }
-  __device__ const core::Lookup& lookup() const { return shared_.course.assignment.lookup; }
+  __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ const char* zeros() const { return params_.nan_row + kNanRowBytes; }
   __device__ int tail_dim() const { return problem_.dims.head_dim - problem_.main_dim; }
   __device__ int own_key(int first_step) const {
-    return item_.keys.begin + first_step * kStepKeys + static_cast<int>(math_thread());
+    return item_.keys.begin + first_step * kKvBlockKeys + static_cast<int>(math_thread());
   }
 
   static __device__ void prefetch(const char* row, int channels) { ptx::prefetch_bytes(row, 2 * channels); }
@@ -141,20 +141,20 @@ class Loader {
       const Four four = *reinterpret_cast<const Four*>(rows + first_row + first);
 #pragma unroll
       for (uint32_t k = 0; k < 4; ++k)
-        ptx::copy_16(to + (first_row * kRowBytes + own_byte) + (first + k) * kRowBytes, four.rows[k] + byte,
+        ptx::cp_async_16(to + (first_row * kRowBytes + own_byte) + (first + k) * kRowBytes, four.rows[k] + byte,
                      byte < 2 * dim);
     }
   }
 
   __device__ __forceinline__ void copy_tail(uint32_t to, const char* const* rows) const {
     const uint32_t channel = warp_ * kTailStripeChannels;
-    ptx::copy_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 2 * channel, channel < tail_dim());
+    ptx::cp_async_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 2 * channel, channel < tail_dim());
   }
 
   const AttentionParams& params_;
   const core::Problem& problem_;
   Shared& shared_;
-  const core::Item& item_;
+  const core::WorkItem& item_;
   uint32_t lane_;
   uint32_t warp_;
 };

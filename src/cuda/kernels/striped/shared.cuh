@@ -1,13 +1,13 @@
 // What the warps of the striped kernel share.
 #pragma once
 
-#include "cuda/kernels/striped/layout.h"
-#include "cuda/parts/block_start.cuh"
-#include "cuda/parts/job_queue.cuh"
-#include "cuda/parts/row_rule.cuh"
-#include "cuda/parts/splits.cuh"
-#include "cuda/parts/strip.cuh"
-#include "cuda/parts/tracer.cuh"
+#include "cuda/kernels/striped/config.h"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/common/job_pipeline.cuh"
+#include "cuda/common/mask.cuh"
+#include "cuda/common/splits.cuh"
+#include "cuda/common/strip.cuh"
+#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu::striped {
 
@@ -18,15 +18,15 @@ __device__ __forceinline__ uint32_t math_thread() {
   return thread;
 }
 
-__device__ __forceinline__ void sync_math() { ptx::sync_threads(kStripedMath, kMathThreads); }
+__device__ __forceinline__ void sync_math() { ptx::bar_sync(kStripedMath, kMathThreads); }
 
 struct Job {
-  core::Item item;
+  core::WorkItem item;
   int step_count;  // at least one, which spares an item without keys a case of its own
 
-  __device__ void lay_out(const core::Item& next) {
+  __device__ void lay_out(const core::WorkItem& next) {
     item = next;
-    step_count = max(core::ceil_div<uint32_t>(next.keys.size(), kStepKeys), 1U);
+    step_count = max(core::ceil_div<uint32_t>(next.keys.size(), kKvBlockKeys), 1U);
   }
   __device__ int steps() const { return step_count; }
   __device__ void mark_as_end() { step_count = -1; }
@@ -35,7 +35,7 @@ struct Job {
 // A row in a stripe is its main channels and then its tail, which also keeps ldmatrix free of bank conflicts.
 inline constexpr int kTailOffset = 2 * kStripeChannels;
 inline constexpr int kRowBytes = kTailOffset + 2 * kTailStripeChannels;
-inline constexpr int kScorePitch = kStepKeys + 8;  // the padding avoids bank conflicts
+inline constexpr int kScorePitch = kKvBlockKeys + 8;  // the padding avoids bank conflicts
 
 // Rows past an item's last are a row of zeros.
 template <int kCount>
@@ -44,11 +44,11 @@ struct alignas(16) RowAddresses {
   const char* tail[kCount];
 };
 
-inline constexpr int kBatchSteps = kMathThreads / kStepKeys;
+inline constexpr int kBatchSteps = kMathThreads / kKvBlockKeys;
 inline constexpr int kParkedBlocks = 2;  // of 16 channels of Q, for which the math warps have no registers
 
 struct Shared {
-  char stages[kStages][kMathWarps][kStepKeys][kRowBytes];
+  char stages[kStages][kMathWarps][kKvBlockKeys][kRowBytes];
   union {
     PlanningSpace planning;                        // until the first job is out
     float scores[kMathWarps][kRows][kScorePitch];  // each warp's share of the dot products, and before them its Q
@@ -64,8 +64,8 @@ struct Shared {
   bool is_simple;          // one positive scale serves all scores, and there is no custom mask
   RowRule rules[kRows];    // otherwise
   core::Fault page_fault;  // not reported at once, as it may come from a wrong guess
-  Course course;
-  JobQueue<Job, 1> jobs;
+  SchedulerState scheduler;
+  JobPipeline<Job, 1> jobs;
   Splits splits;
   Tracer tracer;
 };

@@ -1,0 +1,96 @@
+// An item as the warps of a wgmma kernel get it from their scheduler.
+#pragma once
+
+#include "cuda/common/mask.cuh"
+#include "cuda/common/tile.h"
+#include "cuda/ptx/hopper.cuh"
+
+namespace rapt::gpu::tile {
+
+// What a job has of one source of keys. It is worked out once, so that the consumers' rare paths stay short.
+struct alignas(16) Segment {
+  int key_of_step_0;  // as if the source's steps reached back to the job's first
+  int end;
+  core::KeyRange unmasked_steps;  // in which every row sees every key
+};
+
+// What a warp needs first of a job, in one load.
+struct alignas(16) Outline {
+  int steps;  // -1 after the last job
+  int rows;
+  uint32_t q_count;  // how many jobs before it had steps: its place in the pipeline of Q
+  int is_whole;      // and not one split of a unit
+};
+
+// An item's keys in steps, none of which has keys of both sources. Nothing here follows from the score options, so a
+// plan cache may hold it.
+struct Job {
+  Outline outline;
+  Segment segments[2];  // by source
+  int cached_steps;
+  int first_masked_step;        // under a custom mask
+  core::KeyRange first_window;  // the bounds of the item's first token, not yet cut to the request's keys
+  core::WorkItem item;
+
+  template <int kKvBlockKeys>
+  __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::WorkItem& next) {
+    // The scheduler has too few registers for a whole item.
+#pragma unroll
+    for (int word = 0; word < sizeof item / 8; ++word) {
+      if (word % 8 == 0) ptx::forget_memory();
+      reinterpret_cast<uint64_t*>(&item)[word] = reinterpret_cast<const uint64_t*>(&next)[word];
+    }
+    ptx::forget_memory();
+    const core::KeyRange keys = item.keys, unmasked = unmasked_keys(lookup, item);
+    const auto segment = [&](int first, int end) {
+      const auto whole_steps_before = [&](int key) {
+        return static_cast<int>(static_cast<uint32_t>(max(key - first, 0)) / kKvBlockKeys);
+      };
+      return Segment{
+          first, end, {whole_steps_before(unmasked.begin + kKvBlockKeys - 1), whole_steps_before(min(unmasked.end, end))}};
+    };
+    const int border = core::clamped(item.request.cached_count, keys.begin, keys.end);
+    const int before_border = core::ceil_div<uint32_t>(border - keys.begin, kKvBlockKeys);
+    const int position = item.request.position(item.first_token);
+    const core::KeyRange window{position - lookup.left, position + lookup.right + 1};
+    segments[kCached] = segment(keys.begin, border);
+    segments[kFresh] = segment(border - before_border * kKvBlockKeys, keys.end);
+    cached_steps = before_border;
+    first_masked_step = lookup.mask == nullptr ? INT32_MAX : (lookup.mask_is_fresh_only ? before_border : 0);
+    outline.steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kKvBlockKeys);
+    first_window = window;
+    outline.rows = item.rows();
+    outline.is_whole = item.splits == 1;
+  }
+
+  __device__ int steps() const { return outline.steps; }
+  __device__ void mark_as_end() { outline.steps = -1; }
+  __device__ Source source_of(int step) const { return step < cached_steps ? kCached : kFresh; }
+  __device__ const Segment& segment_of(int step) const { return segments[source_of(step)]; }
+
+  __device__ RowIndex row(const core::Tiling& tiling, int index) const { return RowIndex::of(tiling, item, index); }
+};
+
+// Of Q or the output.
+__device__ __forceinline__ int4 box_of(const core::WorkItem& item) {
+  return {0, item.first_head, kClippingRows - item.tokens, item.request.q_begin + item.first_token + item.tokens};
+}
+
+__device__ __forceinline__ ptx::Corner ragged_corner(int panel, int4 box) {
+  return {{panel * kPanelChannels, box.y, box.z, box.w}, kClippingRows};
+}
+
+// A thread after the producer warpgroup, and the first of its two rows of the tile. Read anew each time: the registers
+// are needed elsewhere.
+struct Place {
+  int thread;
+  int first_row;
+
+  static __device__ Place own() {
+    const uint32_t thread = ptx::thread_index() - kGroupThreads;
+    __builtin_assume(thread < 1024);
+    return {static_cast<int>(thread), static_cast<int>(thread / kWarpSize * 16 + thread % kWarpSize / 4)};
+  }
+};
+
+}  // namespace rapt::gpu::tile

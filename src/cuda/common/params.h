@@ -1,0 +1,129 @@
+// What the host hands to the kernels.
+#pragma once
+
+#include "core/items.h"
+#include "core/mix.h"
+#include "core/dynamic_scheduler.h"
+
+namespace rapt::gpu {
+
+using core::int64_t;
+using core::uint32_t;
+using core::uint64_t;
+
+inline constexpr int kWarpSize = 32;
+
+// Up to this many requests, each block of a call without a plan can work out its own part.
+inline constexpr int kMaxSelfPlannedRequests = 256;
+
+struct alignas(16) FaultSlot {
+  core::Fault fault;
+};
+
+// All that a block must know of the batch. As it is on the device, a captured launch follows later plans.
+struct Assignment {
+  core::Lookup lookup;
+  const core::Request* batch_requests;  // these two only in a stored plan
+  int64_t batch_size;
+  const core::Request* requests;   // those of this block's program; null where blocks plan for themselves
+  const uint32_t* entries_before;  // [requests + 1], if the batch is handed out by a queue
+  core::Part part;                 // and then only the first of its entries that the block runs
+  int workers;                     // in a mixed launch, fewer than the tiling has
+  int request_count;
+  uint32_t queue_entries;  // 0 for none
+  int dense_rows;          // of the whole batch: a Q of up to this many rows has no padding
+};
+
+// The ready record that the planner leaves a block: its assignment, walked as far as the first item.
+struct alignas(16) BlockPlan {
+  Assignment assignment;
+  core::Walk walk;
+  core::Fault first_fault;  // of a request on the way, which every call must report
+  bool has_first_item;
+};
+
+inline constexpr int kMaxBlockWarps = 16;
+inline constexpr int kPlanCacheWords = 208;  // of 8 bytes, per block
+inline constexpr int kMaxWatched = 10;
+
+// Where blocks that plan for themselves keep the result for the next call of the same kind.
+struct PlanCache {
+  uint64_t* entries;
+  uint64_t key;  // of all that the plan follows from, except for what these hold:
+  core::IndexArray watched[kMaxWatched];
+  uint32_t watched_count;
+  uint32_t log2_pitch;  // none has more entries than two to the power of this
+};
+
+// A term of a checksum: 64 well mixed bits that depend on a value and its place.
+RAPT_HOST_DEVICE uint64_t digest_of(uint64_t key, uint64_t value, uint32_t place) {
+  constexpr uint64_t kOdd = 0xD6E8FEB86659FD93;
+  uint64_t x = (value ^ key) * kOdd;
+  x = (x ^ x >> 32) + place;
+  x *= kOdd;
+  x = (x ^ x >> 32) * kOdd;
+  return x ^ x >> 32;
+}
+
+// A row of a partial result: its channels, its softmax state, and padding that keeps shared memory free of bank
+// conflicts.
+RAPT_HOST_DEVICE constexpr int partial_row_floats(int channels) { return channels + 4; }
+
+// Where splits of split units wait for each other. The wgmma kernels lay out their slots themselves. Other
+// slots are [rows][channels] floats, then a state per row.
+struct Partials {
+  float* slots;
+  uint32_t* arrivals;  // by first worker; zero between launches
+  int rows;
+  int channels;  // V's, rounded up to 8
+  int slot_floats;
+};
+
+inline constexpr int kNanRowBytes = 2 * core::kMaxDim;
+
+struct AttentionParams {
+  const BlockPlan* block_plans;  // one per worker, or null to plan from `batch`
+  int math_warps;                // of the decode program
+  core::Tiling tiling;
+  Partials partials;
+  FaultSlot* fault_slot;
+  const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
+  bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
+  bool output_is_aligned;   // likewise, and of 16-bit numbers
+  float simple_scale;       // to base 2, if one positive scale serves all scores and one factor all values; else 0
+  bool is_plain;            // no fresh keys and no trace, with linear scores and an aligned output
+  bool has_linear_scores;   // then a logit in base 2 is the dot product, times K's scale and this:
+  float linear_scale;
+  core::Extents extents;
+  core::Problem problem;
+  core::BatchView batch;
+  PlanCache plan_cache;
+};
+
+inline constexpr int kMaxSchedules = 7;
+
+// Which requests a schedule is for.
+enum class Role : core::uint8_t { kWhole, kPrefill, kDecode };
+
+// A block of the planner kernel makes each schedule.
+struct PlannerParams {
+  struct Schedule {
+    core::Tiling tiling;
+    Role role;
+    core::Request* requests;
+    int64_t* cost_before;      // [requests + 1]
+    uint32_t* entries_before;  // likewise
+    BlockPlan* block_plans;
+  };
+
+  core::BatchView batch;
+  core::Mix mix;
+  int group;
+  core::Request* batch_requests;
+  Schedule schedules[kMaxSchedules];
+};
+
+inline constexpr int kPlannerThreads = 256;
+inline constexpr int kRowKernelThreads = 128;  // append and merge: a warp per row and head
+
+}  // namespace rapt::gpu

@@ -1,0 +1,273 @@
+// A consumer thread's share of the softmax: rows g and g + 8 of its warp's 16, and columns 2c and 2c + 1 of every 8.
+//
+// Most steps look for no maximum. They take exponentials against the references that the rows have, and only if a sum
+// shows that a row has outgrown its reference is the step done again, from the scores, which are still there.
+// bfloat16 has the range to begin from its first key's logit, so most of its rows never look for one.
+#pragma once
+
+#include "cuda/common/threads.cuh"
+#include "cuda/common/job.cuh"
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace rapt::gpu::tile {
+
+// Most calls have one positive scale for all scores and no custom mask. Short jobs are bound by instruction fetch, so
+// those calls get code of their own that has nothing else in it.
+__device__ __forceinline__ bool has_simple_scores(const AttentionParams& params, const core::Lookup& lookup) {
+  return uniform(params.simple_scale > 0 && lookup.mask == nullptr) != 0;
+}
+
+template <class C, bool kIsSimple, int kEarlyPairs = 0>
+class Softmax {
+ public:
+  using Scores = float[C::kKvBlockKeys / 2];
+  using Probabilities = uint32_t[C::kKvBlockKeys / 4];  // laid out as the next product's first operand
+
+  __device__ Softmax(const AttentionParams& params, const core::Lookup& lookup, const Job& job)
+      : params_(params), lookup_(lookup), job_(job) {}
+
+  // What can be done for a step before its scores are there.
+  __device__ __forceinline__ void prepare(int index) {
+    changes_unit_ = is_narrow_ = false;
+    visible_[0] = visible_[1] = ~0U;
+    if (index < plain_end_) return;
+    const Segment segment = job_.segment_of(index);
+    plain_end_ = index >= segment.unmasked_steps.begin ? segment.unmasked_steps.end : 0;
+    const Place place = Place::own();
+    if constexpr (!kIsSimple) prepare_scales(index, place);
+    if (index < plain_end_) return;
+    const core::KeyRange window = job_.first_window;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int token = params_.tiling.by_tile_heads.quotient(place.first_row + 8 * r);
+      visible_[r] =
+          entries_within({window.begin + token, window.end + token}, segment.end, own_key(segment, index, place));
+    }
+    if constexpr (kEarlyPairs > 0) is_narrow_ = __all_sync(kAllLanes, (visible_[0] | visible_[1]) >> kEarlyPairs == 0);
+  }
+
+  // Of a step that has been prepared: whether every row sees every key, with a linear score.
+  __device__ bool is_plain(int index) const { return index < plain_end_; }
+
+  __device__ __forceinline__ void apply_rules(Scores& s, int index) {
+    if (is_plain(index)) return;
+    if constexpr (!kIsSimple) apply_rare_rules(s, index);
+    for_each(s, [&](float& x, int r, int entry) { x = (visible_[r] >> entry & 1) != 0 ? x : -core::kInfinity; });
+  }
+
+  // The first kEarlyPairs probabilities, after the rules. `p` is still being read until free_probabilities() returns.
+  template <class Free>
+  __device__ __forceinline__ void start_step(Probabilities& p, const Scores& s, bool is_first,
+                                             Free free_probabilities) {
+    if constexpr (kEarlyPairs == 0) {
+      free_probabilities();
+    } else {
+      if (kGuessesReference && is_first) guess_references(s);
+      uint32_t early[kEarlyPairs];
+      if (kGuessesReference || !is_first) {
+        exponentiate<0, kEarlyPairs>(early, s, early_sums_, {scale(0), scale(1)}, offsets_);
+        ptx::compute_first(early_sums_[0] + early_sums_[1]);
+      } else {
+        ptx::clear(early);
+      }
+      free_probabilities();
+#pragma unroll
+      for (int i = 0; i < kEarlyPairs; ++i) p[i] = early[i];
+    }
+  }
+
+  // rescale(factors) must apply to the two rows' outputs of all earlier steps.
+  template <class Rescale>
+  __device__ __forceinline__ void step(Probabilities& p, Scores& s, bool is_first, Rescale rescale) {
+    if (!kIsSimple && __builtin_expect(changes_unit_, false)) {
+      const float factor = unit_of(kCached) / unit_of(kFresh);
+      rescale({factor, factor});
+    }
+    if (kGuessesReference && kEarlyPairs == 0 && is_first) guess_references(s);
+    float sums[2] = {early_sums_[0], early_sums_[1]};
+    bool has_outgrown[2] = {true, true};
+    if (kGuessesReference || !is_first) {
+      if (kEarlyPairs > 0 && is_narrow_) {
+#pragma unroll
+        for (int i = kEarlyPairs; i < kPairs; ++i) p[i] = 0;
+      } else {
+        exponentiate<kEarlyPairs, kPairs>(p, s, sums, {scale(0), scale(1)}, offsets_);
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) has_outgrown[r] = !(sums[r] <= kLargestSum);
+      if (is_first) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r) has_outgrown[r] |= !any_in_row(sums[r] >= 1 / kLargestSum);
+      }
+    }
+    if ((!kGuessesReference && is_first) || __any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1])) {
+      float factors[2];
+      raise_and_exponentiate(p, s, sums, factors, has_outgrown, is_first);
+      if (!is_first) rescale(factors);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
+  }
+
+  __device__ core::SoftmaxState final_state(int r) const {
+    const float sum = sum_of_lanes<1, 2>(states_[r].sum) * kProbabilityUnbias<C::kType>;
+    return {sum == 0 ? -core::kInfinity : states_[r].reference, sum};
+  }
+
+  // From the accumulators to values under `final_state`.
+  __device__ float output_unit() const {
+    const float unit = kIsSimple ? params_.problem.cached.v_scale.value : unit_of(job_.source_of(job_.steps() - 1));
+    return unit * kProbabilityUnbias<C::kType>;
+  }
+
+ private:
+  static constexpr int kPairs = C::kKvBlockKeys / 4;
+  static constexpr bool kGuessesReference = C::kType == DType::kBFloat16;
+  static constexpr float kLargestSum = (kGuessesReference ? 0x1p20F : 0x1p7F) / kProbabilityUnbias<C::kType>;
+  // Up to here, the rounding of the reference that a fused multiply-add leaves in the exponent does no harm.
+  static constexpr float kHuge = 1024;
+
+  // `entry` counts a row's scores in this thread.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each(Scores& s, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < C::kKvBlockKeys / 2; ++i) visit(s[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  __device__ const core::ScoreView& score() const { return ptx::unhoisted(params_).problem.score; }
+
+  // A row that sees one key so gives it a weight of exactly 1. If the first is hidden, 0 is as good a guess as any.
+  __device__ __forceinline__ void guess_references(const Scores& s) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float logit = __shfl_sync(kAllLanes, s[2 * r] * scale(r), 0, 4);
+      states_[r].reference = fabsf(logit) <= kHuge ? logit : 0;
+      offsets_[r] = kProbabilityBias<C::kType> - states_[r].reference;
+    }
+  }
+
+  static __device__ bool any_in_row(bool holds) {
+    return (__ballot_sync(kAllLanes, holds) >> (ptx::thread_index() & 28) & 0xF) != 0;
+  }
+
+  static __device__ int own_key(const Segment& segment, int index, Place place) {
+    return segment.key_of_step_0 + index * C::kKvBlockKeys + 2 * (place.thread % 4);
+  }
+
+  __device__ const core::SourceView& view_of(Source source) const {
+    const core::Problem& problem = ptx::unhoisted(params_).problem;
+    return source == kCached ? problem.cached : problem.fresh;
+  }
+  __device__ float unit_of(Source source) const { return accumulator_unit(view_of(source), job_.item); }
+  __device__ float k_scale(int index) const {
+    return view_of(job_.source_of(index)).k_scale.at(job_.item.request.index, job_.item.kv_head);
+  }
+
+  // To base 2, before the temperature; 0 if the score is not linear, or its scale not positive.
+  __device__ float linear_scale(int index) const {
+    return core::RowScore::is_linear(score()) ? fmaxf(score().scale * k_scale(index) * core::kLog2E, 0) : 0;
+  }
+
+  // From what `apply_rules` leaves to a logit.
+  __device__ float scale(int r) const { return kIsSimple ? params_.simple_scale : scale_[r]; }
+
+  __device__ __forceinline__ void prepare_scales(int index, Place place) {
+    changes_unit_ = index > 0 && index == job_.cached_steps && unit_of(kCached) != unit_of(kFresh);
+    const float linear = linear_scale(index);
+    scale_[0] = scale_[1] = linear == 0 ? 1 : linear;
+    if (linear == 0) plain_end_ = 0;
+    if (score().temperature_length <= 0 || linear == 0) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int token = job_.row(params_.tiling, place.first_row + 8 * r).token;
+      scale_[r] *= core::temperature(score(), job_.item.request.position(token));
+    }
+  }
+
+  __device__ __forceinline__ void apply_rare_rules(Scores& s, int index) {
+    const bool is_linear = linear_scale(index) != 0;
+    if (is_linear && lookup_.mask == nullptr) return;
+    const Segment& segment = job_.segment_of(index);
+    const core::Request& request = job_.item.request;
+    const Place place = Place::own();
+    const int first_key = own_key(segment, index, place);
+    const RowIndex rows[] = {RowIndex::of(job_.item, place.first_row), RowIndex::of(job_.item, place.first_row + 8)};
+    if (!is_linear) {
+      const auto row_score = [&](RowIndex row) {
+        return core::RowScore::of(score(), request, row.token, row.head, k_scale(index));
+      };
+      const core::RowScore scores[] = {row_score(rows[0]), row_score(rows[1])};
+      const float first_offsets[] = {static_cast<float>(first_key - scores[0].alibi_origin),
+                                     static_cast<float>(first_key - scores[1].alibi_origin)};
+      for_each(s, [&](float& x, int r, int entry) { x = scores[r].biased(x, first_offsets[r] + column_of(entry)); });
+      const auto transform = [&](float cap) {
+        for_each(s, [&](float& x, int r, int) {
+          x = scores[r].capped_base2(x, cap, [](float y) { return core::hyperbolic_tangent(y); });
+        });
+      };
+      // Decided once here, and not once per score.
+      if (const float cap = score().soft_cap; cap > 0) {
+        transform(cap);
+      } else {
+        transform(0);
+      }
+    }
+    if (lookup_.mask == nullptr) return;
+    apply_mask<C::kKvBlockKeys>(visible_, lookup_, request, {rows[0].token, rows[1].token}, first_key, segment.end);
+  }
+
+  template <int kFirst, int kEnd>
+  static __device__ __forceinline__ void exponentiate(uint32_t* p, const Scores& s, float (&sums)[2],
+                                                      const float (&scales)[2], const float (&offsets)[2]) {
+#pragma unroll
+    for (int i = kFirst; i < kEnd; ++i) {
+      const float low = core::power_of_two(fmaf(s[2 * i], scales[i % 2], offsets[i % 2]));
+      const float high = core::power_of_two(fmaf(s[2 * i + 1], scales[i % 2], offsets[i % 2]));
+      sums[i % 2] = (i < 2 ? low : sums[i % 2] + low) + high;
+      p[i] = ptx::pack<C::kType>(low, high);
+    }
+  }
+
+  // Each row decides for itself, so its bits do not depend on its neighbours, which may be padding.
+  __device__ __forceinline__ void raise_and_exponentiate(Probabilities& p, Scores& s, float (&sums)[2],
+                                                         float (&factors)[2], const bool (&has_outgrown)[2],
+                                                         bool is_first) {
+    float largest[4] = {s[0], s[1], s[2], s[3]};
+#pragma unroll
+    for (int i = 4; i < C::kKvBlockKeys / 2; ++i) largest[i % 4] = fmaxf(largest[i % 4], s[i]);
+    float scales[2], offsets[2], references[2];
+    bool is_huge[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float logit = max_of_lanes<1, 2>(fmaxf(largest[2 * r], largest[2 * r + 1]) * scale(r));
+      const bool raises = any_in_row(has_outgrown[r]);
+      if (is_first && raises) states_[r] = core::SoftmaxState::empty();
+      factors[r] = states_[r].raise_to(raises ? logit : -core::kInfinity);
+      references[r] = core::finite_reference(states_[r].reference);
+      is_huge[r] = fabsf(references[r]) > kHuge;
+      scales[r] = is_huge[r] ? 1 : scale(r);
+      offsets[r] = kProbabilityBias<C::kType> - (is_huge[r] ? 0 : references[r]);
+      // NaN brings the next step here again.
+      offsets_[r] = is_huge[r] || states_[r].reference == -core::kInfinity ? core::kNaN : offsets[r];
+    }
+    if (__builtin_expect(is_huge[0] || is_huge[1], false)) {
+      for_each(s, [&](float& x, int r, int) { x = is_huge[r] ? __fmul_rn(x, scale(r)) - references[r] : x; });
+    }
+    exponentiate<0, kPairs>(p, s, sums, scales, offsets);
+  }
+
+  const AttentionParams& params_;
+  const core::Lookup& lookup_;
+  const Job& job_;
+  int plain_end_ = 0;    // before this step, every row sees every key with the present linear score
+  uint32_t visible_[2];  // by entry, in a step that is not plain
+  float scale_[2] = {};
+  float offsets_[2] = {};
+  float early_sums_[2] = {};
+  bool changes_unit_ = false;
+  bool is_narrow_ = false;  // the warp sees none of the step's later keys
+  core::SoftmaxState states_[2] = {};
+};
+
+}  // namespace rapt::gpu::tile

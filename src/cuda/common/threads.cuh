@@ -1,0 +1,69 @@
+// Groups of threads inside a block.
+#pragma once
+
+#include "cuda/common/params.h"
+#include "cuda/ptx/barrier.cuh"
+
+namespace rapt::gpu {
+
+inline constexpr uint32_t kAllLanes = ~0U;
+
+// Prefill has one of each of its own per warpgroup.
+enum NamedBarrier {
+  kWholeBlock,
+  kDecodeMath,
+  kDecodeTeam,  // and the next seven, in a block that uses none of the others
+  kLatentScores,
+  kLatentMerge,
+  kStripedMath,
+  kPingPong,
+  kPrefillGroup = kPingPong + 3
+};
+
+using ptx::lane_index;
+
+// Tells the compiler that all lanes have the same value, so that what follows from it can use the uniform datapath.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// The worker of a block that leaves room for one of the next launch. The last workers may be idle, and leave their SMs
+// empty, where the next launch puts its first blocks, two each. So those first blocks must be the idle ones again.
+__device__ __forceinline__ int idle_workers_first() { return gridDim.x - 1 - blockIdx.x; }
+
+// Whole warps that meet at a named barrier.
+template <NamedBarrier kBarrier>
+struct Threads {
+  int index;
+  int count;
+
+  __device__ void sync() const { ptx::bar_sync(kBarrier, count); }
+};
+
+// Reduces over the lanes whose indices differ only in the bits from kFirst to kLast.
+template <int kFirst, int kLast, class T, class Operation>
+__device__ __forceinline__ T reduce_lanes(T value, Operation operation) {
+#pragma unroll
+  for (int bit = kFirst; bit <= kLast; bit *= 2) value = operation(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+
+template <int kFirst, int kLast>
+__device__ __forceinline__ float max_of_lanes(float value) {
+  return reduce_lanes<kFirst, kLast>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+template <int kFirst, int kLast, class T>
+__device__ __forceinline__ T sum_of_lanes(T value) {
+  return reduce_lanes<kFirst, kLast>(value, [](T a, T b) { return a + b; });
+}
+
+// For kernels of kRowKernelThreads threads that give each warp a row of one head at a time.
+template <class Visit>
+__device__ __forceinline__ void for_each_row_and_head(int rows, int heads, Visit visit) {
+  constexpr int64_t kWarps = kRowKernelThreads / kWarpSize;
+  for (int64_t index = blockIdx.x * kWarps + threadIdx.x / kWarpSize; index < int64_t{rows} * heads;
+       index += gridDim.x * kWarps) {
+    visit(static_cast<int>(index / heads), static_cast<int>(index % heads));
+  }
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,69 @@
+// The latent kernel's tiles and parameters, for the host and the device.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/common/tile.h"
+
+namespace rapt::gpu::latent {
+
+using namespace tile;
+
+// A row of Q or K is two halves, which in K may also be V, and a tail. Channels that a row lacks are zeros.
+inline constexpr int kHalfPanels = 4;
+inline constexpr int kHalfChannels = kHalfPanels * kPanelChannels;
+inline constexpr int kMainChannels = 2 * kHalfChannels;
+inline constexpr int kTailChannels = kPanelChannels;
+
+// An instantiation's dim is the channels that it reads of a key. With V apart from K, a step takes four halves.
+inline constexpr int kDimWithViewedValues = kMainChannels + kTailChannels;
+inline constexpr int kDimWithOwnValues = kDimWithViewedValues + kMainChannels;
+
+inline bool has_own_values(const core::Problem& problem) {
+  return problem.cached.v != problem.cached.k || problem.fresh.v != problem.fresh.k ||
+         problem.dims.v_dim > problem.main_dim;
+}
+
+inline constexpr int kRows = kGroupRows;
+inline constexpr int kKvBlockKeys = 64;
+inline constexpr int kPageRun = 16;  // the keys of one loader warp, and of one TMA copy
+inline constexpr int kPanelBytes = kKvBlockKeys * kPanelRowBytes;
+inline constexpr int kHalfSlots = 5;
+inline constexpr int kTailSlots = 3;
+
+inline constexpr int kMathThreads = 3 * kGroupThreads;
+inline constexpr int kThreads = kGroupThreads + kMathThreads;
+inline constexpr int kTileBytes = ((kHalfSlots + 1) * kHalfPanels + kTailSlots + 1) * kPanelBytes;
+inline constexpr int kSharedBytes = kTileBytes + 3072;
+
+// A partial result is its rows, normalised and in the output's type, and then their states. Its vectors are as threads
+// hold them: number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
+inline constexpr int kRowVectors = kMainChannels / 8;
+inline constexpr int kPartialFloats = kRows * (4 * kRowVectors + 2);
+inline constexpr int kMaxSplits = 192;
+inline constexpr int kMostChunks = 4;
+
+// The kernel takes Q and K with a tail. Where they are whole, that is their channels from kMainChannels on.
+inline void split_off_tails(core::Problem& problem) {
+  if (problem.main_dim < problem.dims.head_dim) return;
+  problem.main_dim = core::lesser(problem.main_dim, kMainChannels);
+  const auto tail_of = [&](core::RowsView rows, DType dtype) {
+    if (rows.data != nullptr && problem.dims.head_dim > kMainChannels)
+      rows.data += int64_t{kMainChannels} * core::size_of(dtype);
+    return rows;
+  };
+  problem.q_tail = tail_of(problem.q, problem.dims.dtype);
+  problem.cached.k_tail = tail_of(problem.cached.k, problem.dims.kv_dtype);
+  problem.fresh.k_tail = tail_of(problem.fresh.k, problem.dims.dtype);
+}
+
+// A map's box is one panel. Q's are clipped. K's have the axes (channel, slot, head, page), and a box of kPageRun keys.
+struct TensorMaps {
+  CUtensorMap q;
+  CUtensorMap q_tail;
+  CUtensorMap main;
+  CUtensorMap tail;
+  bool has_keys;  // if not, threads copy the cached rows
+};
+
+}  // namespace rapt::gpu::latent

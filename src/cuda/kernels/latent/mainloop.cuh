@@ -1,0 +1,252 @@
+// The latent kernel's score warpgroup: from Q and K to probabilities in shared memory, and the factors for the output.
+#pragma once
+
+#include "cuda/kernels/latent/partial.cuh"
+#include "cuda/common/split_kv.cuh"
+#include "cuda/common/accumulators.cuh"
+#include "cuda/common/softmax.cuh"
+
+namespace rapt::gpu::latent {
+
+template <DType kQueryType, bool kHasOwnValues, bool kIsSimple>
+class Scorer {
+ public:
+  static constexpr DType kType = kQueryType;
+  static constexpr int kKvBlockKeys = latent::kKvBlockKeys;
+
+  __device__ __forceinline__ Scorer(const AttentionParams& params, const TensorMaps& maps, Shared& shared)
+      : params_(params), maps_(maps), shared_(shared) {}
+
+  __device__ __forceinline__ void run() {
+    shared_.jobs.for_each([&](const Job& job) {
+      shared_.tracer.begin(params_, Place::own().thread == 0, job.item);
+      Softmax softmax(params_, shared_.scheduler.assignment.lookup, job);
+      if (uniform(job.steps()) > 0) {
+        Queries q;
+        receive_queries(job, q);
+        const int steps = uniform(job.steps()), mapped_steps = uniform(count_mapped_steps(maps_, job));
+        look_ahead();
+#pragma unroll 1
+        for (int index = 0; index < steps; ++index) {
+          Scores s;
+          multiply(s, q, index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
+          weigh(job, softmax, s, index);
+        }
+        if (!kHasOwnValues) hand_over(kRight, previous_tail());
+        shared_.queries.release_if(ptx::elect_sync(), query_stage(job));
+      }
+      finish(job, softmax);
+      if (params_.tiling.most_chunks > 0) finish_chunk(job);
+      shared_.tracer.end(params_, Place::own().thread == 0);
+    });
+  }
+
+ private:
+  using Softmax = tile::Softmax<Scorer, kIsSimple>;
+  using Scores = float[kKvBlockKeys / 2];
+  using Probabilities = uint32_t[kKvBlockKeys / 4];
+  using Queries = uint32_t[kHalfChannels / 4];
+  static constexpr int kPanelProducts = kPanelChannels / 16;
+  static constexpr int kHalfProducts = kHalfPanels * kPanelProducts;
+
+  static __device__ constexpr uint32_t product_offset(int j) {
+    return j / kPanelProducts * kPanelBytes + j % kPanelProducts * 32;
+  }
+
+  __device__ int next_tail() const { return tail_ + 1 == kTailSlots ? 0 : tail_ + 1; }
+  __device__ int previous_tail() const { return tail_ == 0 ? kTailSlots - 1 : tail_ - 1; }
+
+  __device__ void hand_over(Half half, int tail, bool has_step = true) const {
+    shared_.has_probabilities[half][tail].arrive_if(ptx::elect_sync() & has_step);
+  }
+
+  __device__ __forceinline__ void receive_queries(const Job& job, Queries& q) {
+    const PipelineState slot = take<kHalfSlots>(next_half_);
+    const uint32_t thread = Place::own().thread;
+    // Past the box, the slot holds old keys: see clear_queries.
+    const uint32_t row = min(thread / kWarpSize * 16 + thread % 16, params_.tiling.tile_rows() - 1);
+    const uint32_t own = fragment_address(shared_.tiles.halves[slot.stage], row, thread);
+    shared_.halves.wait_until_full(slot);
+#pragma unroll
+    for (int j = 0; j < kHalfProducts; ++j) {
+      const uint4 x = ptx::ldmatrix((own ^ j % kPanelProducts * 32) + j / kPanelProducts * kPanelBytes);
+      q[4 * j] = x.x, q[4 * j + 1] = x.y, q[4 * j + 2] = x.z, q[4 * j + 3] = x.w;
+    }
+    ptx::pin(q);
+    shared_.halves.release_if(ptx::elect_sync(), slot);
+    shared_.queries.wait_until_full(query_stage(job));
+  }
+
+  // Of the step that has been multiplied last.
+  __device__ int present_slot(Half half) const {
+    const int slot = next_half_.stage + half - (kHasOwnValues ? 4 : 2);
+    return slot < 0 ? slot + kHalfSlots : slot;
+  }
+
+  // Slots past a request's last key may hold NaN, which a probability of zero would not hide.
+  __device__ void clear_values(const Job& job, int index) const {
+    const Segment& segment = job.segment_of(index);
+    const int keys = segment.end - segment.key_of_step_0 - index * kKvBlockKeys;
+    if (keys >= kKvBlockKeys) return;
+    ptx::bar_sync(kLatentScores, kGroupThreads);
+#pragma unroll 1
+    for (int chunk = keys * 8 + Place::own().thread; chunk < kKvBlockKeys * 8; chunk += kGroupThreads) {
+#pragma unroll
+      for (int panel = 0; panel < 2 * kHalfPanels; ++panel) {
+        char* half = shared_.tiles.halves[present_slot(panel < kHalfPanels ? kLeft : kRight)];
+        reinterpret_cast<uint4*>(half + panel % kHalfPanels * kPanelBytes)[chunk] = {};
+      }
+    }
+  }
+
+  __device__ void look_ahead() {
+    PipelineState right = next_half_;
+    right.advance(1, kHalfSlots);
+    is_next_full_[kLeft] = shared_.halves.is_full(next_half_), is_next_full_[kRight] = shared_.halves.is_full(right);
+  }
+
+  struct Operands {
+    ptx::Operand first;
+    ptx::Operand k_left;
+    ptx::Operand k_right;
+    ptx::Operand k_tail;
+  };
+
+  __device__ __forceinline__ Operands next_operands() const {
+    // The term that differs by lane is 0 in the one that counts. ptxas drops a shuffle that it can see through, and
+    // then moves every descriptor into uniform registers by itself.
+    const uint32_t lane = lane_index();
+    const ptx::Operand first = operand(&shared_.tiles, 16 * lane);
+    const int slots = uniform(next_half_.stage + (tail_ << 8) + lane);
+    const int left = slots & 0xFF, right = left + 1 == kHalfSlots ? 0 : left + 1;
+    const auto at = [&](uint32_t offset, uint32_t slot, uint32_t bytes) {
+      return ptx::Operand{first.low + offset / 16 + slot * (bytes / 16)};
+    };
+    constexpr uint32_t kHalfBytes = kHalfPanels * kPanelBytes;
+    return {first, at(0, left, kHalfBytes), at(0, right, kHalfBytes),
+            at(offsetof(Tiles, tails), slots >> 8, kPanelBytes)};
+  }
+
+  // The scorer sets the pace, and shared memory is so busy that each trip there costs a hundred clocks or more. So all
+  // that can be is done while products are in flight.
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply(Scores& s, Queries& q, bool has_previous, bool is_mapped,
+                                           Meanwhile meanwhile) {
+    const auto [first, k_left, k_right, k_tail] = next_operands();
+    const ptx::Operand q_right = first + offsetof(Tiles, q_rest), q_tail = q_right + kHalfPanels * kPanelBytes;
+    const auto wait_for_keys = [&](bool are_there) {
+      const PipelineState slot = take<kHalfSlots>(next_half_);
+      if (__builtin_expect(!(are_there & is_mapped), false)) {
+        shared_.halves.wait_until_full(slot);
+        if (!is_mapped) ptx::fence_proxy_async();
+      }
+      ptx::wgmma_fence();
+    };
+    wait_for_keys(is_next_full_[kLeft]);
+    ptx::wgmma_scores<kType, false>(s, q_tail, k_tail);
+#pragma unroll
+    for (int j = 1; j < kPanelProducts; ++j)
+      ptx::wgmma_scores<kType>(s, q_tail + product_offset(j), k_tail + product_offset(j));
+#pragma unroll
+    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores<kType>(s, q + 4 * j, k_left + product_offset(j));
+    ptx::wgmma_commit();
+    wait_for_keys(is_next_full_[kRight]);
+#pragma unroll
+    for (int j = 0; j < kHalfProducts; ++j) {
+      // Held back until now, so that the tensor cores have work during this step's softmax.
+      if (!kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail(), has_previous);
+      ptx::wgmma_scores<kType>(s, q_right + product_offset(j), k_right + product_offset(j));
+    }
+    ptx::wgmma_commit();
+    if (kHasOwnValues) next_half_.advance(2, kHalfSlots);
+    look_ahead();
+    ptx::wgmma_wait<1>();
+    ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
+    meanwhile();
+    ptx::wgmma_wait<0>();
+    ptx::pin(s);
+    ptx::pin(q);
+  }
+
+  __device__ __forceinline__ void weigh(const Job& job, Softmax& softmax, Scores& s, int index) {
+    if constexpr (kHasOwnValues) {
+      if (ptx::elect_sync())
+        shared_.halves.release({present_slot(kLeft)}), shared_.halves.release({present_slot(kRight)});
+    } else if (__builtin_expect(!softmax.is_plain(index), false)) {
+      clear_values(job, index);
+    }
+    Probabilities p;
+    float2 factors = {1, 1};
+    softmax.apply_rules(s, index);
+    softmax.step(p, s, index == 0, [&](const float(&by)[2]) { factors.x *= by[0], factors.y *= by[1]; });
+    store(p, factors);
+    publish();
+  }
+
+  __device__ __forceinline__ void store(const Probabilities& p, float2 factors) const {
+    const uint32_t thread = threadIdx.x % kGroupThreads;
+    const uint32_t own_p = fragment_address(shared_.tiles.tails[tail_], thread);
+#pragma unroll
+    for (int j = 0; j < kKvBlockKeys / 16; ++j) ptx::stmatrix(own_p ^ j * 32, p + 4 * j);
+    if (thread % 4 == 0) shared_.step_factors[tail_][thread / 4] = factors;
+  }
+
+  __device__ __forceinline__ void publish() {
+    __syncwarp();
+    hand_over(kLeft, tail_);
+    if (kHasOwnValues) hand_over(kRight, tail_);  // the loaders set the pace, and need the slot
+    tail_ = next_tail();
+  }
+
+  __device__ __forceinline__ void finish(const Job& job, const Softmax& softmax) {
+    const core::Problem& problem = ptx::unhoisted(params_).problem;
+    const core::WorkItem& item = job.item;
+    const Place place = Place::own();
+    const core::SoftmaxState states[] = {softmax.final_state(0), softmax.final_state(1)};
+    const int row = place.first_row + place.thread % 2 * 8;
+    const core::SoftmaxState state = place.thread % 2 == 0 ? states[0] : states[1];
+    float factor = job.steps() > 0 ? softmax.output_unit() : 1;
+    uint4* to = nullptr;
+    if (place.thread % 4 < 2 && row < item.rows()) {
+      if (item.splits > 1) {
+        const Partial partial = Partial::of(params_, item, item.split);
+        partial.states()[row] = state;
+        factor *= state.normaliser() / partial_unit(problem, item);
+        to = partial.vectors + row * kRowVectors;
+      } else {
+        const RowIndex index = job.row(params_.tiling, row);
+        const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, state);
+        if (problem.out.lse != nullptr) problem.out.lse_at(item.request.q_begin + index.token, index.head) = result.lse;
+        factor *= result.factor;
+        to = reinterpret_cast<uint4*>(index.in(problem.out.rows, item));
+      }
+    }
+    const PipelineCounter<1> ending{shared_.jobs.number_of(job)};
+    shared_.endings.wait_until_empty(ending);
+    if (place.thread % 4 < 2) shared_.destinations[row] = to, shared_.final_factors[row] = factor;
+    __syncwarp();
+    if (ptx::elect_sync()) shared_.endings.publish(ending);
+  }
+
+  __device__ __forceinline__ void finish_chunk(const Job& job) {
+    const AttentionParams& params = ptx::unhoisted(params_);
+    const core::WorkItem& item = job.item;
+    const int thread = Place::own().thread;
+    if (item.splits == 1 || item.arrivals == 0) return;
+    shared_.endings.wait_until_empty(PipelineCounter<1>{shared_.jobs.number_of(job) + 1});
+    if (!completes_unit(item, params.partials.arrivals + item.first_worker, kLatentScores, kGroupThreads, thread == 0))
+      return;
+    shared_.tracer.begin(params, thread == 0, core::Event::kReduction);
+    merge_chunks<kType>(params, item, thread);
+    ptx::bar_sync(kLatentScores, kGroupThreads);  // the next unit may have the same slots
+  }
+
+  const AttentionParams& params_;
+  const TensorMaps& maps_;
+  Shared& shared_;
+  PipelineState next_half_{};
+  bool is_next_full_[2] = {};
+  int tail_ = 0;
+};
+
+}  // namespace rapt::gpu::latent

@@ -1,0 +1,57 @@
+// The prefill kernel's tiles and parameters, for the host and the device.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/common/tile.h"
+
+namespace rapt::gpu::prefill {
+
+using namespace tile;
+
+inline constexpr int kPageRun = 16;  // the keys of one TMA copy from a page
+inline constexpr int kControlBytes = 3072;
+// Up to here the output leaves by TMA copies, from a second stage of Q.
+inline constexpr int kLargestStagedDim = 128;
+
+struct Layout {
+  int dim;
+
+  RAPT_HOST_DEVICE constexpr int v_dim() const { return dim == 192 ? 128 : dim; }
+  // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
+  RAPT_HOST_DEVICE constexpr int groups() const { return dim == 64 ? 3 : 2; }
+  // The most that registers and shared memory hold.
+  RAPT_HOST_DEVICE constexpr int kv_block_keys() const { return dim == 256 ? 80 : (dim == 64 ? 96 : 128); }
+  RAPT_HOST_DEVICE constexpr int stages() const { return dim == 64 ? 4 : 2; }
+  RAPT_HOST_DEVICE constexpr int q_stages() const { return dim <= kLargestStagedDim ? 2 : 1; }
+
+  RAPT_HOST_DEVICE constexpr int rows() const { return groups() * kGroupRows; }
+  RAPT_HOST_DEVICE constexpr int threads() const { return (groups() + 1) * kGroupThreads; }
+  RAPT_HOST_DEVICE constexpr int total_bytes() const {
+    return 2 * (q_stages() * rows() * dim + stages() * kv_block_keys() * (dim + v_dim())) + kControlBytes;
+  }
+
+  // A partial result is each thread's accumulators and then its two states, a float4 at a time.
+  RAPT_HOST_DEVICE constexpr int partial_vectors() const { return v_dim() / 8 + 1; }
+  constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
+};
+
+// A cached row lies page * per_page + slot * per_slot units from the first. Such a number takes one shuffle.
+struct RowNumbering {
+  uint32_t unit_bytes;
+  uint32_t per_page;
+  uint32_t per_slot;
+};
+
+// A map's box is one panel. Paged K and V have the axes (channel, slot, head, page), and a box of kPageRun keys.
+// The others are clipped, as common/tile.h describes.
+struct TensorMaps {
+  CUtensorMap q;
+  CUtensorMap out;
+  CUtensorMap keys[2][2];       // by source and side
+  bool has_keys[2];             // if not, threads copy that source's rows
+  bool streams_cached_rows;     // and if those are 16-bit and can be numbered, without waiting for the copies
+  RowNumbering cached_rows[2];  // by side
+};
+
+}  // namespace rapt::gpu::prefill

@@ -1,0 +1,27 @@
+// The striped kernel's tiles, for the host and the device. Its rows are those of the latent kernel.
+#pragma once
+
+#include "cuda/kernels/latent/config.h"
+
+namespace rapt::gpu::striped {
+
+using latent::kRowVectors;
+
+inline constexpr int kRows = 16;
+inline constexpr int kKvBlockKeys = kWarpSize;
+inline constexpr int kStages = 2;
+
+// Each math warp has a stripe of the main channels, and one of the tail.
+inline constexpr int kMathWarps = 8;
+inline constexpr int kStripeChannels = latent::kMainChannels / kMathWarps;
+inline constexpr int kTailStripeChannels = latent::kTailChannels / kMathWarps;
+inline constexpr int kMathThreads = kMathWarps * kWarpSize;
+inline constexpr int kThreads = kMathThreads + kWarpSize;
+inline constexpr int kSharedBytes = 111 * 1024;
+inline constexpr int kMaxSplits = 128;  // as many as a block merges in one trip to L2
+
+// A partial result's vectors are like the latent kernel's. The states of all a unit's splits follow its first split,
+// as [row][split].
+inline constexpr int kPartialFloats = kRows * (4 * kRowVectors + 2 * kMaxSplits);
+
+}  // namespace rapt::gpu::striped

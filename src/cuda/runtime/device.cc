@@ -1,0 +1,129 @@
+#include "cuda/runtime/device.h"
+
+#include <array>
+
+#include "core/require.h"
+
+namespace rapt::gpu {
+namespace {
+
+constexpr int kMaxDevices = 64;
+constexpr size_t kPlanCacheSets = 16;
+constexpr int kReservedSharedBytesPerBlock = 1024;
+
+std::array<std::atomic<DeviceState*>, kMaxDevices>& devices() {
+  static std::array<std::atomic<DeviceState*>, kMaxDevices> states{};
+  return states;
+}
+
+}  // namespace
+
+DeviceState& DeviceState::of(Device device) {
+  core::require_range("device", device.cuda_index, 0, kMaxDevices - 1);
+  std::atomic<DeviceState*>& state = devices()[device.cuda_index];
+  if (state == nullptr) {
+    static std::mutex creating;
+    const std::lock_guard lock(creating);
+    if (state == nullptr) state = new DeviceState(device.cuda_index);
+  }
+  return *state;
+}
+
+DeviceState::DeviceState(int index) : index_(index) {
+  const CurrentDevice current(index);
+  const OutsideCapture outside;
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check_status(cudaDeviceGetAttribute(&value, which, index), "reading the device's properties");
+    return value;
+  };
+  major_ = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major_ < 8) {
+    core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major_, ".",
+                                      attribute(cudaDevAttrComputeCapabilityMinor));
+  }
+  sms_ = attribute(cudaDevAttrMultiProcessorCount);
+  max_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  shared_bytes_per_sm_ = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  void* slot = nullptr;
+  check_status(cudaHostAlloc(&slot, sizeof(FaultSlot), cudaHostAllocMapped), "mapping host memory");
+  fault_slot_ = new (slot) FaultSlot{};
+  // All ones is NaN in every type that a cache can have.
+  void* rows = allocate_zeros(size_t{2} * kNanRowBytes);
+  fill_now(rows, 0xFF, kNanRowBytes);
+  nan_row_ = static_cast<const char*>(rows);
+  plan_caches_ = static_cast<uint64_t*>(allocate_zeros(kPlanCacheSets * sms_ * kPlanCacheWords * sizeof(uint64_t)));
+  // A mixed launch's decode program needs one more.
+  counters_ = std::make_unique<CounterPool>((size_t{kCountersPerProgramAndSm} + 1) * sms_);
+}
+
+uint64_t* DeviceState::plan_cache_entries(uint64_t choice) const { return plan_caches_ + choice % kPlanCacheSets * sms_ * kPlanCacheWords; }
+
+int DeviceState::shared_bytes_for_blocks_per_sm(int blocks) const {
+  return std::min(max_shared_bytes_, shared_bytes_per_sm_ / blocks - kReservedSharedBytesPerBlock);
+}
+
+void DeviceState::raise_fault() const {
+  core::Fault& reported = fault_slot_->fault;
+  const std::atomic_ref what(reported.what);
+  if (what.load() == 0) return;
+  core::Fault fault = reported;  // before the slot is free for another
+  fault.what = what.exchange(0);
+  fault.raise(" (found on the GPU, by an earlier call)");
+}
+
+void DeviceState::synchronise_and_check_all() {
+  for (const DeviceState* state : devices()) {
+    if (state == nullptr) continue;
+    const CurrentDevice current(state->index_);
+    check_status(cudaDeviceSynchronize(), "waiting for the device");
+    state->raise_fault();
+  }
+}
+
+// Returns whether the code that this GPU runs can wait for the previous kernel, which that built for sm_80 cannot.
+bool DeviceState::prepare(const void* kernel) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = waits_itself_.find(kernel); found != waits_itself_.end()) return found->second;
+  const OutsideCapture outside;
+  cudaFuncAttributes attributes{};
+  check_status(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes);
+  check_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+               "configuring a kernel");
+  // Kernels can share an SM only if they divide its memory alike.
+  check_status(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+      "configuring a kernel");
+  return waits_itself_[kernel] = attributes.ptxVersion >= 90;
+}
+
+Queue::Queue(DeviceState& device, Stream stream)
+    : device_(&device), current_(device.index_), stream_(static_cast<cudaStream_t>(stream.handle)) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_status(cudaStreamGetCaptureInfo(stream_, &status, &capture_), "asking about the stream");
+  capture_ = status == cudaStreamCaptureStatusNone ? 0 : capture_ + 1;
+  if (!is_capturing()) device.raise_fault();
+}
+
+uint32_t* Queue::arrival_counters() const { return device_->counters_->set_for(stream_, capture_); }
+
+void Queue::launch_with_pdl(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+                         bool is_allowed) const {
+  launch(kernel, shape, arguments, device_->prepare(kernel) && is_allowed);
+}
+
+void Queue::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+                   bool early) const {
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{
+      dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes), stream_, attributes.data(), 0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    return (attributes.at(config.numAttrs++) = {.id = id}).val;
+  };
+  if (early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (shape.is_in_pairs) add(cudaLaunchAttributeClusterDimension).clusterDim = {2, 1, 1};
+  check_status(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())), "launching a kernel");
+}
+
+}  // namespace rapt::gpu
