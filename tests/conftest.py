@@ -85,7 +85,7 @@ def tiled_backend(request):
 
 @pytest.fixture(params=LATENT_KERNELS)
 def latent_kernel(request):
-    """Like `kernel`, for the latent kernel with slices of at most 64 and 32 heads, and for the striped kernel."""
+    """Like `kernel`, for the latent kernel with tiles of at most 64 and 32 heads, and for the striped kernel."""
     yield from _forcing(request, request.param)
 
 

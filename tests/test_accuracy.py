@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+import rapt
 from cases import E4M3, Case, over
 from problems import Crafted
 from rapt._reference import row_errors
-from routes import KERNELS, along
+from routes import GPU_KERNELS, KERNELS, along
 from traces import planned_items
 
 BASE = Case(q_lengths=(4,) * 4, kv_heads=1, group=8, causal=True, padding_rows=0)
@@ -64,3 +65,25 @@ def test_error_is_within_twice_that_of_plain_attention(route, dtype, kv_dtype, i
     assert plain_errors.max() < 0.5, "the baseline is wrong, and would excuse anything"
     assert errors.max() <= 2 * plain_errors.max()
     assert errors.mean() <= 2 * plain_errors.mean()
+
+
+@along(GPU_KERNELS)
+def test_splitting_keys_adds_no_error(route):
+    """Partial results in bfloat16 would add a fifth to it."""
+    problem = route.draw(BASE.but(q_lengths=(4,), key_lengths=(4096,)))
+    split, whole = problem.plan(), problem.plan(scratch=torch.empty(16, dtype=torch.uint8, device="cuda"))
+    assert (
+        planned_items(problem.describe(split))["reduction"] > planned_items(problem.describe(whole))["reduction"] == 0
+    )
+    errors = [row_errors(problem.run(plan).out, problem.expected.out).mean() for plan in (split, whole)]
+    assert errors[0] <= 1.07 * errors[1]
+
+
+@pytest.mark.parametrize("dtype, size", [(torch.float16, 1), (torch.bfloat16, 1), (torch.bfloat16, 2**-112)], ids=str)
+@pytest.mark.parametrize("latent_kernel", ["latent", "striped"], indirect=True)
+@pytest.mark.gpu
+def test_partial_results_hold_any_values_beside_an_infinite_one(latent_kernel, dtype, size):
+    q, k = (torch.zeros(rows, heads, 576, dtype=dtype, device="cuda") for rows, heads in ((1, 16), (4096, 1)))
+    v = torch.full((4096, 1, 512), size, dtype=dtype, device="cuda")
+    v[7, :, 3] = torch.inf
+    assert torch.equal(rapt.attention(q, k, v, max_sms=4), v[7:8].expand(1, 16, 512))

@@ -166,6 +166,15 @@ def test_a_plan_for_each_step_leaves_few_graphs(place):
 
 
 @pytest.mark.gpu
+def test_a_plan_that_has_run_eagerly_leaves_nothing_in_the_pool_of_the_recordings():
+    problem = Problem(SAME_SHAPES[0], "cuda")
+    plan = problem.plan(scratch=None)
+    problem.verify(problem.run(plan))
+    step_with(graphed(run_plan), plan, problem)
+    assert recordings() == 1
+
+
+@pytest.mark.gpu
 def test_the_callers_own_graph_follows_no_successor():
     function, (first, second, _) = graphed(run_plan), [Problem(case, "cuda") for case in SAME_SHAPES]
     make_plans_reusable(function, first, scratch=None)

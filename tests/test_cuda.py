@@ -124,7 +124,7 @@ def test_the_previous_kernel_may_write_every_input(route, writer, call):
 @pytest.mark.parametrize("call", ["attention", "run"])
 @along(GPU_KERNELS)
 def test_the_previous_kernel_may_move_the_pages_of_the_same_lengths(route, call):
-    """The plan still holds, so only the page ids themselves show that a guess was wrong."""
+    """The plan still holds, and what was prefetched is of other pages."""
     verify_calls_right_after_writes(route, [STEPS[1].but(seed=seed) for seed in range(3)], "append", call)
 
 

@@ -1,4 +1,4 @@
-"""How the decode kernel combines the pieces of a split unit."""
+"""How the decode kernel combines the splits of a split unit."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ LONG = Case(q_lengths=(1,), key_lengths=(40_000,), kv_heads=1, group=8, causal=T
         "e4m3": LONG.but(kv_dtype=E4M3, kv_scales="head"),
     }
 )
-def test_few_and_many_pieces(kernel, case):
+def test_few_and_many_splits(kernel, case):
     """They are combined in batches, the last of which may be short."""
     problem = Problem(case, "cuda")
     for max_sms in (2, 5, 8, 9, 16, 17, 65, None):

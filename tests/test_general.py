@@ -30,7 +30,7 @@ on_cpu_and_general = pytest.mark.parametrize("backend", ["cpu", GENERAL], indire
 
 
 def verify_split_and_unsplit(problem: Problem) -> None:
-    """On five SMs, a block's piece may be followed by other items, and then it does not wait for the merge."""
+    """On five SMs, a block's split may be followed by other items, which come before its share of the combine."""
     too_small_to_split = torch.empty(16, dtype=torch.uint8, device=problem.device)
     for scratch, max_sms in ((problem.new_scratch(), None), (problem.new_scratch(), 5), (too_small_to_split, None)):
         plan = problem.plan(scratch=scratch, max_sms=max_sms)
@@ -55,7 +55,7 @@ def test_dims_within_and_just_beyond_narrow_rows(backend, dim, v_dim, dtype):
         "V in K": NARROW.but(dim=31, v_dim=27, v_place="in k", dtype=torch.float16),
         "sinks, one scale": NARROW.but(sinks=torch.float32, kv_scales="float"),
         "window, first key in either source": EXTEND.but(window_left=2100, first_keys=(1003, 1510, 0, 0, 0)),
-        "slices of unequal heads": NARROW.but(q_lengths=(1, 2, 0, 3, 2), kv_heads=1, group=67),
+        "tiles of unequal heads": NARROW.but(q_lengths=(1, 2, 0, 3, 2), kv_heads=1, group=67),
     }
 )
 def test_narrow_rows(backend, case):

@@ -1,6 +1,6 @@
-"""The latent and striped kernels at the edges of their designs: slices of heads, loading, split keys and rescaling.
+"""The latent and striped kernels at the edges of their designs: tiles of heads, loading, split keys and rescaling.
 
-A latent tile is 64 packed rows, from a slice of at most 64 or 32 heads, and a step is 64 keys. Pages that
+A latent tile is 64 packed rows, of at most 64 or 32 heads, and a step is 64 keys. Pages that
 are multiples of 16 come by TMA, unless the visible keys start off a multiple of 16. All others come by `cp.async`.
 
 A striped tile is 16 packed rows, a step is 32 keys, and page ids are looked up for batches of 256 keys.
@@ -237,7 +237,7 @@ def test_options(latent_backend, case):
         "32768 keys, drafts": LONG.but(key_lengths=(32768,), q_lengths=(4,), group=16, tail_dim=64),
         "320/256": LONG.but(dim=320, v_dim=256, key_form="ragged", views="strided"),
         "long and short requests": SPLIT.but(sinks=torch.float32),
-        "pieces that a mask leaves empty": SPLIT.but(mask="bits"),
+        "splits that a mask leaves empty": SPLIT.but(mask="bits"),
         "in a window": SPLIT.but(window_left=2100, first_keys=(3200, 0, 3, 0)),
         "e4m3, then fresh keys": SPLIT.but(fresh_lengths=(600, 2, 0, 4), kv_dtype=E4M3, kv_scales="request"),
     }
@@ -246,17 +246,16 @@ def test_split_keys(latent_kernel, case):
     verify_on(latent_kernel, case)
 
 
-@on_striped
 @over({"16 rows": LONG.but(group=16), "3 rows, sinks": LONG.but(group=3, sinks=torch.float32, dtype=torch.float16)})
-def test_few_and_many_pieces(latent_kernel, case):
-    """From 8 pieces on, and at each doubling, twice as many threads share a vector of the merge."""
+def test_few_and_many_splits(latent_kernel, case):
+    """The more splits there are, the more lanes share a vector of the combine."""
     problem = draw(case.but(key_lengths=(14_000,)), latent_kernel)
     for max_sms in (2, 7, 9, 17, 33, 65, None):
         assert reductions(problem, verify_both_calls(problem, max_sms=max_sms)) > 1
 
 
 @over({"V in K": MLA, "V apart, window": MLA.but(v_place="apart", window_left=1200)})
-def test_whole_units_between_the_pieces_of_two_others(latent_kernel, case):
+def test_whole_units_between_the_splits_of_two_others(latent_kernel, case):
     problem = draw(case.but(q_lengths=(1,) * 20, key_lengths=(1500, 40, 0, 300) * 5), latent_kernel)
     for max_sms in (4, 9, 12):
         verify_both_calls(problem, max_sms=max_sms)
@@ -415,7 +414,7 @@ def test_large_or_fp8_mla_goes_to_the_latent_kernel_by_default(hopper, case):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens, kernel", [(1, "latent"), (2, "latent-32"), (3, "latent")])
-def test_drafts_that_fill_narrow_slices_get_those_by_default(hopper, tokens, kernel):
+def test_drafts_that_fill_narrow_tiles_get_those_by_default(hopper, tokens, kernel):
     case = MLA.but(q_lengths=(tokens,) * 8, key_lengths=(4096,) * 8, group=128, padding_rows=0)
     problem = Problem(case, "cuda")
     assert problem.describe(verify_both_calls(problem, max_sms=64)).startswith(f"{kernel}:")

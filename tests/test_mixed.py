@@ -144,6 +144,17 @@ def test_a_graph_of_run_follows_eager_updates_to_any_mix(hopper, mixed_backend):
     stage.verify_replays(graph, result, before_replay=lambda step: stage.problems[step].update(plan))
 
 
+@pytest.mark.gpu
+def test_a_graph_of_a_dummy_batch_serves_the_prompts_that_its_hint_allows(hopper):
+    small = [case.but(key_lengths=(200,) * len(case.q_lengths)) for case in STEPS]
+    stage = Stage([small[0].but(q_lengths=(1,) * len(MIX.q_lengths)), *small])
+    plan, result = stage.problems[0].plan(max_q_len=4096), stage.fixed.new_result()
+    graphs = []
+    survey = rapt._core.survey(lambda: graphs.append(captured(lambda: stage.fixed.run(plan, result))))
+    assert survey.launch.startswith("mixed:")
+    stage.verify_replays(graphs[0], result, before_replay=lambda step: stage.problems[step].update(plan))
+
+
 # 66 MB of keys, which is enough without a plan too. Any other kernel would start on the leading decodes.
 LARGE = Case(
     q_lengths=((1,) * 19 + (100,)) * 2,

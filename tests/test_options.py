@@ -146,7 +146,7 @@ def test_lse_factor(backend, factor):
 @over(
     {
         "no keys, or none before the query": CAUSAL,
-        "hidden in every piece": BASE.but(mask="bits"),
+        "hidden in every split": BASE.but(mask="bits"),
         "a sink is not nothing": CAUSAL.but(sinks=torch.float32),
     }
 )

@@ -24,7 +24,7 @@ def crowd(requests: int, longest: int = 200, **changes) -> Case:
         "one long request": Case(q_lengths=(1,), key_lengths=(20_000,), kv_heads=1, dim=64, sinks=torch.float32),
         "long and short requests": SPLIT,
         "long drafts": SPLIT.but(q_lengths=(8, 1, 7, 16), group=8),
-        "pieces that a mask leaves empty": SPLIT.but(mask="bits", sinks=None),
+        "splits that a mask leaves empty": SPLIT.but(mask="bits", sinks=None),
         "a window in a long request": SPLIT.but(window_left=1100, first_keys=(2100, 0, 3, 0)),
         "long, with fresh keys": SPLIT.but(fresh_lengths=(600, 2, 0, 4), kv_dtype=E4M3, kv_scales="request"),
         "like requests": Case(q_lengths=(1,) * 33, key_lengths=(256,) * 33, q_form="uniform", dim=64),

@@ -96,10 +96,9 @@ struct StandIns {
   Tensor scratch;
 };
 
-// A batch, divided over the device once and run for any number of layers, on one stream at a time but from
-// any thread.
-// It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference. Its own
-// memory lives as long as it does, or a CUDA graph that has captured it.
+// A batch, divided over the device once and run for any number of layers, from any thread and on any
+// stream. It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference.
+// Its own memory lives as long as it does, or a CUDA graph that has captured it.
 class Plan {
  public:
   Plan(const Batch& batch, const Shape& shape, const Visibility& visibility = {}, const Resources& resources = {},
@@ -115,6 +114,8 @@ class Plan {
   void run(const Operands& operands, Stream stream = {}) const;
   void run(const Operands& operands, Stream stream, const StandIns& stand_ins) const;
 
+  ResultShape result_shape(const Tensor& q) const;
+
   // Whether a CUDA graph that has captured `run` or `update` may still be launched.
   bool is_captured() const;
 
@@ -129,6 +130,9 @@ class Plan {
 // Plans and runs at once, on Q's device.
 void attention(const Batch& batch, const Operands& operands, const Visibility& visibility = {},
                const Resources& resources = {}, Stream stream = {});
+
+// Of the output that `attention` writes. `operands` need not have one yet.
+ResultShape result_shape(const Batch& batch, const Operands& operands);
 
 // Waits for the GPUs that Rapt has used, and throws the first bad index that a kernel met, if any.
 void check();

@@ -58,7 +58,10 @@ struct Batch {
   Tensor first_keys;          // [requests] keys before this one are hidden (left padding), optional
   Tensor end_keys;            // [requests] keys from this one on are hidden, but still count for positions, optional
   std::optional<Mask> mask;
-  std::int64_t max_q_len = 0;  // a hint for the choice of kernel: no request has more queries; 0 if unknown
+  // Hints for the choice of kernel, 0 if unknown: no request has more queries, or more keys. A graph takes them for all
+  // the batches that it will meet.
+  std::int64_t max_q_len = 0;
+  std::int64_t max_kv_len = 0;
 };
 
 }  // namespace rapt

@@ -28,6 +28,10 @@ struct Resources {
   // A request's result then has the same bits whatever else is in the batch, and whatever these resources are. A
   // scratch that is too small for that is not used. RAPT_BATCH_INVARIANT=1 in the environment sets it for every call.
   bool batch_invariant = false;
+  // For scratch that a plan's run needs beside the plan's own: on a further stream, or in a capture. It is dropped once
+  // the run is queued, so in a capture it must be that graph's own. If this is empty, `allocate` serves, and each graph
+  // keeps its block.
+  Allocator allocate_temporary;
 };
 
 }  // namespace rapt

@@ -23,4 +23,6 @@ struct MergeOptions {
 void merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options = {},
            Stream stream = {});
 
+ResultShape merged_shape(std::span<const Partial> partials);
+
 }  // namespace rapt

@@ -4,6 +4,7 @@
 #include "rapt/append.h"
 #include "rapt/attention.h"
 #include "rapt/batch.h"
+#include "rapt/build.h"
 #include "rapt/context.h"
 #include "rapt/error.h"
 #include "rapt/merge.h"

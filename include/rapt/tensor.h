@@ -32,4 +32,7 @@ struct Tensor {
   explicit operator bool() const { return rank >= 0; }
 };
 
+// [rows, heads, V dim] of an output. Its LSE has the first two.
+using ResultShape = std::array<std::int64_t, 3>;
+
 }  // namespace rapt

@@ -7,8 +7,6 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/check_operands.h"
-
 namespace rapt::binding {
 namespace {
 
@@ -82,6 +80,7 @@ const OptionTable<BatchArguments>& batch_options() {
       {"end_keys", [](To to, Option o) { to.batch.end_keys = to.hold(o.value, o.name); }},
       {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
       {"max_q_len", [](To to, Option o) { to.batch.max_q_len = to_integer(o.value, o.name); }},
+      {"max_kv_len", [](To to, Option o) { to.batch.max_kv_len = to_integer(o.value, o.name); }},
   };
   return table;
 }
@@ -177,9 +176,9 @@ Mask BatchArguments::to_mask(nb::handle mask) {
 RunArguments::RunArguments(nb::handle q, nb::handle k, nb::handle v)
     : operands{.q = autograd.read(q, "q"), .cached = {.k = autograd.read(k, "k"), .v = autograd.read(v, "v")}} {}
 
-void RunArguments::allocate_results(const core::Dims& dims) {
+void RunArguments::allocate_results(const ResultShape& sizes) {
   const Tensor& q = operands.q;
-  const auto [rows, heads, v_dim] = core::result_shape(q, dims);
+  const auto [rows, heads, v_dim] = sizes;
   const auto allocate = [&](nb::object& result, Sizes shape, DType dtype) {
     result = new_tensor(shape, dtype, q.device);
     autograd.add_new(result);

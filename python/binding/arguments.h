@@ -5,8 +5,6 @@
 #include <vector>
 
 #include "autograd.h"
-#include "core/check_batch.h"
-#include "core/problem.h"
 
 namespace rapt::binding {
 
@@ -33,7 +31,7 @@ struct RunArguments {
 
   RunArguments(nb::handle q, nb::handle k, nb::handle v);
   // Makes the output and the LSE, unless the caller gave them.
-  void allocate_results(const core::Dims& dims);
+  void allocate_results(const ResultShape& sizes);
   // After the call. Returns its results.
   nb::object finish() const;
 };

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/require.h"
-
 namespace rapt::binding {
 
 std::shared_ptr<Holdings> Holdings::make(Device device, Stream stream, nb::handle scratch) {

@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "autograd.h"
-#include "core/limits.h"
-#include "core/require.h"
 
 namespace rapt::binding {
 namespace {

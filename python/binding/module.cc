@@ -5,11 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
-#include "core/check_merge.h"
-#include "core/check_operands.h"
-#include "core/key_tensors.h"
-#include "cpu/cpu.h"
-#include "cuda/gpu.h"
 #include "latent_call.h"
 #include "plan.h"
 #include "tuner.h"
@@ -24,19 +19,16 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle queries, 
   BatchArguments arguments;
   read_options(options, &arguments, &run);
   Batch& batch = arguments.batch;
-  const KeySource& cached = run.operands.cached;
   batch.queries =
       queries.is_none() ? Uniform{1, run.operands.q.shape[0]} : arguments.to_rows(queries, core::kQueryNames);
-  batch.keys = keys.is_none()
-                   ? Uniform{1, core::as_pages({"k", cached.k}, {"v", cached.v}, cached.layout, false).k.shape[0]}
-                   : arguments.to_keys(keys);
-  const Shape shape = core::shape_of(run.operands, core::form_of(batch));
-  run.allocate_results(core::check_shape(shape));
+  batch.keys = keys.is_none() ? Uniform{1, api::count_keys(run.operands.cached)} : arguments.to_keys(keys);
+  run.allocate_results(result_shape(batch, run.operands));
+  const Device device = run.operands.q.device;
   const Visibility bounds = to_visibility(visibility);
   Resources resources = to_resources(scratch, max_sms, batch_invariant);
-  const Stream stream = current_stream(shape.device);
-  resources.allocate = allocator_for_call(shape.device, stream);
-  call_on(shape.device, [&] { attention(batch, run.operands, bounds, resources, stream); });
+  const Stream stream = current_stream(device);
+  resources.allocate = allocator_for_call(device, stream);
+  call_on(device, [&] { attention(batch, run.operands, bounds, resources, stream); });
   return run.finish();
 }
 
@@ -63,7 +55,7 @@ nb::object merge_pairs(nb::handle pairs, nb::object out, nb::object lse, nb::han
     if (!is_sequence || nb::len(pair) != 2) fail_type("partials", "(output, LSE) pairs", pair);
     partials.push_back({autograd.read(pair[0], "partials: out"), autograd.read(pair[1], "partials: lse")});
   }
-  const auto [row_count, heads, dim] = core::merged_shape(partials);
+  const auto [row_count, heads, dim] = merged_shape(partials);
   const Device device = partials[0].out.device;
   // A new result's rows that `rows` leaves out are those of an empty part.
   const auto given_or_new = [&](nb::object& result, const char* name, Sizes shape, DType dtype, float if_left_out) {
@@ -112,9 +104,9 @@ NB_MODULE(_core, module) {
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs that Rapt has used, and raises the first bad index that a kernel met, if any.");
   bind_tuner(module);
-  module.def("cuda_kernels", rapt::gpu::kernel_names);
-  module.def("driver_problem", rapt::gpu::driver_problem);
-  module.def("cpu_description", rapt::cpu::description);
+  module.def("cuda_kernels", [] { return rapt::build_info().gpu_kernels; });
+  module.def("driver_problem", [] { return rapt::build_info().driver_problem; });
+  module.def("cpu_description", [] { return rapt::build_info().cpu; });
   module.def(
-      "force_kernel", [](std::optional<std::string_view> name) { rapt::gpu::force_kernel(name.value_or("")); }, any);
+      "force_kernel", [](std::optional<std::string_view> name) { rapt::api::force_kernel(name.value_or("")); }, any);
 }

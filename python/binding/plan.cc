@@ -5,7 +5,6 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "core/check_operands.h"
 #include "holdings.h"
 
 namespace rapt::binding {
@@ -39,10 +38,12 @@ class OwningPlan {
     const Shape sizes = to_shape(shape, batch.device);
     Resources resources = to_resources(scratch, max_sms, batch_invariant);
     device_ = sizes.device;
-    dims_ = core::check_shape(sizes);
     const Stream stream = current_stream(device_);
     holdings_ = Holdings::make(device_, stream, scratch);
     resources.allocate = holdings_->allocator();
+    resources.allocate_temporary = [](Device device, std::size_t bytes) {
+      return allocator_for_call(device, current_stream(device))(device, bytes);
+    };
     plan_.emplace(batch.batch, sizes, to_visibility(visibility), resources, stream);
     std::ignore = holdings_->replace_batch(std::move(batch));
   }
@@ -88,7 +89,7 @@ class OwningPlan {
  private:
   void complete(RunArguments& arguments, const nb::dict& options) const {
     read_options(options, nullptr, &arguments);
-    arguments.allocate_results(dims_);
+    arguments.allocate_results(plan_->result_shape(arguments.operands.q));
   }
 
   Stream use_current_stream() const {
@@ -98,7 +99,6 @@ class OwningPlan {
   }
 
   Device device_;
-  core::Dims dims_{};
   std::shared_ptr<Holdings> holdings_;
   std::optional<Plan> plan_;
   mutable std::shared_mutex in_use_;  // covers the holdings too, and spares a wait for the plan's own lock

@@ -4,9 +4,6 @@
 #include <array>
 #include <utility>
 
-#include "core/require.h"
-#include "cuda/gpu.h"
-
 namespace rapt::binding {
 namespace {
 
@@ -158,7 +155,7 @@ nb::object current_stream_object(Device device) {
   return torch().module.attr("cuda").attr("current_stream")(device.cuda_index);
 }
 
-bool is_capturing(Device device) { return !device.is_cpu() && gpu::is_capturing(device, current_stream(device)); }
+bool is_capturing(Device device) { return !device.is_cpu() && api::is_capturing(device, current_stream(device)); }
 
 nb::object new_tensor(Sizes shape, DType dtype, Device device) {
   const nb::object place = device.is_cpu() ? nb::borrow(torch().cpu) : nb::int_(device.cuda_index);

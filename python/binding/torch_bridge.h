@@ -6,7 +6,7 @@
 #include <initializer_list>
 #include <mutex>
 
-#include "rapt/rapt.h"
+#include "api/internal.h"
 
 namespace rapt::binding {
 

@@ -6,9 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "api/tuning.h"
-#include "rapt/tuning.h"
-#include "tuning/survey.h"
+#include "api/internal.h"
 
 namespace rapt::binding {
 namespace {

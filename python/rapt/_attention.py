@@ -19,7 +19,8 @@ class BatchOptions(TypedDict, total=False):
     first_keys: Tensor | None  # keys before this one are hidden (left padding)
     end_keys: Tensor | None  # keys from this one on are hidden, but still count for positions
     mask: Mask | None
-    max_q_len: int | None  # a hint for the choice of kernel
+    max_q_len: int | None  # hints for the choice of kernel: no request has more queries
+    max_kv_len: int | None  # or more keys
 
 
 class RunOptions(TypedDict, total=False):
@@ -58,7 +59,7 @@ class AttentionOptions(BatchOptions, RunOptions):
 
 
 class Plan:
-    """A batch, divided over the device once and run for any number of layers, on one stream at a time.
+    """A batch, divided over the device once and run for any number of layers.
 
     Query i of a request with q queries and n keys stands at position p = i + n - q. It sees key j if
     p - window_left <= j <= p + window_right, where a negative bound is no bound; `causal` also asks for j <= p.

@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 from torch._C._autograd import CreationMeta, _get_creation_meta, _set_creation_meta
 
-from rapt._tracing import is_traced
-
-NO_BACKWARD = "Rapt has no backward pass: call it under torch.no_grad(), or on detached tensors, to go without one"
+from rapt._tracing import NO_BACKWARD, is_traced
 
 # What lies behind a node of the graph: the nodes of leaves, and weak references to the storages that calls were given.
 _History = frozenset[Any]
@@ -36,7 +34,7 @@ class RaptCall(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         if not is_traced():
             raise NotImplementedError(NO_BACKWARD)
-        from rapt._compile.operators import refuse_gradient
+        from rapt._gradient_operator import refuse_gradient
 
         zero = refuse_gradient(gradient)  # the compiler traces a backward that may never run
         return tuple(zero.to(device, dtype).expand(shape) for shape, dtype, device in ctx.rapt_inputs)

@@ -16,6 +16,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
+NO_BACKWARD = "Rapt has no backward pass: call it under torch.no_grad(), or on detached tensors, to go without one"
+
 _TRACING_MODES = (_TorchDispatchModeKey.FAKE, _TorchDispatchModeKey.PROXY, _TorchDispatchModeKey.FUNCTIONAL)
 
 

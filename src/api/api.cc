@@ -3,11 +3,12 @@
 #include <mutex>
 #include <shared_mutex>
 
-#include "api/tuning.h"
+#include "api/internal.h"
 #include "core/check_append.h"
 #include "core/check_memory.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
+#include "core/key_tensors.h"
 #include "cpu/cpu.h"
 #include "cuda/gpu.h"
 #include "rapt/rapt.h"
@@ -111,6 +112,8 @@ void Plan::run(const Operands& operands, Stream stream, const StandIns& stand_in
   }
 }
 
+ResultShape Plan::result_shape(const Tensor& q) const { return core::result_shape(q, state_->dims); }
+
 bool Plan::is_captured() const { return state_->gpu_plan && state_->gpu_plan->is_captured(); }
 
 std::string Plan::describe(const Operands& operands, Stream stream) const {
@@ -139,6 +142,10 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
   }
 }
 
+ResultShape result_shape(const Batch& batch, const Operands& operands) {
+  return core::result_shape(operands.q, core::check_shape(core::shape_of(operands, core::form_of(batch))));
+}
+
 void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream) {
   const core::AppendProblem problem = core::check_append(k, v, cache, slots);
   if (k.device.is_cpu()) {
@@ -157,6 +164,18 @@ void merge(std::span<const Partial> partials, const Partial& result, const Merge
   }
 }
 
+ResultShape merged_shape(std::span<const Partial> partials) { return core::merged_shape(partials); }
+
 void check() { gpu::check(); }
+
+BuildInfo build_info() { return {gpu::kernel_names(), gpu::driver_problem(), cpu::description()}; }
+
+std::int64_t api::count_keys(const KeySource& source) {
+  return core::as_pages({"k", source.k}, {"v", source.v}, source.layout, false).k.shape[0];
+}
+
+bool api::is_capturing(Device device, Stream stream) { return gpu::is_capturing(device, stream); }
+
+void api::force_kernel(std::string_view name) { gpu::force_kernel(name); }
 
 }  // namespace rapt

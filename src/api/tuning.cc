@@ -19,7 +19,7 @@ using ChoicesByDevice = std::map<int, std::shared_ptr<const Tuning::Choices>>;  
 std::string name_of(Device device) { return device.is_cpu() ? cpu::device_name() : gpu::device_name(device); }
 
 bool has_kernel(Device device, std::string_view name) {
-  return device.is_cpu() ? name == cpu::kKernelName : gpu::has_variant(name);
+  return device.is_cpu() ? name == cpu::kKernelName : gpu::has_kernel(name);
 }
 
 void add_item(std::string& list, std::string_view separator, std::string_view item) {

@@ -61,7 +61,7 @@ RAPT_HOST_DEVICE Destination find_destination(const AppendProblem& problem, int 
 }
 
 RAPT_HOST_DEVICE void append_element(const AppendProblem& problem, const AppendSide& side, const char* from, char* to,
-                                int channel) {
+                                     int channel) {
   if (problem.copies_bits(side)) {
     const int size = size_of(problem.to_dtype);
     for (int byte = channel * size; byte < (channel + 1) * size; ++byte) to[byte] = from[byte];

@@ -1,6 +1,8 @@
 // A batch with its many forms reduced to one, and the requests that follow from it.
 #pragma once
 
+#include <array>
+
 #include "core/fault.h"
 #include "core/limits.h"
 
@@ -78,6 +80,18 @@ struct BatchView {
   Lookup lookup;
 };
 
+inline constexpr int kRequestTensors = 10;
+
+// Every index tensor that has an entry per request. The binding makes a new member an error here.
+template <class View>
+auto request_tensors(View& view) {
+  auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, mask_offsets, mask_columns, mask_bytes,
+         lookup] = view;
+  return std::array<decltype(&first_keys), kRequestTensors>{
+      &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr,
+      &fresh.lengths,  &first_keys,      &end_keys,      &mask_offsets,   &mask_columns};
+}
+
 // Keys are numbered through both sources, the cached ones first.
 struct Request {
   int64_t page_begin;  // offset into the page ids, or the first row of ragged keys
@@ -126,7 +140,7 @@ RAPT_HOST_DEVICE SpanEntries fetch_span(const Spans& spans, int request) {
 }
 
 RAPT_HOST_DEVICE Span resolve_span(const Spans& spans, const SpanEntries& entries, int request, int page_size,
-                              FaultKind bad_offsets, FaultKind bad_length) {
+                                   FaultKind bad_offsets, FaultKind bad_length) {
   const int64_t begin = spans.indptr ? spans.indptr.value_of(entries.begin) : request * spans.stride;
   const int64_t end = spans.indptr ? spans.indptr.value_of(entries.end) : begin + spans.pages;
   const int64_t length = spans.lengths.value_of(entries.length);
@@ -149,9 +163,10 @@ RAPT_HOST_DEVICE int64_t page_offset(const BatchView& batch, const Span& cached)
   return batch.cached.indptr && batch.lookup.page_ids ? cached.begin * batch.lookup.page_ids.stride : cached.begin;
 }
 
-RAPT_HOST_DEVICE Fault resolve_mask(const BatchView& batch, int index, Request& request) {
-  const int64_t offset = batch.mask_offsets ? batch.mask_offsets[index] : 0;
-  const int64_t columns = batch.mask_columns ? batch.mask_columns[index] : 0;
+template <class Read>
+RAPT_HOST_DEVICE Fault resolve_mask(const BatchView& batch, int index, Request& request, Read read) {
+  const int64_t offset = read(batch.mask_offsets);
+  const int64_t columns = read(batch.mask_columns);
   if (offset < 0 || offset > batch.mask_bytes) return Fault::of(FaultKind::kMaskRange, index, offset);
   if (columns < 0 || columns > kMaxKeys) return Fault::of(FaultKind::kMaskRange, index, columns);
   const int64_t entries_per_byte = batch.lookup.mask_is_packed ? 8 : 1;
@@ -162,8 +177,10 @@ RAPT_HOST_DEVICE Fault resolve_mask(const BatchView& batch, int index, Request& 
   return Fault::of(FaultKind::kMaskRange, index, batch.lookup.mask_is_packed ? (end + 7) / 8 : end);
 }
 
-// Reads one request's entries from the index tensors, and checks all that needs no Q, K or V.
-RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index) {
+// Reads one request's entries from the index tensors, and checks all that needs no Q, K or V. It shows each to
+// observe(array, shift, value), where `shift` leads from the request's number to the entry's.
+template <class Observe>
+RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index, Observe observe) {
   // All loads first: a GPU thread then waits for memory once.
   const SpanEntries query_entries = fetch_span(batch.queries, index);
   const SpanEntries cached_entries = fetch_span(batch.cached, index);
@@ -175,7 +192,20 @@ RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index) {
   const Span fresh = batch.has_fresh ? resolve_span(batch.fresh, fresh_entries, index, 1, FaultKind::kFreshOffsets,
                                                     FaultKind::kFreshLength)
                                      : Span{};
-  const int64_t first_key = batch.first_keys ? batch.first_keys[index] : 0;
+  const auto observe_span = [&](const Spans& spans, const SpanEntries& entries) {
+    observe(spans.indptr, 0, spans.indptr.value_of(entries.begin));
+    observe(spans.indptr, 1, spans.indptr.value_of(entries.end));
+    observe(spans.lengths, 0, spans.lengths.value_of(entries.length));
+  };
+  observe_span(batch.queries, query_entries);
+  observe_span(batch.cached, cached_entries);
+  observe_span(batch.fresh, fresh_entries);
+  const auto read = [&](const IndexArray& array) {
+    const int64_t value = array ? array[index] : 0;
+    observe(array, 0, value);
+    return value;
+  };
+  const int64_t first_key = read(batch.first_keys);
 
   Request request{};
   request.index = index;
@@ -194,13 +224,17 @@ RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index) {
     fault = Fault::of(FaultKind::kFirstKey, index, first_key);
   }
   if (!fault && batch.end_keys) {
-    const int64_t end_key = batch.end_keys[index];
+    const int64_t end_key = read(batch.end_keys);
     if (end_key < first_key || end_key > request.key_count) fault = Fault::of(FaultKind::kEndKey, index, end_key);
     request.hidden_at_end = fault ? 0 : request.key_count - static_cast<int>(end_key);
   }
-  if (!fault && batch.lookup.mask != nullptr) fault = resolve_mask(batch, index, request);
+  if (!fault && batch.lookup.mask != nullptr) fault = resolve_mask(batch, index, request, read);
   if (fault) request.first_key = request.cached_count = request.key_count = request.hidden_at_end = 0;
   return request;
+}
+
+RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index) {
+  return resolve_request(batch, index, [](const IndexArray&, int, int64_t) {});
 }
 
 // Where a cached key lives. The page id is as the caller wrote it: see `page_fault`.
@@ -228,7 +262,8 @@ RAPT_HOST_DEVICE KeyPlace locate_key(const Lookup& lookup, int64_t page_begin, i
 }
 
 // Of a key of either source.
-RAPT_HOST_DEVICE KeyPlace locate_key(const Lookup& lookup, const Request& request, int key, IndexArray::Fetched page_id) {
+RAPT_HOST_DEVICE KeyPlace locate_key(const Lookup& lookup, const Request& request, int key,
+                                     IndexArray::Fetched page_id) {
   if (key >= request.cached_count) return {request.fresh_begin + key - request.cached_count, 0};
   return locate_key(lookup, request.page_begin, key, page_id);
 }

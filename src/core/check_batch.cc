@@ -58,6 +58,8 @@ class BatchChecker {
     if (batch.mask) check_mask(*batch.mask);
     require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
     checked_.max_q_len = checked_.hinted_max_q_len = batch.max_q_len;
+    require_range("max_kv_len", batch.max_kv_len, 0, INT64_MAX);
+    checked_.max_kv_len = batch.max_kv_len;
     if (!device_.is_cpu()) check_host_values();
     return std::move(checked_);
   }

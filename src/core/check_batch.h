@@ -9,17 +9,6 @@
 
 namespace rapt::core {
 
-// What errors call an argument and its parts.
-struct RowNames {
-  const char* whole;
-  const char* indptr;
-  const char* lengths;
-};
-
-inline constexpr RowNames kQueryNames = {"queries", "queries.indptr", "queries.lengths"};
-inline constexpr RowNames kKeyNames = {"keys", "keys.indptr", "keys.lengths"};
-inline constexpr RowNames kFreshNames = {"fresh", "fresh.indptr", "fresh.lengths"};
-
 // What decides how the tensors of a run are read.
 struct KeyForm {
   bool is_paged = false;
@@ -54,6 +43,7 @@ struct CheckedBatch {
   KeyForm form;
   int64_t max_q_len = 0;         // 0 if unknown
   int64_t hinted_max_q_len = 0;  // the caller's word, which unlike the present lengths holds for later batches too
+  int64_t max_kv_len = 0;        // likewise
   Need q_rows;
   Need cached_pages;
   Need fresh_rows;

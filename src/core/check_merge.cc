@@ -39,7 +39,7 @@ void check_overlaps(std::span<const Partial> partials, const Partial& result, co
 
 }  // namespace
 
-std::array<int64_t, 3> merged_shape(std::span<const Partial> partials) {
+ResultShape merged_shape(std::span<const Partial> partials) {
   require_range("partials: their number", std::ssize(partials), 1, kMaxPartials);
   const Named first{"partials: out", partials[0].out};
   const Tensor& out = first.given().tensor;
@@ -52,7 +52,7 @@ std::array<int64_t, 3> merged_shape(std::span<const Partial> partials) {
 }
 
 MergeProblem check_merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options) {
-  const std::array<int64_t, 3> shape = merged_shape(partials);
+  const ResultShape shape = core::merged_shape(partials);
   const int64_t rows = shape[0];
   const int64_t heads = shape[1];
   const int64_t dim = shape[2];

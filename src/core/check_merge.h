@@ -6,7 +6,7 @@
 namespace rapt::core {
 
 // [rows, heads, dim] of the result that these call for.
-std::array<int64_t, 3> merged_shape(std::span<const Partial> partials);
+ResultShape merged_shape(std::span<const Partial> partials);
 
 MergeProblem check_merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options);
 

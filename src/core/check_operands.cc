@@ -234,7 +234,7 @@ Shape shape_of(const Operands& operands, const KeyForm& form) {
           .device = operands.q.device};
 }
 
-std::array<int64_t, 3> result_shape(const Tensor& q, const Dims& dims) {
+ResultShape result_shape(const Tensor& q, const Dims& dims) {
   Named{"q", q}.given().shaped(kRowAxes, {kAnySize, dims.q_heads, kAnySize});
   require_range("q: the number of rows", q.shape[0], 0, kMaxRows);
   return {q.shape[0], dims.q_heads, dims.v_dim};

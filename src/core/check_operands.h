@@ -12,7 +12,7 @@ Dims check_shape(const Shape& shape);
 Shape shape_of(const Operands& operands, const KeyForm& form);
 
 // [rows, heads, V dim], within the limits, for callers who allocate the results before the other checks.
-std::array<int64_t, 3> result_shape(const Tensor& q, const Dims& dims);
+ResultShape result_shape(const Tensor& q, const Dims& dims);
 
 Problem check_operands(const Operands& operands, const Dims& dims, const CheckedBatch& batch, Device device);
 

@@ -39,11 +39,11 @@ RAPT_HOST_DEVICE bool prefers_queue(const Tiling& tiling, int64_t total_cost, in
          queued - split <= static_cast<float>(costs.per_combine + costs.per_unit);
 }
 
-// A request's nth entry, as a part. Its head tiles go one after the other, so that few keys are in use at a time. But under
-// a causal mask the last tiles are the heaviest, and one that starts late ends after all else. So the last head tiles, as
-// many as have their keys in L2 together, then form a section that goes tile by tile, from the last.
+// A request's nth entry, as a part. Its head tiles go one after the other, so that few keys are in use at a time. But
+// under a causal mask the last tiles are the heaviest, and one that starts late ends after all else. So the last head
+// tiles, as many as have their keys in L2 together, then form a section that goes tile by tile, from the last.
 RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Lookup& lookup, const Request& request, int index,
-                             uint32_t nth) {
+                                  uint32_t nth) {
   const auto tiles = static_cast<uint32_t>(tiling.tiles(request));
   if (tiles == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
   const int section_rounds =
@@ -59,7 +59,7 @@ RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Lookup& lookup, co
 
 // The same for an entry of the whole batch.
 RAPT_HOST_DEVICE Part find_queued_part(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch,
-                                  const uint32_t* entries_before, int entry) {
+                                       const uint32_t* entries_before, int entry) {
   const Stretch all{0, 0, entries_before[batch.count]};
   if (entry >= all.end) return make_part(batch, {batch.count, 0, 0, 0, 0, 0}, {batch.count, 0, 0, 0, 0, 0});
   const Stretch found = find_stretch(batch.count, all, entry, [&](int index) { return entries_before[index]; });

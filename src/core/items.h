@@ -42,8 +42,8 @@ struct Walk {
   // Moves to the next item, if there is one, and calls report(fault) for each faulty request on the way.
   // `requests` is read for all but the part's first request.
   template <class Requests, class Report>
-  RAPT_HOST_DEVICE bool advance(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Requests& requests,
-                           const Part& part, int worker, Report report) {
+  RAPT_HOST_DEVICE bool advance(const Extents& extents, const Tiling& tiling, const Lookup& lookup,
+                                const Requests& requests, const Part& part, int worker, Report report) {
     const Cut& end = part.end;
     Request& request = item.request;
     while (!has_ended) {
@@ -62,7 +62,7 @@ struct Walk {
  private:
   // Returns whether this worker has an item in the unit.
   RAPT_HOST_DEVICE bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
-                             int worker) {
+                                  int worker) {
     const Request& request = item.request;
     const int part_index = tiling.by_team.quotient(worker);
     const int member = worker - part_index * tiling.team;
@@ -123,8 +123,8 @@ struct Walk {
 // Calls visit(item) for each of a worker's items in order.
 template <class Requests, class Visit, class Report>
 RAPT_HOST_DEVICE void for_each_item(const Extents& extents, const Tiling& tiling, const Lookup& lookup,
-                               const Requests& requests, const Part& part, int worker, Walk& walk, Visit visit,
-                               Report report) {
+                                    const Requests& requests, const Part& part, int worker, Walk& walk, Visit visit,
+                                    Report report) {
   for (walk.start(part); walk.advance(extents, tiling, lookup, requests, part, worker, report);) visit(walk.item);
 }
 

@@ -12,7 +12,9 @@ struct PartialView {
   RowsView lse;
   int parts;
 
-  RAPT_HOST_DEVICE float& lse_at(KeyPlace place, int head) const { return *reinterpret_cast<float*>(lse.row(place, head)); }
+  RAPT_HOST_DEVICE float& lse_at(KeyPlace place, int head) const {
+    return *reinterpret_cast<float*>(lse.row(place, head));
+  }
 };
 
 struct MergeProblem {

@@ -111,8 +111,8 @@ RAPT_HOST_DEVICE Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, in
 }
 
 // Where a part begins; for `part == tiling.parts`, the end of the batch.
-RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch, const Division& division,
-                         int part) {
+RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch,
+                              const Division& division, int part) {
   const int64_t at = part * division.share;
   const Stretch all{0, 0, batch.cost_before[batch.count]};
   if (at >= all.end || part == tiling.parts) return {batch.count, 0, 0, 0, 0, 0};

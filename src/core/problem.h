@@ -25,7 +25,9 @@ struct RowsView {
   int64_t head_stride;
 
   RAPT_HOST_DEVICE char* row(int64_t page, int head) const { return data + page * page_stride + head * head_stride; }
-  RAPT_HOST_DEVICE char* row(KeyPlace place, int head) const { return row(place.page, head) + place.slot * slot_stride; }
+  RAPT_HOST_DEVICE char* row(KeyPlace place, int head) const {
+    return row(place.page, head) + place.slot * slot_stride;
+  }
 
   bool operator==(const RowsView&) const = default;
 
@@ -91,7 +93,9 @@ struct OutputView {
   bool fills_out_padding;
   bool fills_lse_padding;
 
-  RAPT_HOST_DEVICE float& lse_at(int64_t row, int head) const { return lse[row * lse_row_stride + head * lse_head_stride]; }
+  RAPT_HOST_DEVICE float& lse_at(int64_t row, int head) const {
+    return lse[row * lse_row_stride + head * lse_head_stride];
+  }
 };
 
 // Where a run finds what its plan holds by reference. Null for the planned place.

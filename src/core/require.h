@@ -37,6 +37,17 @@ void require(bool condition, const Parts&... parts) {
 
 void require_range(const char* name, int64_t value, int64_t low, int64_t high);
 
+// What errors call an argument and its parts.
+struct RowNames {
+  const char* whole;
+  const char* indptr;
+  const char* lengths;
+};
+
+inline constexpr RowNames kQueryNames = {"queries", "queries.indptr", "queries.lengths"};
+inline constexpr RowNames kKeyNames = {"keys", "keys.indptr", "keys.lengths"};
+inline constexpr RowNames kFreshNames = {"fresh", "fresh.indptr", "fresh.lengths"};
+
 inline constexpr int64_t kAnySize = -1;
 
 // A tensor with the name under which the caller knows it. Checks chain.

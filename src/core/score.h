@@ -29,7 +29,8 @@ struct RowScore {
   int alibi_origin;
   float to_base2;  // with the temperature
 
-  static RAPT_HOST_DEVICE RowScore of(const ScoreView& score, const Request& request, int token, int head, float k_scale) {
+  static RAPT_HOST_DEVICE RowScore of(const ScoreView& score, const Request& request, int token, int head,
+                                      float k_scale) {
     const int position = request.position(token);
     return {score.scale * k_scale, score.alibi_slopes ? score.alibi_slopes[head] : 0,
             alibi_counts_from_row(score) ? token : position, kLog2E * temperature(score, position)};
@@ -102,8 +103,13 @@ struct RowEnding {
   }
 };
 
+// Whether `finish_row` leaves a sound request's rows with their normaliser, and has nothing to store.
+RAPT_HOST_DEVICE bool rows_only_normalise(const Problem& problem) {
+  return !problem.score.sinks && problem.out.lse == nullptr;
+}
+
 RAPT_HOST_DEVICE RowResult finish_row(const Problem& problem, const Request& request, int token, int head,
-                                 SoftmaxState state) {
+                                      SoftmaxState state) {
   return RowEnding::of(problem.score, request, token, head).finish(problem.out, state);
 }
 

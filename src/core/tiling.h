@@ -13,15 +13,15 @@ struct Costs {
   int per_key_load;
   int per_key_and_row_block;
   int rows_per_block;
-  int per_combine;      // what splitting a unit at all adds to the time
+  int per_combine;    // what splitting a unit at all adds to the time
   int per_split;      // and what each split adds to the merge
   int least_share;    // no part gets less
   int slack_percent;  // how much longer a share may grow, at no loss, so that cuts fall between units
 };
 
-// A unit is a head tile of heads by a tile of tokens, at most one kernel tile of packed rows, with all the keys they see.
-// A part is one stretch of the sequence of units. It is run by a team of workers, each on its own head tile: neighbouring
-// heads share DRAM pages, so reading them side by side is 2 to 4% faster.
+// A unit is a tile of heads by a tile of tokens, at most one kernel tile of packed rows, with all the keys they see.
+// A part is one stretch of the sequence of units. It is run by a team of workers, each on its own head tile:
+// neighbouring heads share DRAM pages, so reading them side by side is 2 to 4% faster.
 struct Tiling {
   int tile_heads;  // query heads of one KV head
   int head_tiles_per_kv_head;

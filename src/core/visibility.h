@@ -14,11 +14,24 @@ struct KeyRange {
   RAPT_HOST_DEVICE int size() const { return end - begin; }
 };
 
-// The keys within a query's bounds. Both ends grow with the token.
+// The one rule of visibility: an interval of keys per query, whose ends grow with the token. It is not yet cut to the
+// keys that the request has.
+struct Window {
+  KeyRange first;
+
+  static RAPT_HOST_DEVICE Window of(const Lookup& lookup, const Request& request, int first_token) {
+    const int position = request.position(first_token);
+    return {{position - lookup.left, position + lookup.right + 1}};
+  }
+
+  // Of the query that comes so many tokens after the first.
+  RAPT_HOST_DEVICE KeyRange after(int tokens) const { return {first.begin + tokens, first.end + tokens}; }
+};
+
 RAPT_HOST_DEVICE KeyRange keys_in_window(const Lookup& lookup, const Request& request, int token) {
-  const int position = request.position(token);
-  return {clamped(position - lookup.left, request.first_key, request.end_key()),
-          clamped(position + lookup.right + 1, request.first_key, request.end_key())};
+  const KeyRange keys = Window::of(lookup, request, token).first;
+  return {clamped(keys.begin, request.first_key, request.end_key()),
+          clamped(keys.end, request.first_key, request.end_key())};
 }
 
 // The keys within the bounds of some of these queries, and of all of them.
@@ -41,7 +54,8 @@ RAPT_HOST_DEVICE bool mask_allows(const Lookup& lookup, const Request& request, 
 
 // Whether any of these queries sees a key that is within the bounds of some. If none does, a kernel must keep its value
 // out of the product, since zero times NaN is NaN.
-RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens, int key) {
+RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens,
+                                     int key) {
   if (lookup.mask == nullptr) return true;
   const int own_token = key - request.position(0);
   const int earliest = greater(first_token, own_token - lookup.right);

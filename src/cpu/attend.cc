@@ -18,8 +18,8 @@
 namespace rapt::cpu {
 namespace {
 
-using core::WorkItem;
 using core::SoftmaxState;
+using core::WorkItem;
 using std::int64_t;
 
 // Threads take parts as they become free, which absorbs slow cores and errors of the cost model.
@@ -183,14 +183,14 @@ class Run {
               traced(writer, core::event_of_request(item.request.q_count, problem_.dims.group),
                      [&] { run_item(item, omp_get_thread_num()); });
               if (item.splits > 1 && item.arrivals == item.splits)
-                traced(writer, core::Event::kReduction, [&] { merge_pieces(item); });
+                traced(writer, core::Event::kReduction, [&] { combine_splits(item); });
             },
             [](core::Fault) {});
       }
 #pragma omp for schedule(dynamic) nowait
       for (int part = 0; part < parts_; ++part) {
         if (split_units_[part].splits > 1)
-          traced(writer, core::Event::kReduction, [&] { merge_pieces(split_units_[part]); });
+          traced(writer, core::Event::kReduction, [&] { combine_splits(split_units_[part]); });
       }
     }
   }
@@ -229,7 +229,7 @@ class Run {
     }
   }
 
-  void merge_pieces(const WorkItem& unit) const {
+  void combine_splits(const WorkItem& unit) const {
     const Sums total = partials_[unit.partial_slot(0)];
     for (int split = 1; split < unit.splits; ++split) {
       absorb(total, partials_[unit.partial_slot(split)], unit.rows(), 1);

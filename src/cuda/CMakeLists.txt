@@ -39,7 +39,7 @@ foreach(name IN LISTS instantiations)
   list(APPEND kernel_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
   set(options --ftz=true --prec-div=false --prec-sqrt=false)
   if(NOT family STREQUAL "general")
-    list(APPEND options -Xptxas=--verbose)  # for check_ptxas.sh
+    list(APPEND options -Xptxas=--verbose)  # for report_ptxas.sh
   endif()
   if(family MATCHES "decode|striped|general")
     list(APPEND options ${portable})
@@ -47,18 +47,22 @@ foreach(name IN LISTS instantiations)
   set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${name}.cu PROPERTIES COMPILE_OPTIONS "${options}")
   string(TOLOWER "${family}-${dtype}-${dim}" label)
   string(APPEND declarations "const void* ${name}();\n")
-  string(APPEND entries "\n      {Family::${family}, DType::k${dtype}, ${dim}, \"${label}\", ${name}()},")
+  string(APPEND entries "\n      {\"${family}\", DType::k${dtype}, ${dim}, \"${label}\", ${name}()},")
 endforeach()
-configure_file(kernel_table.cc.in kernel_table.cc @ONLY)
+configure_file(dispatch/instances.cc.in instances.cc @ONLY)
 
-add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/kernel_table.cc
-            census.cc counters.cc device.cc gpu.cc launch_choice.cc launches.cc plan_cache.cc memory.cc plan.cc
-            runtime.cc tensor_maps.cc tuned_launch.cc upload.cc)
+add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/instances.cc
+  dispatch/census.cc dispatch/features.cc dispatch/gpu.cc dispatch/kernel.cc dispatch/plan.cc dispatch/plan_cache.cc
+  dispatch/schedules.cc dispatch/scratch.cc dispatch/select.cc dispatch/tuned.cc
+  kernels/decode/launch.cc kernels/general/launch.cc kernels/latent/launch.cc kernels/mixed/launch.cc
+  kernels/prefill/launch.cc kernels/striped/launch.cc kernels/registry.cc
+  runtime/calls.cc runtime/counters.cc runtime/device.cc runtime/memory.cc runtime/stream.cc runtime/tensor_map.cc
+  runtime/upload.cc)
 target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)
 set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})
 if(NOT RAPT_BOUNDED_WAITS)  # those take registers of their own
-  list(PREPEND launcher sh ${CMAKE_CURRENT_SOURCE_DIR}/check_ptxas.sh)
+  list(PREPEND launcher sh ${CMAKE_CURRENT_SOURCE_DIR}/report_ptxas.sh)
 endif()
 set_target_properties(rapt_cuda PROPERTIES CUDA_STANDARD 20 CUDA_COMPILER_LAUNCHER "${launcher}")
 if(RAPT_HOPPER)

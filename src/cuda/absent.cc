@@ -23,7 +23,7 @@ void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
 bool is_capturing(Device, Stream) { return false; }
 std::vector<std::string> kernel_names() { return {}; }
-bool has_variant(std::string_view) { return false; }
+bool has_kernel(std::string_view) { return false; }
 std::string driver_problem() { return {}; }
 int device_count() { return 0; }
 std::string device_name(Device) { refuse(); }

@@ -36,7 +36,7 @@ void check();
 bool is_capturing(Device device, Stream stream);
 
 std::vector<std::string> kernel_names();
-bool has_variant(std::string_view name);
+bool has_kernel(std::string_view name);
 
 // Empty unless a driver is installed and is too old for this build, which CUDA reports like having none.
 std::string driver_problem();

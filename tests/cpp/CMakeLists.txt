@@ -25,10 +25,10 @@ endif()
 
 if(RAPT_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  add_executable(rapt_cuda_tests cuda_test.cc)
+  add_executable(rapt_cuda_tests cuda_test.cc dispatch_test.cc)
   target_include_directories(rapt_cuda_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(rapt_cuda_tests PRIVATE rapt GTest::gtest_main CUDA::cudart_static)
-  gtest_discover_tests(rapt_cuda_tests DISCOVERY_MODE PRE_TEST TEST_FILTER Capture.*)
+  gtest_discover_tests(rapt_cuda_tests DISCOVERY_MODE PRE_TEST TEST_FILTER Capture.*:Dispatch.*)
 
   # The CUDA runtime takes this for the driver.
   add_library(old_driver SHARED old_driver.cc)

@@ -106,14 +106,14 @@ TEST_F(Capture, OnlyALivingGraphHoldsCounters) {
   static auto& pool = *new gpu::CounterPool(1);  // a graph's end may come after the test's
   std::uint32_t* held = nullptr;
   capture([&](Stream stream) {
-    held = pool.set_for(static_cast<cudaStream_t>(stream.handle), 1);
+    held = pool.set_for({1}, static_cast<cudaStream_t>(stream.handle));
     attention(batch_of(kRequests), operands_, {}, {}, stream);
   });
-  constexpr int kGraphs = 5000;
+  constexpr unsigned kGraphs = 5000;
   std::set<std::uint32_t*> sets;
-  for (int number = 2; number < kGraphs; ++number) {
+  for (unsigned number = 2; number < kGraphs; ++number) {
     ASSERT_EQ(cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeGlobal), cudaSuccess);
-    sets.insert(pool.set_for(cudaStreamPerThread, number));
+    sets.insert(pool.set_for({number}, cudaStreamPerThread));
     cudaGraph_t graph = nullptr;
     ASSERT_EQ(cudaStreamEndCapture(cudaStreamPerThread, &graph), cudaSuccess);
     cudaGraphDestroy(graph);

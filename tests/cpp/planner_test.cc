@@ -6,9 +6,9 @@
 #include <set>
 #include <tuple>
 
+#include "core/dynamic_scheduler.h"
 #include "core/host_plan.h"
 #include "core/items.h"
-#include "core/dynamic_scheduler.h"
 #include "support.h"
 
 namespace rapt::core {
@@ -104,14 +104,14 @@ Scenario random_scenario(Random& random) {
   return scenario;
 }
 
-struct Piece {
+struct Split {
   int worker;
   WorkItem item;
 };
 
 // What the workers do, gathered in the workers' order.
 struct Trace {
-  std::map<std::tuple<int, int, int>, std::vector<Piece>> units;  // by request, first token and first head
+  std::map<std::tuple<int, int, int>, std::vector<Split>> units;  // by request, first token and first head
   std::set<int> reported;
 };
 
@@ -149,7 +149,7 @@ Trace trace_of(const Scenario& scenario) {
 }
 
 // A unit's splits are all there, agree with each other, and pass the keys on without gap or overlap.
-void check_pieces(const Tiling& tiling, const std::vector<Piece>& splits, std::set<int>& used_slots) {
+void check_splits(const Tiling& tiling, const std::vector<Split>& splits, std::set<int>& used_slots) {
   const WorkItem& first = splits.front().item;
   int next_key = first.keys.begin;
   for (int nth = 0; nth < std::ssize(splits); ++nth) {
@@ -197,7 +197,7 @@ int check_plan(const Scenario& scenario, const std::set<int>& faulty) {
   for (const auto& [name, splits] : trace.units) {
     const WorkItem& item = splits.front().item;
     const KeyRange keys{item.keys.begin, splits.back().item.keys.end};
-    check_pieces(scenario.tiling, splits, used_slots);
+    check_splits(scenario.tiling, splits, used_slots);
     EXPECT_LE(item.rows(), scenario.tiling.tile_rows());
     EXPECT_EQ(item.first_head / dims.group, item.kv_head);
     EXPECT_EQ((item.first_head + item.heads - 1) / dims.group, item.kv_head);
@@ -253,7 +253,7 @@ TEST(Planner, CoversEveryVisibleKeyOnce) {
 }
 
 // The key ranges of a unit's chunks, which also must be counted in once each and have slots that nothing else uses.
-std::vector<std::pair<int, int>> check_chunks(const Tiling& tiling, const std::vector<Piece>& splits,
+std::vector<std::pair<int, int>> check_chunks(const Tiling& tiling, const std::vector<Split>& splits,
                                               std::set<int>& shared_slots) {
   std::vector<std::pair<int, int>> ranges;
   const bool is_shared = splits.front().worker != splits.back().worker;
@@ -431,7 +431,8 @@ void check_balance(Scenario scenario) {
   scenario.dims = heads(8, 4);
   scenario.tiling = Tiling::of(scenario.dims, kTileRows, kKvBlockKeys, 1, 1, kCosts);
   const int64_t total = loads_of_workers(scenario).front();
-  const int64_t rounding = 3 * kCosts.per_combine + cost_by_definition(kCosts, kTileRows, kKvBlockKeys) + kCosts.per_unit;
+  const int64_t rounding =
+      3 * kCosts.per_combine + cost_by_definition(kCosts, kTileRows, kKvBlockKeys) + kCosts.per_unit;
   for (const int workers : {2, 7, 64, 132, 264}) {
     for (const int max_team : {1, 4}) {
       scenario.tiling = Tiling::of(scenario.dims, kTileRows, kKvBlockKeys, workers, max_team, kCosts);
@@ -442,7 +443,7 @@ void check_balance(Scenario scenario) {
   }
 }
 
-TEST(Planner, CutsShortUnitsIntoPiecesWithinAStepOfEachOther) {
+TEST(Planner, CutsShortUnitsIntoSplitsWithinAStepOfEachOther) {
   constexpr int kKvBlockKeys = 32;
   // No share is then more than twice the cost of a split, which is what makes a unit short.
   constexpr Costs kCosts{
@@ -456,7 +457,7 @@ TEST(Planner, CutsShortUnitsIntoPiecesWithinAStepOfEachOther) {
     for (int count = random.between(1, 8); count > 0; --count) scenario.add(1, random.between(0, 600));
     for (const auto& [name, splits] : trace_of(scenario).units) {
       std::set<int> steps;
-      for (const Piece& split : splits) steps.insert(ceil_div(split.item.keys.size(), kKvBlockKeys));
+      for (const Split& split : splits) steps.insert(ceil_div(split.item.keys.size(), kKvBlockKeys));
       ASSERT_LE(*steps.rbegin() - *steps.begin(), 1) << "seed " << seed;
       split_units += splits.size() > 1 ? 1 : 0;
     }
@@ -472,7 +473,7 @@ TEST(Planner, SpreadsShortUnlikeRequestsSoThatNoWorkerHasTwo) {
   for (int request = 0; request < 40; ++request) scenario.add(1, 60 + request * 37 % 300);
   std::vector<int> items(scenario.tiling.workers());
   for (const auto& [name, splits] : trace_of(scenario).units) {
-    for (const Piece& split : splits) ++items[split.worker];
+    for (const Split& split : splits) ++items[split.worker];
   }
   EXPECT_EQ(std::ranges::max(items), 1);
 }

@@ -12,7 +12,7 @@ namespace {
 
 using tuning::Split;
 
-int pieces_of_a_lone_decode(Split split) {
+int splits_of_a_lone_decode(Split split) {
   const core::Dims dims{.q_heads = 1, .kv_heads = 1, .group = 1, .head_dim = 64, .v_dim = 64};
   const core::Costs costs{.per_unit = 1000,
                           .per_key_load = 16,
@@ -28,10 +28,10 @@ int pieces_of_a_lone_decode(Split split) {
 }
 
 TEST(Tuning, SplitPoliciesDoWhatTheyAreCalled) {
-  EXPECT_EQ(pieces_of_a_lone_decode(Split::kNever), 1);
-  EXPECT_GT(pieces_of_a_lone_decode(Split::kLess), 1);
-  EXPECT_GT(pieces_of_a_lone_decode(Split::kDefault), pieces_of_a_lone_decode(Split::kLess));
-  EXPECT_GT(pieces_of_a_lone_decode(Split::kMore), pieces_of_a_lone_decode(Split::kDefault));
+  EXPECT_EQ(splits_of_a_lone_decode(Split::kNever), 1);
+  EXPECT_GT(splits_of_a_lone_decode(Split::kLess), 1);
+  EXPECT_GT(splits_of_a_lone_decode(Split::kDefault), splits_of_a_lone_decode(Split::kLess));
+  EXPECT_GT(splits_of_a_lone_decode(Split::kMore), splits_of_a_lone_decode(Split::kDefault));
 }
 
 TEST(Tuning, LoadingAppliesATableAndWarnsOfOtherDevices) {

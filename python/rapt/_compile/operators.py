@@ -14,8 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rapt import _core
-from rapt._autograd import NO_BACKWARD
+from rapt import _core, _gradient_operator  # noqa: F401  (a backward from torch's cache needs it registered)
 from rapt._compile.backend import refuse_traced_gradients, wrap_backend
 from rapt._compile.flatten import Flattened, rebuild
 from rapt._plan_numbers import find_plan
@@ -133,16 +132,6 @@ def _views(bases: list[Tensor], places: Iterator[int]) -> Iterator[Tensor]:
             offset, shape, strides = next(places), list(islice(places, rank)), list(islice(places, rank))
             yield base.as_strided(shape, strides, base.storage_offset() + offset)
 
-
-@torch.library.custom_op("rapt::refuse_gradient", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def refuse_gradient(gradient: Tensor) -> Tensor:
-    """A compiled backward runs whole, with zeros for the outputs that take no part. For those, 0 is right."""
-    if gradient.float().any():
-        raise NotImplementedError(NO_BACKWARD)
-    return gradient.new_zeros(())
-
-
-refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
 
 _PARAMETERS = "str name, str forms, SymInt[] integers, float[] floats, Tensor[] read, Tensor(a!)[] written"
 

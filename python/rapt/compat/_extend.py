@@ -6,7 +6,7 @@ from torch import Tensor
 import rapt
 from rapt._attention import AttentionOptions
 from rapt._tracing import is_traced
-from rapt.compat._indices import leading
+from rapt.compat._indices import as_hint, leading
 from rapt.compat._refusals import refuse_misplaced, require_flags, require_numbers
 
 Scale = float | Tensor | None
@@ -76,7 +76,7 @@ def extend(
         mask.offsets = None if mask.offsets is None else leading(mask.offsets, requests + 1)
         mask.column_offsets = None if mask.column_offsets is None else leading(mask.column_offsets, requests)
     options["fresh"], options["mask"] = qo_indptr, mask
-    options["max_q_len"] = max_len_extend if isinstance(max_len_extend, int) else None  # a tensor would need reading
+    options["max_q_len"] = as_hint(max_len_extend)
     rapt.attention(
         q,
         k,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rapt import BlockTable, Ragged, Uniform, _core, attention
 from rapt._tracing import is_traced
+from rapt.compat._indices import as_hint
 from rapt.compat._refusals import HINT, refuse, refuse_given, require_flags, screen
 
 __all__ = [
@@ -122,11 +123,9 @@ def flash_attn_varlen_func(
         raise ValueError(f"q must have the shape [rows, heads, dim], not {list(q.shape)}")
     rows, heads, _ = q.shape
     lse = q.new_full((heads, rows), -math.inf, dtype=torch.float32).t()  # rows of no request are not written
-    max_q_len = max_seqlen_qo if isinstance(max_seqlen_qo, int) else None  # a tensor would need reading
     keys = Ragged(cu_seqlens_kv)
-    return attention(
-        q, k, v, cu_seqlens_qo, keys, causal=causal, scale=softmax_scale, lse=lse, max_q_len=max_q_len
-    ), lse
+    hint = as_hint(max_seqlen_qo)
+    return attention(q, k, v, cu_seqlens_qo, keys, causal=causal, scale=softmax_scale, lse=lse, max_q_len=hint), lse
 
 
 def flash_mla_sparse_fwd(

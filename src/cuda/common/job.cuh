@@ -28,8 +28,8 @@ struct Job {
   Outline outline;
   Segment segments[2];  // by source
   int cached_steps;
-  int first_masked_step;        // under a custom mask
-  core::KeyRange first_window;  // the bounds of the item's first token, not yet cut to the request's keys
+  int first_masked_step;  // under a custom mask
+  core::Window window;    // from the item's first token on
   core::WorkItem item;
 
   template <int kKvBlockKeys>
@@ -47,18 +47,19 @@ struct Job {
         return static_cast<int>(static_cast<uint32_t>(max(key - first, 0)) / kKvBlockKeys);
       };
       return Segment{
-          first, end, {whole_steps_before(unmasked.begin + kKvBlockKeys - 1), whole_steps_before(min(unmasked.end, end))}};
+          first,
+          end,
+          {whole_steps_before(unmasked.begin + kKvBlockKeys - 1), whole_steps_before(min(unmasked.end, end))}};
     };
     const int border = core::clamped(item.request.cached_count, keys.begin, keys.end);
     const int before_border = core::ceil_div<uint32_t>(border - keys.begin, kKvBlockKeys);
-    const int position = item.request.position(item.first_token);
-    const core::KeyRange window{position - lookup.left, position + lookup.right + 1};
+    const auto from_first_token = core::Window::of(lookup, item.request, item.first_token);
     segments[kCached] = segment(keys.begin, border);
     segments[kFresh] = segment(border - before_border * kKvBlockKeys, keys.end);
     cached_steps = before_border;
     first_masked_step = lookup.mask == nullptr ? INT32_MAX : (lookup.mask_is_fresh_only ? before_border : 0);
     outline.steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kKvBlockKeys);
-    first_window = window;
+    window = from_first_token;
     outline.rows = item.rows();
     outline.is_whole = item.splits == 1;
   }

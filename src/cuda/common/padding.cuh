@@ -1,7 +1,8 @@
 // Filling the results of rows that belong to no request.
 #pragma once
 
-#include "cuda/common/self_plan.cuh"
+#include "core/padding.h"
+#include "cuda/common/threads.cuh"
 
 namespace rapt::gpu {
 

@@ -3,11 +3,86 @@
 
 #include "cuda/common/faults.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu {
 
-// The usual keys of an item: cached ones, in a pool whose page ids and strides fit 32 bits. Each thread follows keys of
-// its own. A page id takes a trip to memory, so it is fetched a KV block ahead.
+// Nothing for a fresh key, or one past the item's last.
+__device__ __forceinline__ core::IndexArray::Fetched fetch_page_id(const core::Lookup& lookup,
+                                                                   const core::WorkItem& item, int key) {
+  if (key >= min(item.keys.end, item.request.cached_count)) return {};
+  return core::fetch_page_id(lookup, item.request.page_begin, key);
+}
+
+// Where any key of an item is read from. One whose page is outside the pool is reported, and is NaN with a value of
+// zero. A hidden one is all zeros, since a probability of zero would not keep its NaN out of the result.
+class KeyRows {
+ public:
+  __device__ __forceinline__ KeyRows(const AttentionParams& params, const core::Lookup& lookup,
+                                     const core::WorkItem& item, const core::SourceView& source, core::KeyPlace place)
+      : params_(params),
+        source_(source),
+        item_(item),
+        place_(place),
+        is_outside_(!core::is_in_pool(place.page, source.pages)) {
+    if (__builtin_expect(is_outside_, false))
+      report(params.fault_slot, core::page_fault(lookup, item.request.index, place.page));
+  }
+
+  // Also hides the key if the mask does.
+  template <bool kMayHaveMask = true>
+  static __device__ __forceinline__ KeyRows find(const AttentionParams& params, const core::Lookup& lookup,
+                                                 const core::WorkItem& item, int key,
+                                                 core::IndexArray::Fetched page_id) {
+    const core::Problem& problem = params.problem;
+    KeyRows rows(params, lookup, item, key < item.request.cached_count ? problem.cached : problem.fresh,
+                 core::locate_key(lookup, item.request, key, page_id));
+    if constexpr (kMayHaveMask) rows.hide_if(!item.sees(lookup, key));
+    return rows;
+  }
+
+  static __device__ const char* zeros(const AttentionParams& params) { return params.nan_row + kNanRowBytes; }
+
+  __device__ void hide_if(bool is_hidden) { is_hidden_ = is_hidden; }
+  __device__ __forceinline__ const char* k() const { return row(source_.k, false); }
+  __device__ __forceinline__ const char* k_tail() const { return row(source_.k_tail, false); }
+  __device__ __forceinline__ const char* v() const { return row(source_.v, true); }
+  __device__ __forceinline__ const char* k_or_v(bool is_value) const {
+    return row(is_value ? source_.v : source_.k, is_value);
+  }
+
+ private:
+  __device__ __forceinline__ const char* row(const core::RowsView& rows, bool is_value) const {
+    if (!is_outside_ && !is_hidden_) return rows.row(place_, item_.kv_head);
+    return is_value || is_hidden_ ? zeros(params_) : params_.nan_row;
+  }
+
+  const AttentionParams& params_;
+  const core::SourceView& source_;
+  const core::WorkItem& item_;
+  core::KeyPlace place_;
+  bool is_outside_;
+  bool is_hidden_ = false;
+};
+
+// Brings a row of K into L2. Safe on page ids that the previous kernel may yet write.
+__device__ __forceinline__ void prefetch_key(const core::Problem& problem, const core::Lookup& lookup,
+                                             const core::WorkItem& item, int key) {
+  if (key >= min(item.keys.end, item.request.cached_count)) return;
+  const core::KeyPlace place = core::locate_key(lookup, item.request.page_begin, key);
+  if (!core::is_in_pool(place.page, problem.cached.pages)) return;
+  ptx::prefetch_bytes(problem.cached.k.row(place, item.kv_head),
+                      problem.main_dim * core::size_of(problem.dims.kv_dtype));
+  ptx::prefetch_l2(problem.cached.k_tail.row(place, item.kv_head));
+}
+
+// Keys that another tile of rows will read should stay in L2, and others should leave first.
+__device__ __forceinline__ bool is_only_reader(const core::Tiling& tiling, const core::WorkItem& item) {
+  return item.tokens == item.request.q_count && tiling.head_tiles_per_kv_head == 1;
+}
+
+// A shorter way to the usual keys of an item: cached ones, in a pool whose page ids and strides fit 32 bits. Each
+// thread follows keys of its own. A page id takes a trip to memory, so it is fetched a KV block ahead.
 class PagedKv {
  public:
   using PageId = core::IndexArray::Fetched;
@@ -52,24 +127,5 @@ class PagedKv {
   int first_row_;  // of ragged keys
   int end_;
 };
-
-struct KeyRows {
-  const char* k;
-  const char* v;
-};
-
-// Of any key of the item. One whose page is outside the pool is reported, and is NaN with a value of zero.
-__device__ __forceinline__ KeyRows find_any_key(const AttentionParams& params, const core::Lookup& lookup,
-                                                const core::WorkItem& item, int key) {
-  const core::Request& request = item.request;
-  const bool is_cached = key < request.cached_count;
-  const core::SourceView& source = is_cached ? params.problem.cached : params.problem.fresh;
-  const auto id = is_cached ? core::fetch_page_id(lookup, request.page_begin, key) : core::IndexArray::Fetched{};
-  const core::KeyPlace place = core::locate_key(lookup, request, key, id);
-  if (core::is_in_pool(place.page, source.pages))
-    return {source.k.row(place, item.kv_head), source.v.row(place, item.kv_head)};
-  report(params.fault_slot, core::page_fault(lookup, request.index, place.page));
-  return {params.nan_row, params.nan_row + kNanRowBytes};
-}
 
 }  // namespace rapt::gpu

@@ -1,9 +1,9 @@
 // What the host hands to the kernels.
 #pragma once
 
+#include "core/dynamic_scheduler.h"
 #include "core/items.h"
 #include "core/mix.h"
-#include "core/dynamic_scheduler.h"
 
 namespace rapt::gpu {
 
@@ -44,15 +44,23 @@ struct alignas(16) BlockPlan {
 
 inline constexpr int kMaxBlockWarps = 16;
 inline constexpr int kPlanCacheWords = 208;  // of 8 bytes, per block
-inline constexpr int kMaxWatched = 10;
 
 // Where blocks that plan for themselves keep the result for the next call of the same kind.
 struct PlanCache {
   uint64_t* entries;
   uint64_t key;  // of all that the plan follows from, except for what these hold:
-  core::IndexArray watched[kMaxWatched];
+  struct Watched {
+    core::IndexArray array;
+    int shift;  // from a request's number to its entry
+    int tag;
+  } watched[core::kRequestTensors + 3];  // offsets come twice, as begins and as ends
   uint32_t watched_count;
-  uint32_t log2_pitch;  // none has more entries than two to the power of this
+  uint32_t log2_pitch;  // there are at most two to the power of this requests
+
+  // Tells the entries of a request apart.
+  static RAPT_HOST_DEVICE int tag_of(const core::BatchView& batch, const core::IndexArray& array, int shift) {
+    return static_cast<int>(reinterpret_cast<const char*>(&array) - reinterpret_cast<const char*>(&batch)) + shift;
+  }
 };
 
 // A term of a checksum: 64 well mixed bits that depend on a value and its place.
@@ -69,14 +77,28 @@ RAPT_HOST_DEVICE uint64_t digest_of(uint64_t key, uint64_t value, uint32_t place
 // conflicts.
 RAPT_HOST_DEVICE constexpr int partial_row_floats(int channels) { return channels + 4; }
 
-// Where splits of split units wait for each other. The wgmma kernels lay out their slots themselves. Other
-// slots are [rows][channels] floats, then a state per row.
+// Where a launch's blocks leave partial results. Each kernel lays out its slots itself.
 struct Partials {
   float* slots;
-  uint32_t* arrivals;  // by first worker; zero between launches
-  int rows;
-  int channels;  // V's, rounded up to 8
   int slot_floats;
+
+  RAPT_HOST_DEVICE float* slot(const core::WorkItem& item, int split) const {
+    return slots + item.partial_slot(split) * slot_floats;
+  }
+};
+
+// A ticket and two banks: see counters.cuh. Launches that may overlap have different sets.
+struct CounterSet {
+  static constexpr int kTicketWords = 32;
+  static constexpr int kPerSm = 4;  // for one program
+
+  uint32_t* words;
+  int bank_size;  // a multiple of 4
+  int first;      // of this program's in a bank
+
+  // A mixed launch's decode program needs one more.
+  static constexpr int bank_size_for(int sms) { return core::round_up((kPerSm + 1) * sms, 4); }
+  RAPT_HOST_DEVICE uint32_t* bank(int index) const { return words + kTicketWords + index * bank_size; }
 };
 
 inline constexpr int kNanRowBytes = 2 * core::kMaxDim;
@@ -86,6 +108,7 @@ struct AttentionParams {
   int math_warps;                // of the decode program
   core::Tiling tiling;
   Partials partials;
+  CounterSet counters;
   FaultSlot* fault_slot;
   const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
@@ -100,7 +123,7 @@ struct AttentionParams {
   PlanCache plan_cache;
 };
 
-inline constexpr int kMaxSchedules = 7;
+inline constexpr int kMaxSchedules = 6;
 
 // Which requests a schedule is for.
 enum class Role : core::uint8_t { kWhole, kPrefill, kDecode };

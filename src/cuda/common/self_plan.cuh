@@ -1,10 +1,9 @@
-// How a block learns its part of the batch, and walks through it.
+// How one warp works out its block's part of a batch that has no stored plan.
 #pragma once
 
 #include <type_traits>
 
 #include "core/padding.h"
-#include "cuda/common/faults.cuh"
 #include "cuda/common/threads.cuh"
 
 namespace rapt::gpu {
@@ -79,43 +78,6 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
   if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
   __syncwarp();
   if (lane == 0) assign(core::make_part(costed, space.cuts[0], space.cuts[1]), 0);
-}
-
-// Past L1, for the same reason as index tensors.
-__device__ __forceinline__ core::Request read_request(const core::Request* stored) {
-  uint64_t words[sizeof(core::Request) / sizeof(uint64_t)];
-  const auto* from = reinterpret_cast<const uint64_t*>(stored);
-  for (uint64_t& word : words) word = __ldcg(from++);
-  core::Request request;
-  memcpy(&request, words, sizeof request);
-  return request;
-}
-
-struct RequestSource {
-  const core::BatchView& batch;
-  const core::Request* stored;
-
-  __device__ core::Request operator[](int index) const {
-    return stored != nullptr ? read_request(stored + index) : core::resolve_request(ptx::unhoisted(batch), index);
-  }
-};
-
-// The same while the planning space is still in use.
-struct KnownRequests {
-  const core::Request* stored;
-  const PlanningSpace& space;
-
-  __device__ core::Request operator[](int index) const {
-    return stored != nullptr ? read_request(stored + index) : space.requests[index];
-  }
-};
-
-// By one thread.
-__device__ __forceinline__ bool advance(const AttentionParams& params, const Assignment& assignment, int worker,
-                                        core::Walk& walk) {
-  return walk.advance(params.extents, params.tiling, assignment.lookup,
-                      RequestSource{params.batch, assignment.requests}, assignment.part, worker,
-                      [&](core::Fault fault) { report(params.fault_slot, fault); });
 }
 
 }  // namespace rapt::gpu

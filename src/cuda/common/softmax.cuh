@@ -5,8 +5,8 @@
 // bfloat16 has the range to begin from its first key's logit, so most of its rows never look for one.
 #pragma once
 
-#include "cuda/common/threads.cuh"
 #include "cuda/common/job.cuh"
+#include "cuda/common/threads.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -37,12 +37,11 @@ class Softmax {
     const Place place = Place::own();
     if constexpr (!kIsSimple) prepare_scales(index, place);
     if (index < plain_end_) return;
-    const core::KeyRange window = job_.first_window;
+    const core::Window window = job_.window;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int token = params_.tiling.by_tile_heads.quotient(place.first_row + 8 * r);
-      visible_[r] =
-          entries_within({window.begin + token, window.end + token}, segment.end, own_key(segment, index, place));
+      visible_[r] = entries_within(window.after(token), segment.end, own_key(segment, index, place));
     }
     if constexpr (kEarlyPairs > 0) is_narrow_ = __all_sync(kAllLanes, (visible_[0] | visible_[1]) >> kEarlyPairs == 0);
   }

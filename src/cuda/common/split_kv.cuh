@@ -1,71 +1,167 @@
-// Finding out who merges a split unit.
+// Split-KV. Each split of a unit leaves a partial result in scratch and counts itself in. Then either the last block
+// to arrive combines them all, or each block combines a share. The order of the sum is fixed, and so are its bits.
 #pragma once
 
-#include "cuda/common/params.h"
-#include "cuda/ptx/barrier.cuh"
+#include "core/softmax.h"
+#include "cuda/common/counters.cuh"
+#include "cuda/common/threads.cuh"
+#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu {
 
-// Holds the place of a partial result that is yet to come. No arithmetic gives these bits: its NaN has no sign.
-inline constexpr uint32_t kPendingBits = ~0U;
+// Some channels of a row, summed over some of its keys. What it takes in has a state, channels, and a `unit` that leads
+// from those to values under the state.
+template <int kChannels>
+struct PartialSum {
+  static constexpr float unit = 1;
 
-// Whether this was the unit's last split, by the `threads` that meet at `barrier` once they have stored the item's
-// partial result. One of them counts, and nobody waits.
-__device__ __forceinline__ bool completes_unit(const core::WorkItem& item, uint32_t* counter, int barrier, int threads,
-                                               bool counts) {
+  core::SoftmaxState state = core::SoftmaxState::empty();
+  float values[kChannels] = {};
+
+  __device__ __forceinline__ float operator[](int channel) const { return values[channel]; }
+
+  __device__ __forceinline__ void scale(float factor) {
+#pragma unroll
+    for (float& value : values) value *= factor;
+  }
+
+  // The other's reference must be no larger than this one's.
+  template <class Partial>
+  __device__ __forceinline__ void add(const Partial& other) {
+    const float weight = state.absorb(other.state) * other.unit;
+#pragma unroll
+    for (int channel = 0; channel < kChannels; ++channel)
+      values[channel] = fmaf(weight, other[channel], values[channel]);
+  }
+
+  template <class Partial, int kCount>
+  __device__ __forceinline__ void add_all(const Partial (&others)[kCount]) {
+    float reference = state.reference;
+#pragma unroll
+    for (const Partial& other : others) reference = fmaxf(reference, other.state.reference);
+    scale(state.raise_to(reference));
+#pragma unroll
+    for (const Partial& other : others) add(other);
+  }
+};
+
+// Four channels of a partial row in float32, whose state follows its `channels`. See partial_row_floats.
+using FloatVector = PartialSum<4>;
+
+__device__ __forceinline__ void store_vector(float* row, int channels, int channel, const FloatVector& x) {
+  __stcg(reinterpret_cast<float4*>(row + channel), {x[0], x[1], x[2], x[3]});
+  // A whole vector, or L2 would first fetch the rest of its sector from DRAM.
+  if (channel == 0) __stcg(reinterpret_cast<float4*>(row + channels), {x.state.reference, x.state.sum, 0, 0});
+}
+
+// Adds, in order, those of kBatch rows whose bit is set. All their loads are in flight together.
+template <int kBatch>
+__device__ __forceinline__ void add_rows(FloatVector& sum, const float* first_row, int stride, int channels,
+                                         int channel, uint32_t bits) {
+  FloatVector batch[kBatch];
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    if ((bits >> k & 1) == 0) continue;
+    const float4 x = *reinterpret_cast<const float4*>(first_row + channel + k * stride);
+    batch[k].state = *reinterpret_cast<const core::SoftmaxState*>(first_row + channels + k * stride);
+    memcpy(batch[k].values, &x, sizeof x);
+  }
+  sum.add_all(batch);
+}
+
+// `first_row` is in the first split's slot.
+template <int kBatch>
+__device__ __forceinline__ FloatVector sum_of_splits(const float* first_row, int slot_floats, int splits, int channels,
+                                                     int channel) {
+  FloatVector sum;
+  int split = 0;
+#pragma unroll 1
+  do {
+    add_rows<kBatch>(sum, first_row + split * slot_floats, slot_floats, channels, channel,
+                     __funnelshift_lc(~0U, 0, splits - split));
+  } while ((split += kBatch) < splits);
+  return sum;
+}
+
+// By the `threads` that meet at `barrier` once they have stored the item's partial result. One of them counts, and
+// nobody waits.
+__device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, const Counters& counters, int counter,
+                                                  int barrier, int threads, bool counts) {
   if (item.arrivals == 0) return false;
   ptx::bar_sync(barrier, threads);
   if (item.arrivals == item.splits) return true;
-  const bool is_last = counts && ptx::atom_add_acq_rel(counter, item.arrivals) + item.arrivals == item.splits;
-  if (is_last) *counter = 0;
+  const bool is_last =
+      counts && ptx::atom_add_acq_rel(counters.at(counter), item.arrivals) + item.arrivals == item.splits;
   return ptx::bar_red_or(barrier, threads, is_last);
 }
 
-// For units whose blocks each merge a share; one thread of each takes part. They wait for each other, but not for long:
-// one that is not resident may never come. If any has given up, the last to arrive merges all.
-class Meeting {
+// For partial results that are too large for one SM to read. A block notes its split units, in shared memory, and
+// meets their other blocks after its last item.
+class SharedCombine {
  public:
-  Meeting() = default;
-  __device__ Meeting(uint32_t* counter, uint32_t splits)
-      : counter_(counter), pieces_(splits), seen_(ptx::atom_add_acq_rel(counter, kArrival) + kArrival) {}
-
-  // Before waiting. Nobody leaves before the last arrival, except by giving up.
-  __device__ bool inherits() const { return is_complete() && seen_ >= kDeparture; }
-
-  // Blocks that started together end further apart the longer they ran.
-  static __device__ long long deadline_of_block_since(long long start_clock) {
-    constexpr int kPatienceClocks = 50'000;
-    const long long now = clock64();
-    return now + kPatienceClocks + (now - start_clock) / 4;
+  __device__ void init() {
+    count_ = 0;
+    start_clock_ = clock64();
   }
 
-  // Returns whether all have come. Once another has given up, there is nothing to wait for.
-  template <class IsPatient>
-  __device__ __forceinline__ bool wait_and_leave(IsPatient is_patient) {
-    while (!is_complete() && seen_ < kDeparture && is_patient()) seen_ = ptx::ld_acquire(counter_);
-    if (is_complete()) {
-      before_leaving_ = atomicAdd(counter_, kDeparture);
-    } else {
-      seen_ = before_leaving_ = ptx::atom_add_acq_rel(counter_, kDeparture);
+  // By one thread, some barrier before `run`.
+  __device__ __forceinline__ void note(const AttentionParams& params, const core::WorkItem& item) {
+    if (item.splits > 1 && params.tiling.most_chunks == 0) units_[count_++].item = item;
+  }
+
+  // Calls combine_share(item, nth) for the shares that fall to this block. A unit has as many as it has splits.
+  template <NamedBarrier kBarrier, class CombineShare>
+  __device__ __forceinline__ void run(const AttentionParams& params, const Counters& counters, Tracer& tracer,
+                                      Threads<kBarrier> threads, CombineShare combine_share) {
+    const int count = count_;
+    if (count == 0) return;
+    threads.sync();
+    // A warp each, so that both arrivals are out before either wait.
+    if (lane_index() == 0 && threads.index < count * kWarpSize)
+      meet(params, units_[threads.index / kWarpSize], counters);
+    __syncwarp();
+    threads.sync();
+#pragma unroll 1
+    for (int index = 0; index < count; ++index) {
+      const SplitUnit& unit = units_[index];
+      tracer.begin(params, threads.index == 0, core::Event::kReduction);
+#pragma unroll 1
+      for (int share = unit.first_share; share < unit.end_share; ++share) combine_share(unit.item, share);
+      tracer.end(params, threads.index == 0);
     }
-    return is_complete();
-  }
-
-  // Apart from leaving, whose result takes a trip to L2.
-  __device__ void end() const {
-    if (before_leaving_ / kDeparture == pieces_ - 1) *counter_ = 0;
   }
 
  private:
-  static constexpr uint32_t kArrival = 1;
-  static constexpr uint32_t kDeparture = 1 << 16;
+  struct SplitUnit {
+    core::WorkItem item;
+    int first_share;
+    int end_share;
+  };
 
-  __device__ bool is_complete() const { return seen_ % kDeparture == pieces_; }
+  // A block that has not started may be waiting for this one's SM, and one that saw other lengths never comes. So a
+  // block may give up. If any has, the last to arrive combines every share.
+  __device__ __forceinline__ void meet(const AttentionParams& params, SplitUnit& unit, const Counters& counters) const {
+    constexpr uint32_t kGivenUp = 1 << 16;
+    constexpr int kStartClocks = 8000, kPatienceClocks = 50'000;
+    const uint32_t splits = unit.item.splits;
+    uint32_t* counter = counters.at(unit.item.first_worker);
+    uint32_t seen = ptx::atom_add_acq_rel(counter, 1) + 1;
+    const auto have_all_come = [&] { return seen % kGivenUp == splits; };
+    const bool takes_all = have_all_come() && seen >= kGivenUp;
+    // Blocks that started together end further apart the longer they ran.
+    const long long now = clock64(), expected = now + (now - start_clock_) / 4;
+    for (; !have_all_come() && seen < kGivenUp; seen = ptx::ld_acquire(counter)) {
+      const long long late = clock64() - expected;
+      if (late > kStartClocks && (late > kPatienceClocks || !Counters::have_all_blocks_started(params))) break;
+    }
+    if (!have_all_come()) seen = ptx::atom_add_acq_rel(counter, kGivenUp);
+    unit.first_share = takes_all ? 0 : unit.item.split;
+    unit.end_share = takes_all ? splits : unit.item.split + have_all_come();
+  }
 
-  uint32_t* counter_ = nullptr;
-  uint32_t pieces_ = 0;
-  uint32_t seen_ = 0;
-  uint32_t before_leaving_ = 0;
+  SplitUnit units_[2];  // only a part's first item and its last can be split
+  long long start_clock_;
+  int count_;
 };
 
 }  // namespace rapt::gpu

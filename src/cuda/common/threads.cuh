@@ -14,7 +14,7 @@ enum NamedBarrier {
   kDecodeMath,
   kDecodeTeam,  // and the next seven, in a block that uses none of the others
   kLatentScores,
-  kLatentMerge,
+  kLatentCombine,
   kStripedMath,
   kPingPong,
   kPrefillGroup = kPingPong + 3
@@ -24,10 +24,6 @@ using ptx::lane_index;
 
 // Tells the compiler that all lanes have the same value, so that what follows from it can use the uniform datapath.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-// The worker of a block that leaves room for one of the next launch. The last workers may be idle, and leave their SMs
-// empty, where the next launch puts its first blocks, two each. So those first blocks must be the idle ones again.
-__device__ __forceinline__ int idle_workers_first() { return gridDim.x - 1 - blockIdx.x; }
 
 // Whole warps that meet at a named barrier.
 template <NamedBarrier kBarrier>

@@ -6,29 +6,29 @@ namespace rapt::gpu {
 namespace {
 
 template <class T>
-std::vector<T> download(const T* data, size_t count, const Queue& queue) {
+std::vector<T> download(const T* data, size_t count, const CudaStream& stream) {
   std::vector<T> copy(count);
   // To pageable memory, so the bytes are there when this returns.
-  check_status(cudaMemcpyAsync(copy.data(), data, count * sizeof(T), cudaMemcpyDeviceToHost, queue.stream()),
+  check_status(cudaMemcpyAsync(copy.data(), data, count * sizeof(T), cudaMemcpyDeviceToHost, stream.handle()),
                "reading a plan");
   return copy;
 }
 
 }  // namespace
 
-core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules, Family family,
-                             const core::Problem& problem, const Queue& queue) {
-  core::require(!queue.is_capturing(),
+core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules, const Launch& launch,
+                             const core::Problem& problem, const CudaStream& stream) {
+  core::require(!stream.is_capturing(),
                 "describe: expected a stream that is not being captured, since it reads the plan back");
   const OutsideCapture outside;
   core::ItemCounts counts;
   for (const PlannerParams::Schedule& schedule : schedules) {
     const core::Tiling& tiling = schedule.tiling;
-    const std::vector plans = download(schedule.block_plans, tiling.workers(), queue);
+    const std::vector plans = download(schedule.block_plans, tiling.workers(), stream);
     const Assignment& first = plans.front().assignment;
     if (first.workers == 0) continue;
-    const std::vector requests = download(first.requests, first.request_count, queue);
-    const bool splits_share_combine = has_latent_rows(family) || family == Family::general;
+    const std::vector requests = download(first.requests, first.request_count, stream);
+    const bool splits_share_combine = launch.all_programs.at(&schedule - schedules.data()).shares_combine;
     const auto add = [&](const core::Part& part, int worker) {
       counts.add_part(core::Extents::of(problem), tiling, first.lookup, requests.data(), part, worker,
                       splits_share_combine);
@@ -37,7 +37,7 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
       for (int worker = 0; worker < first.workers; ++worker) add(plans[worker].assignment.part, worker);
       continue;
     }
-    const std::vector entries_before = download(first.entries_before, first.request_count + 1, queue);
+    const std::vector entries_before = download(first.entries_before, first.request_count + 1, stream);
     const core::CostedBatch batch{requests.data(), nullptr, first.request_count};
     for (int entry = 0; entry < static_cast<int>(first.queue_entries); ++entry) {
       add(core::find_queued_part(tiling, first.lookup, batch, entries_before.data(), entry), 0);

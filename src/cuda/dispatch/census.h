@@ -4,13 +4,12 @@
 #include <span>
 
 #include "core/item_counts.h"
-#include "cuda/runtime/device.h"
-#include "cuda/dispatch/instances.h"
+#include "cuda/dispatch/kernel.h"
 
 namespace rapt::gpu {
 
-// Waits for the queue.
-core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules, Family family,
-                             const core::Problem& problem, const Queue& queue);
+// Waits for the stream.
+core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules, const Launch& launch,
+                             const core::Problem& problem, const CudaStream& stream);
 
 }  // namespace rapt::gpu

@@ -9,7 +9,7 @@ namespace {
 
 LaunchShape warp_per_row(const DeviceState& device, int64_t rows) {
   const int64_t blocks = core::ceil_div<int64_t>(rows, kRowKernelThreads / kWarpSize);
-  return {static_cast<int>(core::clamped<int64_t>(blocks, 1, int64_t{64} * device.sms())), kRowKernelThreads, 0};
+  return {static_cast<int>(core::clamped<int64_t>(blocks, 1, int64_t{64} * device.limits().sms)), kRowKernelThreads, 0};
 }
 
 }  // namespace
@@ -17,14 +17,14 @@ LaunchShape warp_per_row(const DeviceState& device, int64_t rows) {
 void append(Device device, const core::AppendProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const FaultSlot* fault_slot = state.fault_slot();
-  Queue(state, stream)
+  CudaStream(state, stream)
       .launch_with_pdl(append_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads),
-                    {&problem, &fault_slot});
+                       {&problem, &fault_slot});
 }
 
 void merge(Device device, const core::MergeProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
-  Queue(state, stream)
+  CudaStream(state, stream)
       .launch_with_pdl(merge_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads), {&problem});
 }
 
@@ -33,11 +33,11 @@ void check() {
   DeviceState::synchronise_and_check_all();
 }
 
-bool is_capturing(Device device, Stream stream) { return Queue(DeviceState::of(device), stream).is_capturing(); }
+bool is_capturing(Device device, Stream stream) { return CudaStream(DeviceState::of(device), stream).is_capturing(); }
 
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
-  for (const KernelEntry& entry : attention_kernels()) names.emplace_back(entry.name);
+  for (const Instance& entry : attention_instances()) names.emplace_back(entry.name);
   return names;
 }
 
@@ -54,6 +54,6 @@ std::string device_name(Device device) {
   return properties.name;
 }
 
-int sm_count(Device device) { return DeviceState::of(device).sms(); }
+int sm_count(Device device) { return DeviceState::of(device).limits().sms; }
 
 }  // namespace rapt::gpu

@@ -1,27 +1,35 @@
-// The kernels in this build. CMakeLists.txt beside this file lists the instantiations.
+// The kernels in this build. src/cuda/CMakeLists.txt lists the instantiations.
 #pragma once
 
+#include <algorithm>
 #include <span>
+#include <string_view>
 
 #include "cuda/common/params.h"
 
 namespace rapt::gpu {
 
-enum class Family : core::uint8_t { decode, prefill, mixed, latent, striped, general };
-
-constexpr bool has_latent_rows(Family family) { return family == Family::latent || family == Family::striped; }
-
-struct KernelEntry {
-  Family family;
-  DType dtype;  // of the cache for decode, else of Q
+struct Instance {
+  std::string_view family;  // its folder
+  DType dtype;              // of Q, unless the family's launch.cc says otherwise
   int dim;
   const char* name;
   const void* function;
 };
 
-std::span<const KernelEntry> attention_kernels();
+std::span<const Instance> attention_instances();
 const void* planner_kernel();
 const void* append_kernel();
 const void* merge_kernel();
+
+// The first whose dim fits, or null.
+template <class Fits>
+const Instance* find_instance(std::string_view family, DType dtype, Fits fits) {
+  const auto instances = attention_instances();
+  const auto found = std::ranges::find_if(instances, [&](const Instance& instance) {
+    return instance.dtype == dtype && instance.family == family && fits(instance.dim);
+  });
+  return found == instances.end() ? nullptr : &*found;
+}
 
 }  // namespace rapt::gpu

@@ -1,4 +1,5 @@
-// The launches that exist for a shape: each one's kernel, geometry and costs.
+// What a kernel tells the host about itself: the calls that it accepts, how it divides them, how well they suit it, and
+// how it is launched. Each kernel's launch.cc has one such description for each name that tuning tables know it by.
 #pragma once
 
 #include <array>
@@ -6,61 +7,106 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "core/policy.h"
-#include "cuda/runtime/device.h"
+#include "cuda/dispatch/call.h"
 #include "cuda/dispatch/instances.h"
+#include "cuda/runtime/stream.h"
 
 namespace rapt::gpu {
 
-enum class Variant : core::uint8_t {
-  kDecode,
-  kPrefill,
-  kPrefill64,  // tiles of one warpgroup, to spread a small batch over more SMs
-  kMixed,      // prefill blocks beside decode blocks
-  kLatent,
-  kLatent32,  // tiles of fewer heads: for more tokens each, or to spread a small batch over more SMs
-  kStriped,   // 16 rows and half an SM, for the shortest latent calls
-  kGeneral,
+inline constexpr int kMaxTeam = 4;
+
+// What a launch is made for.
+struct Target {
+  GpuLimits gpu;
+  int sms;  // that the launch may use
+  core::Dims dims;
+  bool is_batch_invariant;
 };
 
-inline constexpr auto kVariantNames = std::to_array<std::string_view>(
-    {"decode", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general"});
+struct Kernel;
 
 // What runs on a launch's blocks, or in a mixed launch on some of them. Each has a schedule of its own.
 struct Program {
-  Role role;
   core::Tiling tiling;
-  Partials partials;  // without its memory
+  int slot_floats;
+  bool shares_combine;  // see split_kv.cuh
+  int math_warps;       // where the kernel lets the host choose
+  const Kernel* alone;  // of a mixed launch's program: the kernel that runs it by itself
 
-  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * partials.slot_floats; }
+  size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * slot_floats; }
+
+  // For batch invariance. How many chunks a unit may have must not follow from the number of SMs, or the bits would.
+  void cut_into_chunks(int least_keys, int blocks_per_sm = 1);
 };
 
 struct Launch {
-  Variant variant;
-  const KernelEntry* kernel;
+  const Instance* instance;
   LaunchShape shape;
-  std::array<Program, 2> all_programs;
-  int math_warps;  // of a decode program
-  bool uses_pdl;
+  std::array<Program, 2> all_programs;  // the second is a mixed launch's for decodes
+  const Kernel* kernel;
 
-  std::span<const Program> programs() const {
-    return std::span(all_programs).first(variant == Variant::kMixed ? 2 : 1);
-  }
+  bool is_mixed() const { return all_programs[1].tiling.parts > 0; }
+  std::span<const Program> programs() const { return std::span(all_programs).first(is_mixed() ? 2 : 1); }
+  std::span<Program> programs() { return std::span(all_programs).first(is_mixed() ? 2 : 1); }
+  const core::Tiling& tiling() const { return all_programs[0].tiling; }
   size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
-  bool is_batch_invariant() const { return all_programs[0].tiling.most_chunks > 0; }
+  bool is_batch_invariant() const { return tiling().most_chunks > 0; }
+
   void limit_scratch(size_t bytes);
-  const KernelEntry& kernel_for(const core::Problem& problem) const;  // latent rows have a second form
+  const Instance& instance_for(const core::Problem& problem) const;
   std::string describe(const core::Problem& problem) const;
 };
 
-// They have at most kMaxSchedules programs.
-std::vector<Launch> possible_launches(const DeviceState& device, const core::Dims& dims, core::Policy policy);
+// How well a call suits a launch. The least wins.
+struct Estimate {
+  enum Fit : core::uint8_t {
+    kBest,  // a special case of the call's kind, for which the launch was made
+    kGood,
+    kFair,
+    kFallback,
+    kPoor,
+    kHopeless,  // not even worth a tuner's time
+  };
 
-core::Mix mix_of(const Launch& launch, const DeviceState& device, const core::Dims& dims);
+  Fit fit;
+  double clocks = 0;  // to tell launches of one fit apart
+
+  auto operator<=>(const Estimate&) const = default;
+};
+
+// One launch that is about to be made.
+struct Start {
+  const CudaStream& stream;
+  const Launch& launch;
+  const void* function;
+  const core::KeyForm& form;
+  AttentionParams& params;
+  const AttentionParams* second_params;
+
+  // With the kernel's arguments after `params`.
+  void operator()(const auto&... more) const { stream.launch_with_pdl(function, launch.shape, {&params, &more...}); }
+};
+
+struct Kernel {
+  std::string_view name;
+  Features accepts;
+  // Empty if this GPU, this build or the kernel cannot serve the dims.
+  std::optional<Launch> (*configure)(const Target& target);
+  // With batch invariance it may look at the shape, and at nothing of the batch.
+  Estimate (*estimate)(const Launch& launch, const Call& call);
+  void (*start)(const Start& start);
+  // If some problems need another instantiation than `configure` has found.
+  const Instance& (*instance_for)(const Instance& found, const core::Problem& problem) = nullptr;
+};
+
+// Defined in kernels/registry.cc. Of two with the same estimate, the earlier wins.
+std::span<const Kernel* const> all_kernels();
 
 // Of K and V, over all heads.
 int key_bytes(const core::Dims& dims);
+
+// What each block would get of a call, in whole KV blocks.
+double keys_per_block(const core::Tiling& tiling, const Call& call);
 
 }  // namespace rapt::gpu

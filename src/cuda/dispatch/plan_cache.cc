@@ -1,5 +1,6 @@
 #include "cuda/dispatch/plan_cache.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <random>
@@ -11,11 +12,11 @@ namespace {
 // binding, so that a new field cannot be forgotten.
 class PlanCacheMaker {
  public:
-  explicit PlanCacheMaker(int requests) : requests_(requests) {
+  explicit PlanCacheMaker(int requests) {
     // Unknown outside the process, so that nobody can choose lengths whose checksums meet.
     static const uint64_t seed = uint64_t{std::random_device{}()} << 32 | std::random_device{}();
     cache_.key = seed;
-    cache_.log2_pitch = std::bit_width(static_cast<uint32_t>(requests));
+    cache_.log2_pitch = std::bit_width(static_cast<uint32_t>(std::max(requests - 1, 0)));
   }
 
   template <class... Numbers>
@@ -38,11 +39,9 @@ class PlanCacheMaker {
     for (const core::Spans* spans : {&queries, &cached, &fresh}) {
       const auto& [indptr, lengths, stride, pages, list_size, lengths_of_last_page] = *spans;
       add_numbers(stride, pages, list_size, lengths_of_last_page);
-      watch(indptr, requests_ + 1);
-      watch(lengths, requests_);
+      watch(batch, indptr, 1);
     }
-    for (const core::IndexArray* array : {&first_keys, &end_keys, &mask_offsets, &mask_columns})
-      watch(*array, requests_);
+    for (const core::IndexArray* array : core::request_tensors(batch)) watch(batch, *array, 0);
   }
 
   // Batches of one shape that take turns are in different tensors, and so likely get different places.
@@ -53,16 +52,14 @@ class PlanCacheMaker {
   }
 
  private:
-  void watch(core::IndexArray array, int count) {
+  void watch(const core::BatchView& batch, const core::IndexArray& array, int shift) {
     add_numbers(array.data != nullptr);
     if (!array) return;
-    array.size = count;
     addresses_ += reinterpret_cast<std::uintptr_t>(array.data);
-    cache_.watched[cache_.watched_count++] = array;
+    cache_.watched[cache_.watched_count++] = {array, shift, PlanCache::tag_of(batch, array, shift)};
   }
 
   PlanCache cache_{};
-  int requests_;
   uint32_t count_ = 0;
   uint64_t sum_ = 0;
   uint64_t addresses_ = 0;

@@ -1,32 +1,24 @@
-// Which of the possible launches a call takes.
+// The launches that exist for a shape, and which of them a call takes.
 #pragma once
 
-#include <optional>
 #include <vector>
 
-#include "core/check_batch.h"
+#include "core/policy.h"
 #include "cuda/dispatch/kernel.h"
 
 namespace rapt::gpu {
 
-struct Call {
-  const core::CheckedBatch& batch;
-  const core::Problem& problem;
-  bool has_plan;
-  bool is_captured;  // and so may have to serve other lengths
-};
+std::vector<Launch> possible_launches(const GpuLimits& gpu, const core::Dims& dims, core::Policy policy);
 
 // An index into `launches`.
 size_t choose_launch(const std::vector<Launch>& launches, const Call& call);
 
+// With batch invariance a request must meet the same program in any batch. So where a mixed launch can serve, it does,
+// unless the queries are uniform: those go straight to the program that they would get in it. This is its kernel, or
+// null.
+const Kernel* sole_program(const std::vector<Launch>& launches, const Call& call);
+
 // Whether a tuning table may give the call this launch instead.
 bool may_replace_choice(const Launch& launch, const Call& call);
-
-bool mixed_can_serve(const std::vector<Launch>& launches, const core::KeyForm& form, const core::Problem& problem);
-
-// Known only of uniform queries.
-std::optional<core::Event> kind_of_all(const core::BatchView& batch, int group);
-
-bool inputs_are_aligned(const core::Problem& problem);
 
 }  // namespace rapt::gpu

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <optional>
 
-#include "cuda/gpu.h"
 #include "tuning/survey.h"
 
 namespace rapt::gpu {
 namespace {
 
-std::string_view name_of(const Launch& launch) { return kVariantNames.at(static_cast<size_t>(launch.variant)); }
+std::string_view name_of(const Launch& launch) { return launch.kernel->name; }
 
 // One of the `usual` launches, changed as the choice says. Empty if this build or this device cannot do that.
 std::optional<Launch> tuned_launch(const std::vector<Launch>& usual, const tuning::Choice& choice) {
@@ -17,31 +16,21 @@ std::optional<Launch> tuned_launch(const std::vector<Launch>& usual, const tunin
   if (named == usual.end() || choice.tile_rows != 0) return std::nullopt;
   std::optional<Launch> launch = *named;
   bool has_effect = false;
-  for (Program& program : std::span(launch->all_programs).first(launch->programs().size())) {
+  for (Program& program : launch->programs()) {
     const std::optional<core::Tiling> tiling = tuning::with_split(program.tiling, choice.split);
     if (tiling) program.tiling = *tiling, has_effect = true;
   }
   return has_effect ? launch : std::nullopt;
 }
 
-// Far outside its range a kernel cannot win, and would take most of a sweep's time.
-bool is_worth_timing(const Launch& launch, const Call& call) {
-  const core::BatchView& batch = call.batch.view;
-  const int64_t rows = call.problem.q_rows;
-  if (launch.variant == Variant::kMixed) return batch.queries.indptr && batch.requests > 1 && rows > batch.requests;
-  constexpr int64_t kMostDecodeTiles = 8;  // per request and KV head; each reads the keys again
-  return launch.kernel->family != Family::decode ||
-         rows * call.problem.dims.group <=
-             kMostDecodeTiles * batch.requests * launch.all_programs[0].tiling.tile_rows();
-}
-
 std::vector<tuning::Choice> candidates(const std::vector<Launch>& launches, const Call& call) {
   std::vector<tuning::Choice> choices;
-  for (const std::string_view name : kVariantNames) {
-    const auto usual = std::ranges::find(launches, name, name_of);
-    if (usual == launches.end() || !may_replace_choice(*usual, call) || !is_worth_timing(*usual, call)) continue;
+  for (const Kernel* kernel : all_kernels()) {
+    const auto usual = std::ranges::find(launches, kernel, &Launch::kernel);
+    if (usual == launches.end() || !may_replace_choice(*usual, call)) continue;
+    if (kernel->estimate(*usual, call).fit == Estimate::kHopeless) continue;
     for (const tuning::Split split : tuning::kSplits) {
-      const tuning::Choice choice{.kernel = std::string(name), .split = split};
+      const tuning::Choice choice{.kernel = std::string(kernel->name), .split = split};
       if (tuned_launch(launches, choice)) choices.push_back(choice);
     }
   }
@@ -50,15 +39,13 @@ std::vector<tuning::Choice> candidates(const std::vector<Launch>& launches, cons
 
 }  // namespace
 
-bool has_variant(std::string_view name) { return std::ranges::count(kVariantNames, name) > 0; }
-
 std::vector<TunedLaunch> add_tuned(std::vector<Launch>& launches, const std::vector<tuning::Choice>& choices) {
   std::vector<TunedLaunch> tuned;
   for (const tuning::Choice& choice : choices) {
     const std::optional<Launch> launch = tuned_launch(launches, choice);
     if (!launch) continue;
     if (choice.split == tuning::Split::kDefault) {
-      const auto usual = std::ranges::find(launches, launch->variant, &Launch::variant);
+      const auto usual = std::ranges::find(launches, launch->kernel, &Launch::kernel);
       tuned.push_back({choice, static_cast<size_t>(usual - launches.begin())});
     } else {
       tuned.push_back({choice, launches.size()});

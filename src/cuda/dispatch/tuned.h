@@ -1,4 +1,4 @@
-// The GPU's choices: a variant and a split policy.
+// The GPU's choices: a kernel and a split policy.
 #pragma once
 
 #include <vector>

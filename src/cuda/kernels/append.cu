@@ -1,8 +1,8 @@
 // Cache append: a warp per row and KV head.
 #include "core/append_problem.h"
-#include "cuda/dispatch/instances.h"
 #include "cuda/common/faults.cuh"
 #include "cuda/common/threads.cuh"
+#include "cuda/dispatch/instances.h"
 
 namespace rapt::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // Merging finished partial results: a warp per row and head.
 #include "core/merge_problem.h"
-#include "cuda/dispatch/instances.h"
 #include "cuda/common/threads.cuh"
+#include "cuda/dispatch/instances.h"
 
 namespace rapt::gpu {
 namespace {

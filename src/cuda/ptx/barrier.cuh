@@ -154,48 +154,6 @@ __device__ __forceinline__ int ld_if(bool condition, const int* from, int otherw
   return otherwise;
 }
 
-// For data that another block may be polling. Each word is whole, but the words have no order among themselves.
-__device__ __forceinline__ void store_polled(float4* to, float4 x) {
-  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z),
-               "f"(x.w));
-}
-
-__device__ __forceinline__ void store_polled(uint4* to, uint4 x) {
-  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z),
-               "r"(x.w));
-}
-
-__device__ __forceinline__ void store_polled(float2* to, float2 x) {
-  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x.x), "f"(x.y));
-}
-
-__device__ __forceinline__ float4 poll(const float4* from) {
-  float4 x;
-  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
-               : "l"(from));
-  return x;
-}
-
-__device__ __forceinline__ uint4 poll(const uint4* from) {
-  uint4 x;
-  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
-               : "l"(from));
-  return x;
-}
-
-__device__ __forceinline__ float2 poll(const float2* from) {
-  float2 x;
-  asm volatile("ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2];" : "=f"(x.x), "=f"(x.y) : "l"(from));
-  return x;
-}
-
-// Returns how many came before. The last of `claims` leaves the counter at zero.
-__device__ __forceinline__ uint32_t count_claim(uint32_t* counter, uint32_t claims) {
-  return atomicInc(counter, claims - 1);
-}
-
 __device__ __forceinline__ int lane_index() {
   int index;
   asm("mov.u32 %0, %%laneid;" : "=r"(index));

@@ -14,12 +14,6 @@ struct CachePolicy {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
     return {evict_first ? first : normal};
   }
-
-  static __device__ CachePolicy evicting_last() {
-    uint64_t last;
-    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(last));
-    return {last};
-  }
 };
 
 // Copies 16 bytes, or writes 16 zeros if `is_valid` is false.

@@ -41,9 +41,12 @@ void check_status(cudaError_t status, const char* action) {
                                     problem.empty() ? cudaGetErrorString(status) : problem);
 }
 
-void* driver_function(const char* name) {
+void* driver_function(const char* name, unsigned version) {
+  int installed = 0;
+  cudaDriverGetVersion(&installed);
+  if (version > 12000 && installed < static_cast<int>(version)) return nullptr;
   void* function = nullptr;
-  check_status(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
+  check_status(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, nullptr),
                "loading the driver");
   return function;
 }

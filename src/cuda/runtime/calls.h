@@ -4,14 +4,23 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <compare>
 #include <functional>
 
 namespace rapt::gpu {
 
+// Launches of one sequence are ordered: those of a stream, or in a graph those that were captured from one.
+struct Sequence {
+  unsigned long long capture;  // 0 for none
+  unsigned long long stream;
+
+  auto operator<=>(const Sequence&) const = default;
+};
+
 void check_status(cudaError_t status, const char* action);
 
-// Through the runtime, so that libcuda need not be linked.
-void* driver_function(const char* name);
+// Through the runtime, so that libcuda need not be linked. Null if the driver is older than `version`.
+void* driver_function(const char* name, unsigned version = 12000);
 
 // Makes a device current for a scope. What was current before comes back, even if that was no context at all:
 // selecting the earlier device again would create one there.

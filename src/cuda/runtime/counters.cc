@@ -4,19 +4,15 @@
 
 namespace rapt::gpu {
 
-std::uint32_t* CounterPool::set_for(cudaStream_t stream, unsigned long long capture) {
-  // Outside a capture a handle will not do: the per-thread stream has the same one in every thread.
-  unsigned long long stream_id = reinterpret_cast<std::uintptr_t>(stream);
-  if (capture == 0) check_status(cudaStreamGetId(stream, &stream_id), "asking about the stream");
-  const User user{capture, stream_id};
+std::uint32_t* CounterPool::set_for(Sequence sequence, cudaStream_t stream) {
   std::unique_lock lock(mutex_);
-  if (const auto found = taken_.find(user); found != taken_.end()) return found->second;
+  if (const auto found = taken_.find(sequence); found != taken_.end()) return found->second;
   if (free_.empty()) refill(lock);
-  const auto [entry, is_new] = taken_.try_emplace(user, free_.back());
+  const auto [entry, is_new] = taken_.try_emplace(sequence, free_.back());
   std::uint32_t* set = entry->second;
   if (is_new) free_.pop_back();
   lock.unlock();
-  if (is_new && capture != 0) at_end_of_graph(stream, [this, user] { give_back(user); });
+  if (is_new && sequence.capture != 0) at_end_of_graph(stream, [this, sequence] { give_back(sequence); });
   return set;
 }
 
@@ -34,9 +30,9 @@ void CounterPool::refill(std::unique_lock<std::mutex>& lock) {
   free_.insert(free_.end(), sets.begin(), sets.end());
 }
 
-void CounterPool::give_back(User user) {
+void CounterPool::give_back(Sequence sequence) {
   const std::lock_guard lock(mutex_);
-  given_back_.push_back(taken_.extract(user).mapped());
+  given_back_.push_back(taken_.extract(sequence).mapped());
 }
 
 }  // namespace rapt::gpu

@@ -37,14 +37,13 @@ DeviceState::DeviceState(int index) : index_(index) {
     check_status(cudaDeviceGetAttribute(&value, which, index), "reading the device's properties");
     return value;
   };
-  major_ = attribute(cudaDevAttrComputeCapabilityMajor);
-  if (major_ < 8) {
-    core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major_, ".",
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major < 8) {
+    core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major, ".",
                                       attribute(cudaDevAttrComputeCapabilityMinor));
   }
-  sms_ = attribute(cudaDevAttrMultiProcessorCount);
-  max_shared_bytes_ = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  shared_bytes_per_sm_ = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  limits_ = {major == 9, attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+             attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
   void* slot = nullptr;
   check_status(cudaHostAlloc(&slot, sizeof(FaultSlot), cudaHostAllocMapped), "mapping host memory");
   fault_slot_ = new (slot) FaultSlot{};
@@ -52,15 +51,21 @@ DeviceState::DeviceState(int index) : index_(index) {
   void* rows = allocate_zeros(size_t{2} * kNanRowBytes);
   fill_now(rows, 0xFF, kNanRowBytes);
   nan_row_ = static_cast<const char*>(rows);
-  plan_caches_ = static_cast<uint64_t*>(allocate_zeros(kPlanCacheSets * sms_ * kPlanCacheWords * sizeof(uint64_t)));
-  // A mixed launch's decode program needs one more.
-  counters_ = std::make_unique<CounterPool>((size_t{kCountersPerProgramAndSm} + 1) * sms_);
+  plan_caches_ =
+      static_cast<uint64_t*>(allocate_zeros(kPlanCacheSets * limits_.sms * kPlanCacheWords * sizeof(uint64_t)));
+  counters_ = std::make_unique<CounterPool>(CounterSet::kTicketWords + 2 * CounterSet::bank_size_for(limits_.sms));
 }
 
-uint64_t* DeviceState::plan_cache_entries(uint64_t choice) const { return plan_caches_ + choice % kPlanCacheSets * sms_ * kPlanCacheWords; }
+CounterSet DeviceState::counters_for(Sequence sequence, cudaStream_t stream) const {
+  return {counters_->set_for(sequence, stream), CounterSet::bank_size_for(limits_.sms)};
+}
 
-int DeviceState::shared_bytes_for_blocks_per_sm(int blocks) const {
-  return std::min(max_shared_bytes_, shared_bytes_per_sm_ / blocks - kReservedSharedBytesPerBlock);
+uint64_t* DeviceState::plan_cache_entries(uint64_t choice) const {
+  return plan_caches_ + choice % kPlanCacheSets * limits_.sms * kPlanCacheWords;
+}
+
+int GpuLimits::shared_bytes_for_blocks_per_sm(int blocks) const {
+  return std::min(max_shared_bytes, shared_bytes_per_sm / blocks - kReservedSharedBytesPerBlock);
 }
 
 void DeviceState::raise_fault() const {
@@ -88,7 +93,7 @@ bool DeviceState::prepare(const void* kernel) {
   const OutsideCapture outside;
   cudaFuncAttributes attributes{};
   check_status(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int dynamic_bytes = max_shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes);
+  const int dynamic_bytes = limits_.max_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
   check_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
                "configuring a kernel");
   // Kernels can share an SM only if they divide its memory alike.
@@ -96,34 +101,6 @@ bool DeviceState::prepare(const void* kernel) {
       cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
       "configuring a kernel");
   return waits_itself_[kernel] = attributes.ptxVersion >= 90;
-}
-
-Queue::Queue(DeviceState& device, Stream stream)
-    : device_(&device), current_(device.index_), stream_(static_cast<cudaStream_t>(stream.handle)) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check_status(cudaStreamGetCaptureInfo(stream_, &status, &capture_), "asking about the stream");
-  capture_ = status == cudaStreamCaptureStatusNone ? 0 : capture_ + 1;
-  if (!is_capturing()) device.raise_fault();
-}
-
-uint32_t* Queue::arrival_counters() const { return device_->counters_->set_for(stream_, capture_); }
-
-void Queue::launch_with_pdl(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
-                         bool is_allowed) const {
-  launch(kernel, shape, arguments, device_->prepare(kernel) && is_allowed);
-}
-
-void Queue::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
-                   bool early) const {
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  cudaLaunchConfig_t config{
-      dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes), stream_, attributes.data(), 0};
-  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
-    return (attributes.at(config.numAttrs++) = {.id = id}).val;
-  };
-  if (early) add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-  if (shape.is_in_pairs) add(cudaLaunchAttributeClusterDimension).clusterDim = {2, 1, 1};
-  check_status(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())), "launching a kernel");
 }
 
 }  // namespace rapt::gpu

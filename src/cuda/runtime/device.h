@@ -1,4 +1,4 @@
-// What Rapt keeps per GPU, and launching on one of its streams.
+// What Rapt keeps per GPU.
 #pragma once
 
 #include <atomic>
@@ -6,20 +6,20 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "cuda/runtime/counters.h"
 #include "cuda/common/params.h"
 #include "cuda/runtime/calls.h"
+#include "cuda/runtime/counters.h"
 #include "rapt/context.h"
 
 namespace rapt::gpu {
 
-inline constexpr int kCountersPerProgramAndSm = 4;
+struct GpuLimits {
+  bool is_hopper;
+  int sms;
+  int max_shared_bytes;  // of a block
+  int shared_bytes_per_sm;
 
-struct LaunchShape {
-  int blocks;
-  int threads;
-  int shared_bytes;
-  bool is_in_pairs = false;  // neighbouring blocks run on neighbouring SMs, as a cluster
+  int shared_bytes_for_blocks_per_sm(int blocks) const;
 };
 
 // Lives as long as the process: captured graphs point into it.
@@ -29,27 +29,22 @@ class DeviceState {
   static void synchronise_and_check_all();
 
   Device place() const { return {index_}; }
-  bool is_hopper() const { return major_ == 9; }
-  int sms() const { return sms_; }
-  int max_shared_bytes() const { return max_shared_bytes_; }
-  int shared_bytes_for_blocks_per_sm(int blocks) const;
+  const GpuLimits& limits() const { return limits_; }
   FaultSlot* fault_slot() const { return fault_slot_; }
   const char* nan_row() const { return nan_row_; }
+  CounterSet counters_for(Sequence sequence, cudaStream_t stream) const;
   // One of several sets, each with an entry per SM.
   uint64_t* plan_cache_entries(uint64_t choice) const;
 
  private:
-  friend class Queue;
+  friend class CudaStream;
 
   explicit DeviceState(int index);
   void raise_fault() const;
   bool prepare(const void* kernel);
 
   int index_;
-  int major_ = 0;
-  int sms_ = 0;
-  int max_shared_bytes_ = 0;
-  int shared_bytes_per_sm_ = 0;
+  GpuLimits limits_{};
   FaultSlot* fault_slot_ = nullptr;  // in mapped host memory
   const char* nan_row_ = nullptr;
   uint64_t* plan_caches_ = nullptr;
@@ -57,33 +52,6 @@ class DeviceState {
 
   std::mutex mutex_;
   std::unordered_map<const void*, bool> waits_itself_;
-};
-
-// A stream for the length of one call. Unless it is being captured, making one throws what an earlier kernel reported.
-class Queue {
- public:
-  Queue(DeviceState& device, Stream stream);
-
-  DeviceState& device() const { return *device_; }
-  cudaStream_t stream() const { return stream_; }
-  unsigned long long capture() const { return capture_; }  // 0 for none
-  bool is_capturing() const { return capture_ != 0; }
-
-  // Zeroed, and shared only with launches that are ordered with this one: those of its stream, or in a graph those that
-  // were captured from its stream.
-  uint32_t* arrival_counters() const;
-
-  // For a kernel that calls griddepcontrol_wait, and so may start before that one has ended.
-  void launch_with_pdl(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
-                    bool is_allowed = true) const;
-  void launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
-              bool early = false) const;
-
- private:
-  DeviceState* device_;
-  CurrentDevice current_;
-  cudaStream_t stream_;
-  unsigned long long capture_ = 0;
 };
 
 }  // namespace rapt::gpu

@@ -25,10 +25,11 @@ std::shared_ptr<void> allocate_with_cuda(Device device, size_t bytes) {
 
 // Neither taking nor dropping it waits for the device.
 std::shared_ptr<void> allocate_in_stream_order(cudaStream_t stream, size_t bytes) {
+  const OutsideCapture outside;
   void* memory = nullptr;
   check_status(cudaMallocAsync(&memory, bytes, stream), "allocating");
   return {memory, [stream](void* block) {
-            const OutsideCapture outside;
+            const OutsideCapture relaxed;
             cudaFreeAsync(block, stream);
           }};
 }
@@ -42,30 +43,35 @@ constinit std::atomic<GraphShare*> shares_of_dead_graphs = nullptr;
 
 }  // namespace
 
-char* Arena::take(size_t bytes, const Queue& queue) {
-  const Device device = queue.device().place();
+std::shared_ptr<void> allocate_lasting(const Allocator& allocate, Device device, size_t bytes) {
   const OutsideCapture outside;
-  if (allocate_) {
-    const CurrentDevice current(device.cuda_index);  // whichever the allocator leaves selected
-    blocks_.push_back(allocate_(device, bytes));
-  } else {
-    blocks_.push_back(use_ == Use::kPlan ? allocate_with_cuda(device, bytes)
-                                         : allocate_in_stream_order(queue.stream(), bytes));
-  }
+  if (!allocate) return allocate_with_cuda(device, bytes);
+  const CurrentDevice current(device.cuda_index);  // whichever the allocator leaves selected
+  return allocate(device, bytes);
+}
+
+std::shared_ptr<void> allocate_for_call(const Allocator& allocate, const CudaStream& stream, size_t bytes) {
+  return allocate ? allocate_lasting(allocate, stream.device().place(), bytes)
+                  : allocate_in_stream_order(stream.handle(), bytes);
+}
+
+char* Arena::take(size_t bytes, const CudaStream& stream) {
+  blocks_.push_back(use_ == Use::kPlan ? allocate_lasting(allocate_, stream.device().place(), bytes)
+                                       : allocate_for_call(allocate_, stream, bytes));
   return static_cast<char*>(blocks_.back().get());
 }
 
-char* Buffer::reserve(size_t bytes, Arena& arena, const Queue& queue) {
+char* Buffer::reserve(size_t bytes, Arena& arena, const CudaStream& stream) {
   if (bytes > capacity_) {
     const size_t capacity = std::max(bytes, 2 * capacity_);
-    data_ = arena.take(capacity, queue);
+    data_ = arena.take(capacity, stream);
     capacity_ = capacity;
   }
   return data_;
 }
 
-void share_with_graph(std::shared_ptr<void> owned, const Queue& queue) {
-  at_end_of_graph(queue.stream(), [owned = std::move(owned)]() mutable {
+void share_with_graph(std::shared_ptr<void> owned, const CudaStream& stream) {
+  at_end_of_graph(stream.handle(), [owned = std::move(owned)]() mutable {
     auto* share = new GraphShare{std::move(owned)};
     while (!shares_of_dead_graphs.compare_exchange_weak(share->next, share)) {
     }

@@ -16,13 +16,13 @@ constexpr size_t kMostPageableBytes = 64 << 10;
 class PinnedPool {
  public:
   template <class Fill>
-  void copy(char* to, size_t bytes, Fill fill, const Queue& queue) {
+  void copy(char* to, size_t bytes, Fill fill, const CudaStream& stream) {
     const OutsideCapture outside;
     const std::lock_guard lock(mutex_);
-    const Block& block = free_block(queue.device().place(), std::bit_ceil(bytes));
+    const Block& block = free_block(stream.device().place(), std::bit_ceil(bytes));
     fill(block.data);
-    check_status(cudaMemcpyAsync(to, block.data, bytes, cudaMemcpyHostToDevice, queue.stream()), kAction);
-    check_status(cudaEventRecord(block.copied, queue.stream()), kAction);
+    check_status(cudaMemcpyAsync(to, block.data, bytes, cudaMemcpyHostToDevice, stream.handle()), kAction);
+    check_status(cudaEventRecord(block.copied, stream.handle()), kAction);
   }
 
  private:
@@ -57,10 +57,10 @@ struct Placement {
 
 }  // namespace
 
-core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, Arena& arena, const Queue& queue) {
+core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, Arena& arena, const CudaStream& stream) {
   core::BatchView view = batch.view;
   if (batch.to_upload.empty()) return view;
-  core::require(!queue.is_capturing(), "queries, keys: expected index tensors on the GPU while a graph is captured, ",
+  core::require(!stream.is_capturing(), "queries, keys: expected index tensors on the GPU while a graph is captured, ",
                 "since a replay would not read those on the CPU again");
   // Views of one tensor may start together; the longest serves them all.
   std::map<const void*, Placement> placements;
@@ -74,26 +74,23 @@ core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, Arena& a
     for (const auto& [data, placement] : placements) std::memcpy(to + placement.offset, data, placement.size);
   };
 
-  char* copy = buffer.reserve(bytes, arena, queue);
+  char* copy = buffer.reserve(bytes, arena, stream);
   if (bytes <= kMostPageableBytes) {
     std::vector<char> packed(bytes);
     pack(packed.data());
-    check_status(cudaMemcpyAsync(copy, packed.data(), bytes, cudaMemcpyHostToDevice, queue.stream()),
+    check_status(cudaMemcpyAsync(copy, packed.data(), bytes, cudaMemcpyHostToDevice, stream.handle()),
                  "copying index tensors");
   } else {
     static PinnedPool pool;
-    pool.copy(copy, bytes, pack, queue);
+    pool.copy(copy, bytes, pack, stream);
   }
 
   const auto moved = [&](const void* data) -> const void* {
     const auto found = placements.find(data);
     return found == placements.end() ? data : copy + found->second.offset;
   };
-  for (core::IndexArray* array : {&view.queries.indptr, &view.queries.lengths, &view.cached.indptr,
-                                  &view.cached.lengths, &view.fresh.indptr, &view.fresh.lengths, &view.first_keys,
-                                  &view.end_keys, &view.mask_offsets, &view.mask_columns, &view.lookup.page_ids}) {
-    array->data = moved(array->data);
-  }
+  for (core::IndexArray* array : core::request_tensors(view)) array->data = moved(array->data);
+  view.lookup.page_ids.data = moved(view.lookup.page_ids.data);
   view.lookup.mask = static_cast<const core::uint8_t*>(moved(view.lookup.mask));
   return view;
 }

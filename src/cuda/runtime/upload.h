@@ -7,6 +7,6 @@
 namespace rapt::gpu {
 
 // Copies them all at once, without waiting for the stream, and returns the view that points to the copies.
-core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, Arena& arena, const Queue& queue);
+core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, Arena& arena, const CudaStream& stream);
 
 }  // namespace rapt::gpu

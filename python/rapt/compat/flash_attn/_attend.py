@@ -9,6 +9,8 @@ from torch import Tensor
 import rapt
 from rapt._attention import AttentionOptions
 from rapt._batch import Keys, Rows
+from rapt._tracing import is_traced
+from rapt.compat._indices import as_hint
 from rapt.compat.flash_attn._cache import can_merge_rows
 from rapt.compat.flash_attn._keywords import Descales, ForkOptions, either, is_fp8
 
@@ -34,6 +36,7 @@ def attend(
     num_splits: int,
     return_lse: bool,
     max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     first_keys: Tensor | None = None,
 ) -> Result:
     """`q` is [requests, tokens, heads, dim] for uniform queries, and [rows, heads, dim] for ragged ones."""
@@ -43,9 +46,12 @@ def attend(
         "soft_cap": softcap if softcap > 0 else None,
         "sinks": either("sinks", fork.get("sinks"), "s_aux", fork.get("s_aux")),
         "first_keys": first_keys,
-        "max_q_len": max_seqlen_q if isinstance(max_seqlen_q, int) else None,  # a tensor would need reading
+        "max_q_len": as_hint(max_seqlen_q),
         "empty_lse": empty_lse,
     }
+    # A graph meets longer requests than it was captured with, and a compiled one would be recorded for each length.
+    if max_seqlen_k is not None and not is_traced() and q.is_cuda and not torch.cuda.is_current_stream_capturing():
+        options["max_kv_len"] = as_hint(max_seqlen_k)
     if is_fp8(k):
         q_descale, k_descale, options["v_scale"] = descales
         if q_descale is not None:

@@ -132,6 +132,7 @@ def flash_attn_varlen_func(
         num_splits=num_splits,
         return_lse=return_attn_probs or return_softmax_lse,
         max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
     )
 
 
@@ -210,6 +211,7 @@ def flash_attn_with_kvcache(
         num_splits=num_splits,
         return_lse=return_softmax_lse,
         max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
         first_keys=cache_leftpad,
     )
 

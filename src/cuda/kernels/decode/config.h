@@ -1,4 +1,4 @@
-// The decode program's shared memory, for the host and the device: control block, the warps' results, their stages.
+// The decode program's tiles and forms. Its shared memory is a control block, the warps' results, and their stages.
 #pragma once
 
 #include "cuda/common/params.h"
@@ -29,7 +29,9 @@ struct Layout {
   RAPT_HOST_DEVICE constexpr int results_bytes(int math_warps) const {
     return math_warps * kWarpRows * partial_row_floats(dim) * 4;
   }
-  RAPT_HOST_DEVICE constexpr int stages_offset(int math_warps) const { return kControlBytes + results_bytes(math_warps); }
+  RAPT_HOST_DEVICE constexpr int stages_offset(int math_warps) const {
+    return kControlBytes + results_bytes(math_warps);
+  }
   constexpr int total_bytes(int math_warps) const {
     return stages_offset(math_warps) + math_warps * kStagesPerWarp * stage_bytes();
   }
@@ -45,6 +47,28 @@ struct Layout {
     const uint32_t offset = chunk_offset(rows, chunks);
     return (address ^ (offset & 0x70)) + (offset & ~0x7FU);
   }
+};
+
+// A jump over code that does not run is a trip to DRAM, so the usual calls have forms without it.
+enum class Form : core::uint8_t {
+  kOneItem,  // plain, for a block with a single work item
+  kPlain,    // with a stored plan, and without fresh keys, masks, rare score rules, odd outputs or tracing
+  kAny,
+};
+
+template <DType kCacheType, int kHeadDim, Form kForm>
+struct Config {
+  static constexpr bool kIsPlain = kForm != Form::kAny;
+  static constexpr bool kHasOneItem = kForm == Form::kOneItem;
+  static constexpr DType kCache = kCacheType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr bool kIsFp8 = core::is_fp8(kCache);
+  // FP8 dequantises to float16 in one instruction per pair and to bfloat16 in four, so there Q is converted instead.
+  static constexpr DType kMath = kIsFp8 ? DType::kFloat16 : kCache;
+  static constexpr int kRowBytes = kDim * core::size_of(kCache);
+  static constexpr int kKvBlockKeys = Layout{kDim, kRowBytes}.kv_block_keys();
+
+  static RAPT_HOST_DEVICE constexpr Layout layout() { return {kDim, kRowBytes}; }
 };
 
 }  // namespace rapt::gpu::decode

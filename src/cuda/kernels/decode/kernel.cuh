@@ -16,7 +16,6 @@
 #include "cuda/kernels/decode/loader.cuh"
 #include "cuda/kernels/decode/mainloop.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
-#include "cuda/common/split_kv.cuh"
 #include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu::decode {
@@ -37,25 +36,26 @@ class MathWarp {
     const core::WorkItem* item = &control_.scheduler.walk.item;
     WarpLoader<C> loader(params_, lookup_);
     WarpAttention<C> attention;
-    loader.look_up(*item, first_key(*item));
-    loader.prefetch(*item, first_key(*item));
     ptx::griddepcontrol_wait();
-    request_inputs(*item, loader, attention);
+    request_queries_and_page_id(*item, loader, attention);
 #pragma unroll 1
     for (int number = 0;; ++number) {
       control_.tracer.begin(params_, keeps_trace(), *item);
       attention.start(params_, lookup_, *item, first_row(*item));
-      attend(*item, loader, attention);
-      bool is_final = uniform(item->is_final) != 0;
+      attend(*item, number > 0, loader, attention);
+      bool is_final = C::kHasOneItem || uniform(item->is_final) != 0;
       if (is_final) ptx::griddepcontrol_launch_dependents();
-      threads_.sync();  // the results of the item before have been read, and so have the stages
+      if (!C::kHasOneItem) threads_.sync();  // the results of the item before have been read, and so have the stages
       attention.store(results_ + warp_ * kWarpRows * kRowFloats);
       if (!is_final) {
         item = &control_.jobs.wait_for(number + 1).item;
         is_final = uniform(item->tokens) == 0 || ptx::timed_out();
       }
       // The next item's first loads are on their way while this one is completed.
-      if (!is_final) request_inputs(*item, loader, attention);
+      if (!is_final) {
+        request_queries_and_page_id(*item, loader, attention);
+        request_keys(*item, loader, first_key(*item), 0);
+      }
       complete(number);
       if (is_final) return;
     }
@@ -87,11 +87,10 @@ class MathWarp {
     return (warp_ & ((1 << log2_team_size(item)) - 1)) * kWarpRows;
   }
 
-  __device__ __forceinline__ void request_inputs(const core::WorkItem& item, WarpLoader<C>& loader,
-                                                 WarpAttention<C>& attention) const {
+  __device__ __forceinline__ void request_queries_and_page_id(const core::WorkItem& item, WarpLoader<C>& loader,
+                                                              WarpAttention<C>& attention) const {
     loader.look_up(item, first_key(item));
     attention.load_queries(params_, item, first_row(item));
-    request_keys(item, loader, first_key(item), 0);
   }
 
   __device__ __forceinline__ void request_keys(const core::WorkItem& item, WarpLoader<C>& loader, int key,
@@ -100,17 +99,24 @@ class MathWarp {
     loader.look_up(item, key + round_keys());
   }
 
-  __device__ __forceinline__ void attend(const core::WorkItem& item, WarpLoader<C>& loader,
+  // Without `has_keys_on_way`, a round before the first only requests them. A call so begins in the loop's own copy of
+  // that code, and need not jump over a second one.
+  __device__ __forceinline__ void attend(const core::WorkItem& item, bool has_keys_on_way, WarpLoader<C>& loader,
                                          WarpAttention<C>& attention) const {
     const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
     const int first_warp = warp_ & -team_size;
-    int begin = uniform(item.keys.begin);
+    int begin = uniform(item.keys.begin) - (has_keys_on_way ? 0 : round_keys());
 #pragma unroll 1
-    for (int parity = 0; begin + first_warp * C::kKvBlockKeys < end; begin += round_keys(), parity ^= 1) {
+    for (int parity = !has_keys_on_way; begin + first_warp * C::kKvBlockKeys < end;
+         begin += round_keys(), parity ^= 1) {
       ptx::cp_async_wait_all();
       ptx::bar_sync(kDecodeTeam + first_warp, team_size * kWarpSize);
       if (const int next = begin + round_keys() + warp_ * C::kKvBlockKeys; next < end)
         request_keys(item, loader, next, parity ^ 1);
+      if (!has_keys_on_way) {
+        has_keys_on_way = true;
+        continue;
+      }
       int owner = first_warp;
 #pragma unroll 1
       do {
@@ -135,33 +141,28 @@ class MathWarp {
 #pragma unroll 1
     for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
       const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
-      auto sum = PartialVector::empty();
-      sum.absorb_rows<C::layout().most_math_warps(), C::kDim, kWarpRows * kRowFloats>(results_ + row * kRowFloats,
-                                                                                      channel, warps);
+      FloatVector sum;
+      add_rows<C::layout().most_math_warps()>(sum, results_ + row * kRowFloats, kWarpRows * kRowFloats, C::kDim,
+                                              channel, warps);
       if (splits == 1) {
-        store_result<C::kIsPlain>(params_, job.rows[row], channel, sum);
+        job.rows[row].store<C::kIsPlain>(params_, channel, sum);
       } else {
-        sum.store<C::kDim>(own_slot + row * kRowFloats, channel);
+        store_vector(own_slot + row * kRowFloats, C::kDim, channel, sum);
       }
     }
-    if (splits > 1 && completes_unit(item, params_.partials.arrivals + item.first_worker, kDecodeMath, threads_.count,
-                                     threads_.index == 0)) {
+    if (splits > 1 && is_last_to_arrive(item, control_.counters, item.first_worker, kDecodeMath, threads_.count,
+                                        threads_.index == 0)) {
       control_.tracer.begin(params_, keeps_trace(), core::Event::kReduction);
 #pragma unroll 1
       for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
         const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
-        auto sum = PartialVector::empty();
-        int split = 0;
-#pragma unroll 1
-        do {
-          sum.absorb_rows<kSplitsAtOnce, C::kDim, kSlotFloats>(slots + split * kSlotFloats + row * kRowFloats, channel,
-                                                               __funnelshift_lc(~0U, 0, splits - split));
-        } while ((split += kSplitsAtOnce) < splits);
-        store_result<C::kIsPlain>(params_, job.rows[row], channel, sum);
+        job.rows[row].store<C::kIsPlain>(
+            params_, channel,
+            sum_of_splits<kSplitsAtOnce>(slots + row * kRowFloats, kSlotFloats, splits, C::kDim, channel));
       }
     }
     control_.tracer.end(params_, keeps_trace());
-    control_.jobs.release(number, lane_index() == 0);
+    if (!C::kHasOneItem) control_.jobs.release(number, lane_index() == 0);
   }
 
   const AttentionParams& params_;
@@ -180,26 +181,32 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, char* me
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
-// By the whole block, which may have more warps than the program uses. With `kMovesRegisters` it has three warpgroups,
-// and the first, of math warps, takes registers from the others.
-template <DType kCache, int kDim, bool kMovesRegisters = false>
+// By the whole block. Unless the program `kIsAlone` in its kernel, the block is the prefill program's: it may have more
+// warps, and above dim 128 its first warpgroup, of math warps, takes registers from the other two.
+template <DType kCache, int kDim, bool kIsAlone = false>
 __device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
+  constexpr bool kMovesRegisters = !kIsAlone && kDim > 128;
   Control& control = *reinterpret_cast<Control*>(memory);
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   const auto init_once = [&] {
     if (warp == params.math_warps) init(params, control);
   };
   const bool is_ready = params.block_plans != nullptr && read_block_plan(params, worker, control.scheduler, init_once);
-  const bool is_plain = uniform(is_ready & params.is_plain & (control.scheduler.assignment.lookup.mask == nullptr)) != 0;
-  if (is_plain && warp < params.math_warps)
-    return run_math<Config<kCache, kDim, true>, kMovesRegisters>(params, memory, warp);
+  const bool is_plain =
+      uniform(is_ready & params.is_plain & (control.scheduler.assignment.lookup.mask == nullptr)) != 0;
+  if (is_plain && warp < params.math_warps) {
+    if (kIsAlone && uniform(control.scheduler.walk.item.is_final) != 0)
+      return run_math<Config<kCache, kDim, Form::kOneItem>, kMovesRegisters>(params, memory, warp);
+    return run_math<Config<kCache, kDim, Form::kPlain>, kMovesRegisters>(params, memory, warp);
+  }
   if (!is_ready) {
     if (params.block_plans == nullptr) init_once();
     __syncthreads();
-    start_block(params, worker, false, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler,
-                nullptr, Remembered<0>{}, nullptr);
+    start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, nullptr,
+                AlsoCached<0>{}, nullptr);
   }
-  if (warp < params.math_warps) return run_math<Config<kCache, kDim, false>, kMovesRegisters>(params, memory, warp);
+  if (warp < params.math_warps)
+    return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp);
   if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<136>();
   if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }
@@ -208,7 +215,7 @@ template <DType kCache, int kDim>
 __global__ void __launch_bounds__((Layout{kDim}.most_math_warps() + 1) * kWarpSize, 1)
     kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
-  run<kCache, kDim>(params, blockIdx.x, memory);
+  run<kCache, kDim, true>(params, blockIdx.x, memory);
 }
 
 }  // namespace rapt::gpu::decode

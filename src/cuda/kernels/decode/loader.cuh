@@ -2,9 +2,9 @@
 // lines of some rows.
 #pragma once
 
-#include "cuda/kernels/decode/config.cuh"
 #include "cuda/common/paged_kv.cuh"
 #include "cuda/common/threads.cuh"
+#include "cuda/kernels/decode/config.h"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
@@ -19,17 +19,6 @@ class WarpLoader {
   // Prepares the next copy. The page id takes a trip to memory.
   __device__ __forceinline__ void look_up(const core::WorkItem& item, int first_key) {
     page_id_ = PagedKv(lookup_, item).fetch(own_key(first_key));
-  }
-
-  // Safe on page ids that the previous kernel may yet write.
-  __device__ __forceinline__ void prefetch(const core::WorkItem& item, int first_key) const {
-    const PagedKv::Place place = PagedKv(lookup_, item).locate(cache_, own_key(first_key), page_id_);
-    if (!place.is_usual()) return;
-#pragma unroll
-    for (int byte = lane_index() / C::kKvBlockKeys * 128; byte < C::kRowBytes; byte += kWarpSize / C::kKvBlockKeys * 128) {
-      ptx::prefetch_l2(PagedKv::row(cache_.k.row(0, item.kv_head), cache_.k, place) + byte);
-      ptx::prefetch_l2(PagedKv::row(cache_.v.row(0, item.kv_head), cache_.v, place) + byte);
-    }
   }
 
   __device__ __forceinline__ void copy(const core::WorkItem& item, int first_key, uint32_t stage) const {
@@ -74,13 +63,13 @@ class WarpLoader {
       report(params_.fault_slot, core::page_fault(lookup_, item.request.index, lookup_.page_ids.value_of(page_id_)));
       return ptx::cp_async_16(stage + kLayout.chunk_offset(lane_index(), 0), params_.nan_row, true);
     }
-    const KeyRows rows = find_any_key(params_, lookup_, item, key);
-    if (!item.sees(lookup_, key)) return;
+    const auto rows = KeyRows::find(params_, lookup_, item, key, fetch_page_id(lookup_, item, key));
+    const char *k = rows.k(), *v = rows.v();
 #pragma unroll 1
     for (int chunk = 0; chunk < C::kRowBytes / 16; ++chunk) {
       const uint32_t to = stage + kLayout.chunk_offset(lane_index(), chunk);
-      ptx::cp_async_16(to, rows.k + 16 * chunk, true);
-      ptx::cp_async_16(to + kLayout.values_offset(), rows.v + 16 * chunk, true);
+      ptx::cp_async_16(to, k + 16 * chunk, true);
+      ptx::cp_async_16(to + kLayout.values_offset(), v + 16 * chunk, true);
     }
   }
 

@@ -4,9 +4,9 @@
 // channels.
 #pragma once
 
-#include "cuda/kernels/decode/config.cuh"
-#include "cuda/common/mask.cuh"
+#include "cuda/common/rows.cuh"
 #include "cuda/common/threads.cuh"
+#include "cuda/kernels/decode/config.h"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::decode {
@@ -14,7 +14,8 @@ namespace rapt::gpu::decode {
 // A lane's four dot products with 16 keys, as logits in base 2 under the rarer rules. Those that the mask hides are
 // -inf.
 __device__ __forceinline__ float4 apply_rare_rules(const AttentionParams& params, const core::Lookup& lookup,
-                                                   const core::WorkItem& item, float4 dots, int first_row, int first_key) {
+                                                   const core::WorkItem& item, float4 dots, int first_row,
+                                                   int first_key) {
   const core::ScoreView& score = params.problem.score;
   float x[] = {dots.x, dots.y, dots.z, dots.w};
 #pragma unroll
@@ -36,7 +37,8 @@ template <class C>
 class WarpAttention {
  public:
   // ldmatrix hands a lane channels 4c to 4c + 3 of an FP8 key. A dot product ignores order, so Q simply follows.
-  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item, int first_row) {
+  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item,
+                                               int first_row) {
     const int row = min(first_row + lane_index() / 4, item.rows() - 1), c = lane_index() % 4;
     const char* from = RowIndex::of(params.tiling, item, row).in(params.problem.q, item);
 #pragma unroll
@@ -95,12 +97,17 @@ class WarpAttention {
 
   // As 8 partial rows, whose values are too large by the probabilities' bias.
   __device__ __forceinline__ void store(float* rows) const {
+    constexpr int kRowFloats = partial_row_floats(C::kDim);
     const int g = lane_index() / 4;
+    float* own_rows = rows + 2 * (lane_index() % 4) * kRowFloats;
+    // With a branch between them, the compiler would copy these shuffles into both of its sides.
+    const float sums[] = {sum_of_lanes<4, 16>(states_[0].sum), sum_of_lanes<4, 16>(states_[1].sum)};
+    const core::SoftmaxState state{g == 0 ? states_[0].reference : states_[1].reference,
+                                   (g == 0 ? sums[0] : sums[1]) * kProbabilityUnbias<C::kMath>};
+    if (g < 2) *reinterpret_cast<core::SoftmaxState*>(own_rows + g * kRowFloats + C::kDim) = state;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float* row = rows + (2 * (lane_index() % 4) + r) * partial_row_floats(C::kDim);
-      const float sum = sum_of_lanes<4, 16>(states_[r].sum) * kProbabilityUnbias<C::kMath>;
-      if (g == 0) *reinterpret_cast<core::SoftmaxState*>(row + C::kDim) = {states_[r].reference, sum};
+      float* row = own_rows + r * kRowFloats;
 #pragma unroll
       for (int block = 0; block < kChannelBlocks; ++block) {
         if constexpr (C::kIsFp8) {
@@ -129,7 +136,8 @@ class WarpAttention {
   }
 
   // Rows past the item's last repeat it.
-  __device__ __forceinline__ RowIndex row_index(const AttentionParams& params, const core::WorkItem& item, int r) const {
+  __device__ __forceinline__ RowIndex row_index(const AttentionParams& params, const core::WorkItem& item,
+                                                int r) const {
     return RowIndex::of(params.tiling, item, min(first_row_ + r, item.rows() - 1));
   }
 
@@ -208,7 +216,8 @@ class WarpAttention {
         const uint4 v = ptx::ldmatrix_trans(kLayout.moved(own, 16 * block, 2 * pair));
         if constexpr (C::kIsFp8) {
           const auto dequantised = [](uint32_t first_keys, uint32_t last_keys) {
-            const uint2 first = ptx::dequantise<C::kCache, true>(first_keys), last = ptx::dequantise<C::kCache, true>(last_keys);
+            const uint2 first = ptx::dequantise<C::kCache, true>(first_keys),
+                        last = ptx::dequantise<C::kCache, true>(last_keys);
             return uint4{first.x, first.y, last.x, last.y};
           };
           ptx::mma_sync<C::kMath>(o_[2 * pair], dequantised(v.x, v.z), weights);

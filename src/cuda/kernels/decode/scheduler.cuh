@@ -1,13 +1,13 @@
 // The decode program's scheduler warp: it finds the items after the first, and where each row's result goes.
 #pragma once
 
-#include "cuda/kernels/decode/config.h"
-#include "cuda/common/scheduler.cuh"
-#include "cuda/common/combine.cuh"
-#include "cuda/common/job_pipeline.cuh"
+#include "cuda/common/epilogue.cuh"
 #include "cuda/common/padding.cuh"
-#include "cuda/common/mask.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/common/rows.cuh"
+#include "cuda/common/scheduler.cuh"
 #include "cuda/common/trace.cuh"
+#include "cuda/kernels/decode/config.h"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
@@ -24,6 +24,7 @@ struct Control {
   SchedulerState scheduler;  // stays at the first item
   core::Walk walk;
   JobPipeline<Job, 4> jobs;
+  Counters counters;
   Tracer tracer;
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
@@ -52,9 +53,7 @@ __device__ __forceinline__ void find_destinations(const AttentionParams& params,
                             core::RowEnding::of(problem.score, item.request, token, head),
                             unit * problem.cached.v_scale.at(item.request.index, item.kv_head)};
   ptx::prefetch_l2(out);
-  if (item.splits == 1) return;
-  ptx::prefetch_l2(params.partials.arrivals + item.first_worker);
-  ptx::prefetch_l2(params.partials.slots + item.partial_slot(item.split) * params.partials.slot_floats);
+  if (item.splits > 1) ptx::prefetch_l2(params.partials.slot(item, item.split));
 }
 
 __device__ __forceinline__ bool find_next_item(const AttentionParams& params, Control& control, int worker,
@@ -68,7 +67,10 @@ __device__ __forceinline__ bool find_next_item(const AttentionParams& params, Co
 }
 
 __device__ __forceinline__ void init(const AttentionParams& params, Control& control) {
-  if (lane_index() == 0) control.jobs.init(params.math_warps), control.tracer.init();
+  if (lane_index() > 0) return;
+  control.jobs.init(params.math_warps);
+  control.counters.init();
+  control.tracer.init();
 }
 
 // The math warps begin the first item by themselves, and need its job only to store the result.
@@ -78,21 +80,31 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
   const bool has_float16_weights = params.problem.dims.kv_dtype != DType::kBFloat16;
   const float unit = has_float16_weights ? kProbabilityUnbias<DType::kFloat16> : 1;
   ptx::griddepcontrol_wait();
+  const uint32_t ticket = lane_index() == 0 ? Counters::take_ticket(params) : 0;
   decltype(control.jobs)::Position slot;
-  const core::WorkItem* item = &scheduler.walk.item;
+  bool has_item = scheduler.has_first_item;
 #pragma unroll 1
-  for (bool has_item = scheduler.has_first_item; has_item; item = &control.walk.item) {
-    Job& job = control.jobs.acquire(slot);
-    find_destinations(params, *item, unit, job);
-    if (lane_index() < sizeof *item / 8)
-      reinterpret_cast<uint64_t*>(&job.item)[lane_index()] = reinterpret_cast<const uint64_t*>(item)[lane_index()];
-    const bool is_final = item->is_final;
+  for (bool is_first = true;; is_first = false) {
+    const core::WorkItem& item = is_first ? scheduler.walk.item : control.walk.item;
+    if (has_item) {
+      Job& job = control.jobs.acquire(slot);
+      find_destinations(params, item, unit, job);
+      if (lane_index() < sizeof item / 8)
+        reinterpret_cast<uint64_t*>(&job.item)[lane_index()] = reinterpret_cast<const uint64_t*>(&item)[lane_index()];
+    }
+    const bool is_final = !has_item || item.is_final;
     __syncwarp();
-    if (lane_index() == 0) control.jobs.publish(slot);
-    ++slot;
+    if (lane_index() == 0) {
+      if (has_item) {
+        control.jobs.publish(slot);
+      } else {
+        control.jobs.close(slot);
+      }
+      if (is_first) control.counters.open(params, ptx::unhoisted_value(ticket));
+    }
     if (is_final) break;
-    has_item = find_next_item(params, control, worker, item != &control.walk.item);
-    if (!has_item && lane_index() == 0) control.jobs.close(slot);
+    ++slot;
+    has_item = find_next_item(params, control, worker, is_first);
   }
   if (lane_index() == 0) scheduler.report_first_fault(params);
   __syncwarp();

@@ -7,7 +7,9 @@ namespace rapt::gpu::general {
 
 inline constexpr int kWarpRows = 16;
 inline constexpr int kNarrowChannels = 32;  // see narrow_rows.cuh
-inline constexpr int kControlBytes = 4608;
+inline constexpr int kControlBytes = 4992;
+
+RAPT_HOST_DEVICE int partial_channels(const core::Dims& dims) { return core::round_up(dims.v_dim, 4); }
 
 struct Layout {
   int dim;
@@ -23,7 +25,9 @@ struct Layout {
   // The padding keeps ldmatrix free of bank conflicts.
   RAPT_HOST_DEVICE constexpr int row_bytes() const { return 2 * dim + 16; }
   RAPT_HOST_DEVICE constexpr int tiles_bytes() const { return (rows() + 2 * kv_block_keys()) * row_bytes(); }
-  RAPT_HOST_DEVICE constexpr int shared_scores() const { return column_warps() > 1 ? threads() * kv_block_keys() / 2 : 4; }
+  RAPT_HOST_DEVICE constexpr int shared_scores() const {
+    return column_warps() > 1 ? threads() * kv_block_keys() / 2 : 4;
+  }
   RAPT_HOST_DEVICE constexpr int total_bytes() const { return kControlBytes + 4 * shared_scores() + tiles_bytes(); }
 };
 

@@ -7,11 +7,12 @@
 // Barriers   two of the whole block per step, or one for narrow rows.
 #pragma once
 
+#include "cuda/common/padding.cuh"
+#include "cuda/common/paged_kv.cuh"
+#include "cuda/kernels/general/epilogue.cuh"
 #include "cuda/kernels/general/loader.cuh"
 #include "cuda/kernels/general/mainloop.cuh"
 #include "cuda/kernels/general/narrow_rows.cuh"
-#include "cuda/common/completion.cuh"
-#include "cuda/common/padding.cuh"
 
 namespace rapt::gpu::general {
 
@@ -25,13 +26,33 @@ class Program {
         item_(shared.scheduler.walk.item),
         math_(params.problem, shared) {}
 
-  __device__ void run_item() {
+  __device__ void attend_to_item() {
     if constexpr (C::kDim == 2 * kNarrowChannels) {
       has_narrow_rows() ? attend_to_narrow_rows() : attend();
     } else {
       attend();
     }
-    complete();
+  }
+
+  __device__ void complete() {
+    __syncthreads();  // the tiles have been read
+    math_.store();
+    __syncthreads();
+    const int channels = partial_channels(problem_.dims);
+    for_each_vector<C>(params_, item_, 0, 1, [&](int row, int channel) {
+      const float4 x = *reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
+      FloatVector own{shared_.states[row], {x.x, x.y, x.z, x.w}};
+      own.scale(math_.output_unit());
+      if (item_.splits == 1) return store_result(params_, item_, row, channel, own);
+      store_vector(params_.partials.slot(item_, item_.split) + row * partial_row_floats(channels), channels, channel,
+                   own);
+    });
+    if (threadIdx.x == 0) shared_.combine.note(params_, item_);
+    if (item_.splits == 1 || params_.tiling.most_chunks == 0) return;
+    if (!is_last_to_arrive(item_, shared_.counters, item_.first_worker, kWholeBlock, C::kThreads, threadIdx.x == 0))
+      return;
+    shared_.tracer.begin(params_, threadIdx.x == 0, core::Event::kReduction);
+    combine_share<C>(params_, item_, 0, 1);
   }
 
  private:
@@ -63,7 +84,7 @@ class Program {
         }
       }
       if (threadIdx.x < C::kKeys) {
-        const KeyRows rows = shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
+        const FoundKey rows = shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
         // Such rows are not copied asynchronously.
         if (!params_.inputs_are_aligned && rows.v != nullptr) ptx::prefetch_l2(rows.k), ptx::prefetch_l2(rows.v);
       }
@@ -94,7 +115,7 @@ class Program {
   __device__ void attend_to_narrow_rows() {
     const bool brings_values = lane_index() >= NarrowRows::kRows;
     const int own_row = math_.first_row() + lane_index() % NarrowRows::kRows;
-    const char* zeros = params_.nan_row + kNanRowBytes;
+    const char* zeros = KeyRows::zeros(params_);
     Step step{item_.keys.begin, item_.keys.begin, false}, next = step_from(step.end);
     auto page_id = fetch_page_id(next, next.begin + own_row);
     NarrowRows queries(problem_.dims.head_dim);
@@ -110,7 +131,7 @@ class Program {
       const Step after_next = step_from(next.end);
       NarrowRows rows(brings_values ? problem_.dims.v_dim : problem_.dims.head_dim);
       if (next.end > next.begin) {
-        const KeyRows found = find_rows(next, next.begin + own_row, page_id);
+        const FoundKey found = find_rows(next, next.begin + own_row, page_id);
         const char* from = brings_values ? found.v : found.k;
         page_id = fetch_page_id(after_next, after_next.begin + own_row);  // first, or ptxas waits for the rows here
         rows.request(from != nullptr ? from : zeros);
@@ -151,17 +172,10 @@ class Program {
     return core::fetch_page_id(lookup(), item_.request.page_begin, key);
   }
 
-  __device__ KeyRows find_rows(Step step, int key, core::IndexArray::Fetched page_id) const {
+  __device__ FoundKey find_rows(Step step, int key, core::IndexArray::Fetched page_id) const {
     if (key >= step.end) return {};
-    const core::SourceView& source = source_of(step);
-    const core::KeyPlace place = core::locate_key(lookup(), item_.request, key, page_id);
-    if (__builtin_expect(!core::is_in_pool(place.page, source.pages), false)) {
-      report(params_.fault_slot, core::page_fault(lookup(), item_.request.index, place.page));
-      return {params_.nan_row, params_.nan_row, nullptr};
-    }
-    if (!item_.sees(lookup(), key)) return {};
-    return {source.k.row(place, item_.kv_head), source.k_tail.row(place, item_.kv_head),
-            source.v.row(place, item_.kv_head)};
+    const auto rows = KeyRows::find(params_, lookup(), item_, key, page_id);
+    return {rows.k(), rows.k_tail(), rows.v()};
   }
 
   __device__ RowFormat format_of_keys(DType dtype) const {
@@ -169,34 +183,19 @@ class Program {
             problem_.score.has_rope ? &problem_.score : nullptr};
   }
 
-  __device__ void load_keys(Step step, const KeyRows* rows) const {
+  __device__ void load_keys(Step step, const FoundKey* rows) const {
     load_tile<C::kType, C::kThreads>(shared_.tiles.k, C::kKeys, C::kRowBytes, format_of_keys(type_of(step)),
                                      [&](int row) {
                                        return RowSource{rows[row].k, rows[row].k_tail, step.begin + row};
                                      });
   }
 
-  __device__ void load_values(Step step, const KeyRows* rows) const {
+  __device__ void load_values(Step step, const FoundKey* rows) const {
     const int dim = problem_.dims.v_dim;
     load_tile<C::kType, C::kThreads>(shared_.tiles.v, C::kKeys, C::kRowBytes,
                                      {type_of(step), dim, dim, params_.inputs_are_aligned, nullptr}, [&](int row) {
                                        return RowSource{rows[row].v, nullptr, 0};
                                      });
-  }
-
-  __device__ void complete() {
-    __syncthreads();  // the tiles have been read
-    math_.store();
-    __syncthreads();
-    const Threads<kWholeBlock> block{static_cast<int>(threadIdx.x), C::kThreads};
-    const Completion completion(params_, item_, block, params_.partials.channels / Strip::kChannels);
-    completion.store([&](int row, int channel) {
-      const auto* values = reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
-      Strip strip{shared_.states[row], values[0], values[1]};
-      strip.scale(math_.output_unit());
-      return strip;
-    });
-    if (item_.splits > 1) completion.merge_with_others(shared_.tracer, shared_.start_clock);
   }
 
   const AttentionParams& params_;
@@ -214,21 +213,37 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   static_assert(sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   SchedulerState& scheduler = shared.scheduler;
-  if (threadIdx.x == 0) shared.tracer.init();
-  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, false, shared.planning, scheduler, nullptr,
-                                            Remembered<0>{}, nullptr);
+  if (threadIdx.x == 0) {
+    shared.counters.init();
+    shared.combine.init();
+    shared.tracer.init();
+  }
+  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, shared.planning, scheduler, nullptr, AlsoCached<0>{},
+                                            nullptr);
   ptx::griddepcontrol_wait();
-  if (threadIdx.x == 0) scheduler.report_first_fault(params), shared.start_clock = clock64();
-  for (bool has_item = scheduler.has_first_item; has_item;) {
+  // The ticket is not looked at until it has had time to come.
+  uint32_t ticket = 0;
+  if (threadIdx.x == 0) {
+    ticket = Counters::take_ticket(params);
+    scheduler.report_first_fault(params);
+    if (!scheduler.has_first_item) shared.counters.open(params, ticket);
+  }
+  for (bool has_item = scheduler.has_first_item, is_first = true; has_item; is_first = false) {
     const core::WorkItem& item = scheduler.walk.item;
     const bool is_final = item.is_final;
     if (is_final) ptx::griddepcontrol_launch_dependents();
     shared.tracer.begin(params, threadIdx.x == 0, item);
-    Program<C>(params, shared).run_item();
+    Program<C> program(params, shared);
+    program.attend_to_item();
+    if (is_first && threadIdx.x == 0) shared.counters.open(params, ptx::unhoisted_value(ticket));
+    program.complete();
     __syncthreads();
     shared.tracer.end(params, threadIdx.x == 0);
     has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && scheduler.advance(params, blockIdx.x));
   }
+  shared.combine.run(
+      params, shared.counters, shared.tracer, Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads},
+      [&](const core::WorkItem& item, int share) { combine_share<C>(params, item, share, item.splits); });
   if (threadIdx.x < kWarpSize) fill_padding(params, scheduler.assignment);
 }
 

@@ -2,8 +2,8 @@
 // Narrow rows fill kNarrowChannels of the tiles, from `first_byte` on.
 #pragma once
 
-#include "cuda/kernels/general/shared.cuh"
 #include "cuda/common/mask.cuh"
+#include "cuda/kernels/general/shared.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::general {
@@ -114,15 +114,18 @@ class Math {
 
   // In place of the tiles.
   __device__ void store() const {
-    const int lane = lane_index();
+    const int lane = lane_index(), c = lane % 4;
+    // With a branch between them, the compiler would copy these shuffles into both of its sides.
+    const float sums[] = {sum_of_lanes<1, 2>(states_[0].sum), sum_of_lanes<1, 2>(states_[1].sum)};
+    const core::SoftmaxState state{c == 0 ? states_[0].reference : states_[1].reference,
+                                   (c == 0 ? sums[0] : sums[1]) * kProbabilityUnbias<C::kType>};
+    if (c < 2 && first_channel() == 0) shared_.states[first_row() + lane / 4 + 8 * c] = state;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row() + lane / 4 + 8 * r;
-      const float sum = sum_of_lanes<1, 2>(states_[r].sum) * kProbabilityUnbias<C::kType>;
-      if (lane % 4 == 0 && first_channel() == 0) shared_.states[row] = {states_[r].reference, sum};
 #pragma unroll
       for (int block = 0; block < C::kWarpChannels / 8; ++block) {
-        float* to = &shared_.accumulators[row][first_channel() + 8 * block + 2 * (lane % 4)];
+        float* to = &shared_.accumulators[row][first_channel() + 8 * block + 2 * c];
         *reinterpret_cast<float2*>(to) = {o_[block][2 * r], o_[block][2 * r + 1]};
       }
     }

@@ -2,8 +2,8 @@
 // so that a step's K and V still load under the step before.
 #pragma once
 
-#include "cuda/kernels/general/config.h"
 #include "cuda/common/threads.cuh"
+#include "cuda/kernels/general/config.h"
 
 namespace rapt::gpu::general {
 

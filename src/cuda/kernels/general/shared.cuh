@@ -1,9 +1,9 @@
 // What the warps of the general kernel share.
 #pragma once
 
-#include "cuda/kernels/general/config.h"
 #include "cuda/common/scheduler.cuh"
-#include "cuda/common/trace.cuh"
+#include "cuda/common/split_kv.cuh"
+#include "cuda/kernels/general/config.h"
 
 namespace rapt::gpu::general {
 
@@ -19,7 +19,8 @@ struct Config {
   static constexpr int kWarpChannels = kDim / kColumnWarps;
 };
 
-struct KeyRows {
+// Null past the step's last key.
+struct FoundKey {
   const char* k;
   const char* k_tail;
   const char* v;
@@ -36,8 +37,9 @@ template <class C>
 struct Shared {
   SchedulerState scheduler;
   Tracer tracer;
-  long long start_clock;
-  KeyRows key_rows[2][C::kKeys];
+  Counters counters;
+  SharedCombine combine;
+  FoundKey key_rows[2][C::kKeys];
   core::SoftmaxState states[C::kRows];
   float4 scores[Layout{C::kDim}.shared_scores() / 4];  // each column warp's share of the dot products
   union alignas(16) {

@@ -19,11 +19,6 @@ inline constexpr int kTailChannels = kPanelChannels;
 inline constexpr int kDimWithViewedValues = kMainChannels + kTailChannels;
 inline constexpr int kDimWithOwnValues = kDimWithViewedValues + kMainChannels;
 
-inline bool has_own_values(const core::Problem& problem) {
-  return problem.cached.v != problem.cached.k || problem.fresh.v != problem.fresh.k ||
-         problem.dims.v_dim > problem.main_dim;
-}
-
 inline constexpr int kRows = kGroupRows;
 inline constexpr int kKvBlockKeys = 64;
 inline constexpr int kPageRun = 16;  // the keys of one loader warp, and of one TMA copy
@@ -36,26 +31,20 @@ inline constexpr int kThreads = kGroupThreads + kMathThreads;
 inline constexpr int kTileBytes = ((kHalfSlots + 1) * kHalfPanels + kTailSlots + 1) * kPanelBytes;
 inline constexpr int kSharedBytes = kTileBytes + 3072;
 
-// A partial result is its rows, normalised and in the output's type, and then their states. Its vectors are as threads
-// hold them: number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
+// A row of a partial result is vectors of 8 channels in float16, and then a record for each stretch of
+// `stretch_vectors`: the row's state, and the unit in which that stretch counts. Its vectors are as threads hold them:
+// number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
 inline constexpr int kRowVectors = kMainChannels / 8;
-inline constexpr int kPartialFloats = kRows * (4 * kRowVectors + 2);
+struct SlotShape {
+  int rows;
+  int stretch_vectors;
+
+  RAPT_HOST_DEVICE constexpr int row_pitch() const { return kRowVectors + kRowVectors / stretch_vectors; }
+  RAPT_HOST_DEVICE constexpr int floats() const { return 4 * rows * row_pitch(); }
+};
+inline constexpr SlotShape kSlotShape{kRows, kRowVectors / 2};
 inline constexpr int kMaxSplits = 192;
 inline constexpr int kMostChunks = 4;
-
-// The kernel takes Q and K with a tail. Where they are whole, that is their channels from kMainChannels on.
-inline void split_off_tails(core::Problem& problem) {
-  if (problem.main_dim < problem.dims.head_dim) return;
-  problem.main_dim = core::lesser(problem.main_dim, kMainChannels);
-  const auto tail_of = [&](core::RowsView rows, DType dtype) {
-    if (rows.data != nullptr && problem.dims.head_dim > kMainChannels)
-      rows.data += int64_t{kMainChannels} * core::size_of(dtype);
-    return rows;
-  };
-  problem.q_tail = tail_of(problem.q, problem.dims.dtype);
-  problem.cached.k_tail = tail_of(problem.cached.k, problem.dims.kv_dtype);
-  problem.fresh.k_tail = tail_of(problem.fresh.k, problem.dims.dtype);
-}
 
 // A map's box is one panel. Q's are clipped. K's have the axes (channel, slot, head, page), and a box of kPageRun keys.
 struct TensorMaps {

@@ -18,11 +18,10 @@
 // ending empty   8                   the outputs' warps               the scorer
 #pragma once
 
-#include "cuda/kernels/latent/loader.cuh"
-#include "cuda/kernels/latent/merge.cuh"
-#include "cuda/kernels/latent/output.cuh"
-#include "cuda/kernels/latent/mainloop.cuh"
 #include "cuda/common/padding.cuh"
+#include "cuda/kernels/latent/loader.cuh"
+#include "cuda/kernels/latent/mainloop.cuh"
+#include "cuda/kernels/latent/output.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -39,9 +38,9 @@ __device__ __forceinline__ void prepare_block(Shared& shared) {
     for (ptx::MBarrier& barrier : barriers) barrier.init(kGroupWarps);
   }
   shared.endings.init_stage(0, kGroupWarps, 2 * kGroupWarps);
-  shared.split_count = 0;
+  shared.counters.init();
+  shared.combine.init();
   shared.tracer.init();
-  shared.start_clock = clock64();
   ptx::fence_proxy_async();
 }
 
@@ -58,21 +57,6 @@ __device__ __forceinline__ void clear_queries(Tiles& tiles) {
   ptx::fence_proxy_async();
 }
 
-// The loaders begin with Q, and a short call would leave memory idle meanwhile. The page id may be a guess.
-__device__ __forceinline__ void prefetch_first_key(const core::Problem& problem, Shared& shared, int nth) {
-  const SchedulerState& scheduler = shared.scheduler;
-  const core::WorkItem& item = shared.jobs.first().item;
-  const int key = item.keys.begin + nth;
-  if (!scheduler.has_first_item || key >= min(item.keys.end, item.request.cached_count)) return;
-  const core::Lookup& lookup = scheduler.assignment.lookup;
-  const core::KeyPlace place =
-      core::locate_key(lookup, item.request, key, core::fetch_page_id(lookup, item.request.page_begin, key));
-  if (!core::is_in_pool(place.page, problem.cached.pages)) return;
-  ptx::prefetch_bytes(problem.cached.k.row(place, item.kv_head),
-                      problem.main_dim * core::size_of(problem.dims.kv_dtype));
-  ptx::prefetch_l2(problem.cached.k_tail.row(place, item.kv_head));
-}
-
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
@@ -83,8 +67,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == kThreads - 1) prepare_block(shared);
   if (threadIdx.x == kThreads / 2) prefetch_maps(maps);
   if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
-  start_block(params, blockIdx.x, false, ptx::unhoisted(shared.planning), shared.scheduler, nullptr,
-              Remembered<sizeof(Job)>{&shared.jobs.first()},
+  start_block(params, blockIdx.x, ptx::unhoisted(shared.planning), shared.scheduler, nullptr,
+              AlsoCached<sizeof(Job)>{&shared.jobs.first()},
               [&] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); });
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
@@ -92,10 +76,16 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::setmaxnreg_dec<kProducerRegisters>();
     Loader<kType, kHasOwnValues>(params, maps, shared, warp).run();
   } else {
-    if (const int nth = kThreads - 1 - ptx::thread_index(); !kHasOwnValues && nth < kKvBlockKeys)
-      prefetch_first_key(params.problem, shared, nth);
+    // The loaders begin with Q, and a short call would leave memory idle meanwhile.
+    const int nth = kThreads - 1 - ptx::thread_index();
+    if (!kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {
+      const core::WorkItem& item = shared.jobs.first().item;
+      prefetch_key(params.problem, shared.scheduler.assignment.lookup, item, item.keys.begin + nth);
+    }
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
+    if (nth == kGroupThreads) shared.counters.open(params, Counters::take_ticket(params));
+    __syncwarp();
     if (warp < 2 * kGroupWarps) {
       ptx::setmaxnreg_inc<kScorerRegisters>();
       if (has_simple_scores(params, shared.scheduler.assignment.lookup)) {
@@ -108,7 +98,10 @@ __global__ void __launch_bounds__(kThreads, 1)
       OutputHalf<kType, kHasOwnValues>(params, shared, warp / kGroupWarps - 2).run();
     }
     if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
-    Merger<kType>(params, shared).run();
+    const Threads<kLatentCombine> math{Place::own().thread, kMathThreads};
+    shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, int share) {
+      Slots(params, item).combine_share<kType>(share, math, shared.combine_space);
+    });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));

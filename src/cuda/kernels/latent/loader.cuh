@@ -2,10 +2,26 @@
 // others find those of a later step, for prefetching.
 #pragma once
 
-#include "cuda/kernels/latent/scheduler.cuh"
-#include "cuda/ptx/matrix.cuh"
+#include "cuda/common/kv_tile.cuh"
+#include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
+
+__device__ __forceinline__ void fill_job(Job& job, const SchedulerState& scheduler, bool has_item, uint32_t q_count) {
+  job.outline.q_count = q_count;
+  job.mark_as_end();
+  if (has_item) job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
+}
+
+// The scheduler has no warp of its own: one lane of a loader does this between jobs.
+__device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared& shared) {
+  shared.combine.note(params, job.item);
+  const bool has_item = shared.scheduler.advance(params, blockIdx.x);
+  ptx::forget_memory();  // the loader has too few registers to hold the item meanwhile
+  decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
+  shared.jobs.push(
+      next, [&](Job& found) { fill_job(found, shared.scheduler, has_item, job.outline.q_count + (job.steps() > 0)); });
+}
 
 template <DType kType, bool kHasOwnValues>
 class Loader {
@@ -105,8 +121,9 @@ class Loader {
   __device__ int keys_left(const Job& job, int step) const { return job.segment_of(step).end - first_key(job, step); }
   __device__ int own_key(const Job& job, int step) const {
     const uint32_t lane = own_lane();
-    return min(first_key(job, step) + static_cast<int>(lane % kPageRun + lane / kPageRun * kPrefetchLead * kKvBlockKeys),
-               job.segment_of(step).end - 1);
+    return min(
+        first_key(job, step) + static_cast<int>(lane % kPageRun + lane / kPageRun * kPrefetchLead * kKvBlockKeys),
+        job.segment_of(step).end - 1);
   }
 
   __device__ core::IndexArray::Fetched fetch_page_id(const Job& job, int step) const {
@@ -119,23 +136,21 @@ class Loader {
   }
 
   // Copies a half, and the tail if it has a place, from the row that each lane points to. Channels that the rows lack
-  // become zeros. An FP8 chunk lands in the first half of its place.
+  // become zeros.
   template <int kChunkBytes>
   __device__ void copy_half(const char* panels, const char* tail, int half, Row own, int main_dim,
                             ptx::CachePolicy policy) const {
     const int lane = own_lane();
     const int chunk = lane % 8;
-    const uint32_t own_offset = lane / 8 * kPanelRowBytes + 16 * (chunk ^ lane / 8);
     const auto copy = [&](auto panel_count, const char* to, const char* own_row, int channels) {
-      const uint32_t own_to = ptx::hide_uniform_terms(own_part(to) + own_offset, lane);
+      const uint32_t own_to = ptx::hide_uniform_terms(own_chunk(own_part(to), lane), lane);
 #pragma unroll
       for (int row = 0; row < kPageRun; row += 4) {
-        const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
-        const char* from = reinterpret_cast<const char*>(address) + chunk * kChunkBytes;
+        const char* from = chunk_source<kChunkBytes>(own_row, row, lane);
 #pragma unroll
         for (int panel = 0; panel < decltype(panel_count)::value; ++panel) {
-          ptx::cp_async<kChunkBytes>((own_to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * kPanelBytes,
-                                 from + panel * 8 * kChunkBytes, panel * kPanelChannels + 8 * chunk < channels, policy);
+          copy_chunk<kChunkBytes, kPanelBytes>(own_to, row, panel, from, panel * kPanelChannels + 8 * chunk < channels,
+                                               policy);
         }
       }
     };
@@ -188,41 +203,21 @@ class Loader {
     }
   }
 
-  template <DType kCache>
-  __device__ void dequantise(char* panels, char* tail) const {
-#pragma unroll 1
-    for (int panel = 0; panel < kHalfPanels + (tail != nullptr); ++panel) {
-      char* rows = (panel < kHalfPanels ? panels + panel * kPanelBytes : tail) + first_row_ * kPanelRowBytes;
-      auto* chunks = reinterpret_cast<uint4*>(rows) + own_lane();
-      constexpr int kChunks = kPageRun * kPanelRowBytes / 16 / kWarpSize;
-      uint2 codes[kChunks];
-#pragma unroll
-      for (int k = 0; k < kChunks; ++k) codes[k] = *reinterpret_cast<const uint2*>(chunks + k * kWarpSize);
-#pragma unroll
-      for (int k = 0; k < kChunks; ++k) chunks[k * kWarpSize] = ptx::dequantise_to<kType, kCache>(codes[k]);
-    }
-  }
-
   // Small pages, ragged keys, FP8, V apart, custom masks, and pages outside the pool.
   __device__ void load_rows(const Job& job, int step, core::KeyPlace place, Side side, bool is_mapped) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = step < job.cached_steps ? problem.cached : problem.fresh;
     const bool is_fp8 = step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
     const bool is_hidden = step >= job.first_masked_step && !job.item.sees(lookup(), own_key(job, step));
-    Row row{(side == kKeys ? view.k : view.v).row(place, job.item.kv_head)};
-    row.tail = side == kKeys ? view.k_tail.row(place, job.item.kv_head) : row.main;
-    if (!core::is_in_pool(place.page, view.pages)) {
-      report(params_.fault_slot, core::page_fault(lookup(), job.item.request.index, place.page));
-      row.main = row.tail = params_.nan_row + side * kNanRowBytes;
-    }
-    if (is_hidden || (side == kValues && keys_left(job, step) <= own_lane() % kPageRun))
-      row.main = row.tail = params_.nan_row + kNanRowBytes;  // zeros
+    KeyRows rows(params_, lookup(), job.item, view, place);
+    rows.hide_if(is_hidden || (side == kValues && keys_left(job, step) <= own_lane() % kPageRun));
+    const Row row{rows.k_or_v(side == kValues), side == kKeys ? rows.k_tail() : rows.v()};
     char* tail = side == kKeys ? shared_.tiles.tails[tail_.stage] : nullptr;
     const int main_dim = side == kKeys ? problem.main_dim : problem.dims.v_dim;
     is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);
   }
 
-  // Nobody else fences a step that counts as mapped.
+  // The scorer takes a step that `is_mapped` for TMA's, and does not fence it.
   __device__ void load_halves(const Job& job, Row row, int main_dim, char* tail, bool is_mapped) {
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
@@ -249,11 +244,14 @@ class Loader {
     if (own_lane() >= kPageRun) ptx::prefetch_l2(row.tail), ptx::prefetch_bytes(row.main, main_dim);
     ptx::cp_async_wait_all();
     __syncwarp();
+    const auto dequantise = [&](char* panels, int count) {
+      dequantise_rows<kType>(params_.problem.dims.kv_dtype, panels + first_row_ * kPanelRowBytes, count, kPanelBytes,
+                             own_lane());
+    };
+    if (tail != nullptr) dequantise(tail, 1);
 #pragma unroll 1
-    for (int half = kLeft; half <= kRight; ++half, tail = nullptr, at.advance(1, kHalfSlots)) {
-      char* panels = shared_.tiles.halves[at.stage];
-      params_.problem.dims.kv_dtype == DType::kE4M3 ? dequantise<DType::kE4M3>(panels, tail)
-                                                    : dequantise<DType::kE5M2>(panels, tail);
+    for (int half = kLeft; half <= kRight; ++half, at.advance(1, kHalfSlots)) {
+      dequantise(shared_.tiles.halves[at.stage], kHalfPanels);
       shared_.halves.publish(at);
     }
   }

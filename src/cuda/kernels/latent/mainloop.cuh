@@ -1,10 +1,9 @@
 // The latent kernel's score warpgroup: from Q and K to probabilities in shared memory, and the factors for the output.
 #pragma once
 
-#include "cuda/kernels/latent/partial.cuh"
-#include "cuda/common/split_kv.cuh"
 #include "cuda/common/accumulators.cuh"
 #include "cuda/common/softmax.cuh"
+#include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -206,24 +205,20 @@ class Scorer {
     const int row = place.first_row + place.thread % 2 * 8;
     const core::SoftmaxState state = place.thread % 2 == 0 ? states[0] : states[1];
     float factor = job.steps() > 0 ? softmax.output_unit() : 1;
-    uint4* to = nullptr;
-    if (place.thread % 4 < 2 && row < item.rows()) {
-      if (item.splits > 1) {
-        const Partial partial = Partial::of(params_, item, item.split);
-        partial.states()[row] = state;
-        factor *= state.normaliser() / partial_unit(problem, item);
-        to = partial.vectors + row * kRowVectors;
-      } else {
-        const RowIndex index = job.row(params_.tiling, row);
-        const core::RowResult result = core::finish_row(problem, item.request, index.token, index.head, state);
-        if (problem.out.lse != nullptr) problem.out.lse_at(item.request.q_begin + index.token, index.head) = result.lse;
-        factor *= result.factor;
-        to = reinterpret_cast<uint4*>(index.in(problem.out.rows, item));
-      }
+    RowEnd end{nullptr};
+    if (item.splits > 1) {
+      end.state = state;
+    } else if (place.thread % 4 < 2 && row < item.rows()) {
+      const RowIndex index = job.row(params_.tiling, row);
+      factor *= finish_row(problem, item, index, state, true);
+      end.out = reinterpret_cast<uint4*>(index.in(problem.out.rows, item));
     }
     const PipelineCounter<1> ending{shared_.jobs.number_of(job)};
     shared_.endings.wait_until_empty(ending);
-    if (place.thread % 4 < 2) shared_.destinations[row] = to, shared_.final_factors[row] = factor;
+    if (place.thread % 4 < 2) {
+      shared_.row_ends[row] = end;
+      shared_.final_factors[row] = factor;
+    }
     __syncwarp();
     if (ptx::elect_sync()) shared_.endings.publish(ending);
   }
@@ -234,10 +229,10 @@ class Scorer {
     const int thread = Place::own().thread;
     if (item.splits == 1 || item.arrivals == 0) return;
     shared_.endings.wait_until_empty(PipelineCounter<1>{shared_.jobs.number_of(job) + 1});
-    if (!completes_unit(item, params.partials.arrivals + item.first_worker, kLatentScores, kGroupThreads, thread == 0))
+    if (!is_last_to_arrive(item, shared_.counters, item.first_worker, kLatentScores, kGroupThreads, thread == 0))
       return;
     shared_.tracer.begin(params, thread == 0, core::Event::kReduction);
-    merge_chunks<kType>(params, item, thread);
+    Slots(params, item).combine_chunks<kType>(thread);
     ptx::bar_sync(kLatentScores, kGroupThreads);  // the next unit may have the same slots
   }
 

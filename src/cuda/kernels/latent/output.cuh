@@ -1,8 +1,8 @@
 // The latent kernel's two output warpgroups: each adds up one half of V's channels, and stores it.
 #pragma once
 
-#include "cuda/kernels/latent/shared.cuh"
 #include "cuda/common/accumulators.cuh"
+#include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -59,40 +59,40 @@ class OutputHalf {
     halves_ = (halves_ + (kHasOwnValues ? 4 : 2)) % (2 * kHalfSlots);
   }
 
-  static __device__ __forceinline__ void store_partial(const Output& o, int r, float factor, uint4* to) {
-    constexpr int kQuarterVectors = kQuarterChannels / 8;
-#pragma unroll
-    for (int first = 0; first < 2 * kQuarterVectors; first += 4) {
-      uint32_t pairs[4];
-      pack_pairs<kType>(pairs, o[first / kQuarterVectors], r, first % kQuarterVectors, factor);
-      __stcg(to + first, {pairs[0], pairs[1], pairs[2], pairs[3]});
+  // Read anew, unlike `half_`: the registers are needed for the output.
+  static __device__ int own_half() { return Place::own().thread / kGroupThreads - 1; }
+
+  __device__ __forceinline__ void store_partial(const Job& job, const Output& o, int r) const {
+    constexpr int kOwnPerQuarter = kQuarterChannels / 32;
+    const auto own = [&](int nth, int k) {
+      return o[nth / kOwnPerQuarter][nth % kOwnPerQuarter * 16 + k / 2 * 4 + 2 * r + k % 2];
+    };
+    const int excess = excess_of_stretch<kSlotShape.stretch_vectors>(own);
+    if (const int row = first_row() + 8 * r; row < job.outline.rows) {
+      store_stretch<kSlotShape.stretch_vectors>(Slots(params_, job.item).own_row(row), own_half(),
+                                                shared_.row_ends[row].state, shared_.final_factors[row], excess, own);
     }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void store_result(const Output& o, int r) const {
+    const int row = first_row() + 8 * r, first = own_half() * (kRowVectors / 2) + Place::own().thread % 4;
+    uint4* out = shared_.row_ends[row].out;
+    if (!__any_sync(kAllLanes, out != nullptr)) return;
+    const int vectors = out != nullptr ? (params_.problem.dims.v_dim >> 3) - first : 0;
+    const float factor = shared_.final_factors[row];
+    store_row<kType>(o[0], r, factor, out + first, vectors);
+    store_row<kType>(o[1], r, factor, out + first + kQuarterChannels / 8, vectors - kQuarterChannels / 8);
   }
 
   __device__ __forceinline__ void store(const Job& job, const Output& o) {
-    const PipelineCounter<1> ending{shared_.jobs.number_of(job)};
-    shared_.endings.wait_until_full(ending);
-    const auto for_each_row = [&](auto store_at) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const uint32_t thread = Place::own().thread - kGroupThreads;
-        const int row = first_row() + 8 * r;
-        const int first = thread / kGroupThreads * (kRowVectors / 2) + thread % 4;
-        uint4* to = shared_.destinations[row];
-        if (__any_sync(kAllLanes, to != nullptr))
-          store_at(r, shared_.final_factors[row], to + first, first, to != nullptr);
-      }
-    };
+    shared_.endings.wait_until_full(PipelineCounter<1>{shared_.jobs.number_of(job)});
     if (uniform(job.item.splits) > 1) {
-      for_each_row([&](int r, float factor, uint4* to, int, bool has_row) {
-        if (has_row) store_partial(o, r, factor, to);
-      });
+      store_partial(job, o, 0);
+      store_partial(job, o, 1);
     } else {
-      for_each_row([&](int r, float factor, uint4* to, int first, bool has_row) {
-        const int vectors = has_row ? (params_.problem.dims.v_dim >> 3) - first : 0;
-        store_row<kType>(o[0], r, factor, to, vectors);
-        store_row<kType>(o[1], r, factor, to + kQuarterChannels / 8, vectors - kQuarterChannels / 8);
-      });
+      store_result(o, 0);
+      store_result(o, 1);
     }
     __syncwarp();
     if (ptx::elect_sync()) shared_.endings.release({});

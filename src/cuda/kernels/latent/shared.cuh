@@ -1,11 +1,11 @@
 // What the warps of the latent kernel share.
 #pragma once
 
-#include "cuda/kernels/latent/config.h"
-#include "cuda/common/scheduler.cuh"
-#include "cuda/common/job_pipeline.cuh"
 #include "cuda/common/job.cuh"
-#include "cuda/common/trace.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/kernels/latent/config.h"
+#include "cuda/kernels/latent/split_kv.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -20,12 +20,12 @@ __device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const 
 
 __device__ __forceinline__ PipelineState query_stage(const Job& job) { return PipelineCounter<1>{job.outline.q_count}; }
 
-// One slice of a merge. Each thread copies the same vector of several splits, for each of its vectors.
-struct MergeSpace {
-  static constexpr int kCopies = 24;
-  uint4 vectors[kCopies][kMathThreads];
-  float weights[4 * kMaxSplits];  // [row of the slice][split]
-  uint32_t* destinations[kRows];
+using Slots = SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors>;
+
+// What the scorer tells the output warpgroups of a row, at the end of a job.
+union RowEnd {
+  uint4* out;                // null for rows that the job lacks
+  core::SoftmaxState state;  // of a split
 };
 
 struct Tiles {
@@ -42,21 +42,20 @@ struct Shared {
   union {
     PlanningSpace planning;  // until the first job is out
     Tiles tiles;
-    MergeSpace merge;  // after the last one
+    Slots::Space combine_space;  // after the last one
   };
   Pipeline<kHalfSlots> halves;
-  Pipeline<1> queries;                                // the rest of Q
+  Pipeline<1> queries;                             // the rest of Q
   ptx::MBarrier has_probabilities[2][kTailSlots];  // by half
-  float2 step_factors[kTailSlots][kRows / 2];     // for a thread's two rows, before a step is added
+  float2 step_factors[kTailSlots][kRows / 2];      // for a thread's two rows, before a step is added
   Pipeline<1> endings;
-  uint4* destinations[kRows];  // null for rows that the job lacks
+  RowEnd row_ends[kRows];
   float final_factors[kRows];
   JobPipeline<Job, 2> jobs;
   Tracer tracer;
   SchedulerState scheduler;
-  core::WorkItem split_items[2];  // only a part's first and last can be
-  int split_count;
-  long long start_clock;
+  Counters counters;
+  SharedCombine combine;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 

@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
     if (cache == DType::kE4M3) return decode::run<DType::kE4M3, kDim>(decode_params, worker, block_memory);
     if (cache == DType::kE5M2) return decode::run<DType::kE5M2, kDim>(decode_params, worker, block_memory);
   }
-  decode::run<kType, kDim, (kDim > 128)>(decode_params, worker, block_memory);
+  decode::run<kType, kDim>(decode_params, worker, block_memory);
 }
 
 }  // namespace rapt::gpu::mixed

@@ -2,9 +2,9 @@
 // the rows go to the job's own, and a TMA copy takes them from there. Others leave straight from the accumulators.
 #pragma once
 
-#include "cuda/kernels/prefill/shared.cuh"
-#include "cuda/common/split_kv.cuh"
 #include "cuda/common/accumulators.cuh"
+#include "cuda/common/epilogue.cuh"
+#include "cuda/kernels/prefill/shared.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -23,8 +23,7 @@ class Epilogue {
     // ptxas keeps a register that some path leaves unset alive from the kernel's first instruction on.
     to_[0] = to_[1] = nullptr;
     vectors_[0] = vectors_[1] = 0;
-    const core::Problem& problem = params_.problem;
-    if (is_staged && !problem.score.sinks && problem.out.lse == nullptr) {
+    if (is_staged && core::rows_only_normalise(params_.problem)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) apply(r, states_[r].normaliser());
     } else if (item_.splits == 1) {
@@ -47,16 +46,16 @@ class Epilogue {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void run(Output& o, Tracer& tracer) {
+  __device__ __forceinline__ void run(Output& o, const Counters& counters, Tracer& tracer) {
     if (__builtin_expect(item_.splits > 1, false)) {
       // Each warpgroup counts for itself, as each has its own rows.
       const int group = place_.thread / kGroupThreads;
-      uint32_t* arrivals = params_.partials.arrivals + item_.first_worker * kCountersPerWorker + group;
       if (has_row(0)) store_partial(o, states_, factors_[0]);
-      if (!completes_unit(item_, arrivals, kPrefillGroup + group, kGroupThreads, place_.thread % kGroupThreads == 0))
+      if (!is_last_to_arrive(item_, counters, item_.first_worker * kCountersPerWorker + group, kPrefillGroup + group,
+                             kGroupThreads, place_.thread % kGroupThreads == 0))
         return;
       tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
-      if (has_row(0)) merge_partials(o, states_);
+      if (has_row(0)) combine_partials(o, states_);
       factors_[0] = factors_[1] = 1;
       finish_rows();
     }
@@ -76,8 +75,7 @@ class Epilogue {
   __device__ __forceinline__ void apply(int r, float factor) { factors_[r] *= has_row(r) ? factor : 0; }
 
   __device__ __forceinline__ float4* partial(int split) const {
-    const Partials& partials = params_.partials;
-    return reinterpret_cast<float4*>(partials.slots + item_.partial_slot(split) * partials.slot_floats) + place_.thread;
+    return reinterpret_cast<float4*>(params_.partials.slot(item_, split)) + place_.thread;
   }
 
   __device__ __forceinline__ void store_partial(const Output& o, const core::SoftmaxState (&states)[2],
@@ -90,7 +88,7 @@ class Epilogue {
     __stcg(to + kVectors * kStride, {states[0].reference, states[0].sum, states[1].reference, states[1].sum});
   }
 
-  __device__ __forceinline__ void merge_partials(Output& o, core::SoftmaxState (&states)[2]) const {
+  __device__ __forceinline__ void combine_partials(Output& o, core::SoftmaxState (&states)[2]) const {
     states[0] = states[1] = core::SoftmaxState::empty();
     ptx::clear(o);
 #pragma unroll 1
@@ -113,19 +111,10 @@ class Epilogue {
   __device__ __forceinline__ void finish_rows() {
     const core::Problem& problem = params_.problem;
     const int c = place_.thread % 4;
-    const bool has_extras = problem.score.sinks || item_.request.fault || problem.out.lse != nullptr;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const RowIndex index = job_.row(params_.tiling, place_.first_row + 8 * r);
-      float factor = states_[r].normaliser();
-      if (__builtin_expect(has_extras, false)) {
-        const core::RowResult result = core::finish_row(problem, item_.request, index.token, index.head, states_[r]);
-        factor = result.factor;
-        if (problem.out.lse != nullptr && c == 0 && has_row(r)) {
-          problem.out.lse_at(item_.request.q_begin + index.token, index.head) = result.lse;
-        }
-      }
-      apply(r, factor);
+      apply(r, finish_row(problem, item_, index, states_[r], c == 0 && has_row(r)));
       to_[r] = reinterpret_cast<uint4*>(index.in(problem.out.rows, item_)) + c;
       vectors_[r] = has_row(r) ? problem.dims.v_dim / 8 - c : 0;
     }

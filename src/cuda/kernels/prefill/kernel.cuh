@@ -11,11 +11,11 @@
 // Q full        1, and the bytes       the Q loader                      the consumers
 // K, V full     32, and the bytes      a loader's lanes                  the consumers
 // Q, K, V empty one per consumer warp  those warps                       the loader, which may then store O
-// turn (named)  two warpgroups         the one that has just issued      the one that issues next
+// ping-pong     two warpgroups         the one that has just issued      the one that issues next
 #pragma once
 
-#include "cuda/kernels/prefill/mainloop.cuh"
 #include "cuda/kernels/prefill/loader.cuh"
+#include "cuda/kernels/prefill/mainloop.cuh"
 #include "cuda/kernels/prefill/queries.cuh"
 #include "cuda/kernels/prefill/scheduler.cuh"
 
@@ -27,6 +27,7 @@ __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   shared.jobs.publish_first();
   shared.has_first_keys_on_way.init(1);
   shared.loaded_steps = 0;
+  shared.counters.init();
   shared.tracer.init();
   for (int stage = 0; stage < C::kQStages; ++stage) shared.q_pipeline.init_stage(stage, 1, C::kConsumerWarps);
   for (auto& pipeline : shared.pipelines) {
@@ -52,18 +53,19 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
   if (threadIdx.x == kWarpSize) prefetch_maps<C>(maps);
-  if (threadIdx.x >= kGroupThreads) {
-    // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
-    const int chunks = params.tiling.tile_rows() < C::kRows ? sizeof shared.q / 16 : 0;
-    for (int i = Place::own().thread; i < chunks; i += C::kGroups * kGroupThreads)
-      reinterpret_cast<uint4*>(shared.q)[i] = {};
+  // Rows that a consumer reads and Q's box never reaches must not hold NaN, which would send every step down the
+  // softmax's slow path.
+  if (threadIdx.x >= kGroupThreads && params.tiling.tile_rows() % kGroupRows != 0) {
+#pragma unroll 2
+    for (int first = 0; first < sizeof shared.q / 16; first += C::kGroups * kGroupThreads)
+      reinterpret_cast<uint4*>(shared.q)[first + Place::own().thread] = {};
     ptx::fence_proxy_async();
   }
   // Planning comes first, while the scheduler still has the registers for it.
   static_assert(sizeof shared.entries_before % alignof(Job) == 0);
-  constexpr int kRememberedBytes = sizeof shared.entries_before + sizeof(Job);
-  start_block(params, worker, false, ptx::unhoisted(shared.planning), shared.scheduler, +shared.entries_before,
-              Remembered<kRememberedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
+  constexpr int kCachedBytes = sizeof shared.entries_before + sizeof(Job);
+  start_block(params, worker, ptx::unhoisted(shared.planning), shared.scheduler, +shared.entries_before,
+              AlsoCached<kCachedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {

@@ -1,9 +1,9 @@
 // The prefill kernel's loader warps: one each for K and V.
 #pragma once
 
+#include "cuda/common/kv_tile.cuh"
 #include "cuda/kernels/prefill/shared.cuh"
 #include "cuda/ptx/hopper.cuh"
-#include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -70,10 +70,8 @@ class KeyLoader {
 
   static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
 
-  // Keeping shared keys longest gains up to 4%, and more in short calls. Products around the call are no slower for it.
   __device__ ptx::CachePolicy policy_for(const core::WorkItem& item) const {
-    const auto last = ptx::CachePolicy::evicting_last();
-    return uniform(is_only_reader(params_.tiling, item)) != 0 ? ptx::CachePolicy::of(true) : last;
+    return ptx::CachePolicy::of(uniform(is_only_reader(params_.tiling, item)) != 0);
   }
 
   __device__ void next_step() {
@@ -166,19 +164,17 @@ class KeyLoader {
     }
   }
 
-  __device__ uint32_t own_place(int block_row, int lane) const {
-    return ptx::shared_address(tile()) + (block_row + lane / 8) * kPanelRowBytes + 16 * (lane % 8 ^ lane / 8);
+  __device__ uint32_t own_place(int first_row, int lane) const {
+    return own_chunk(ptx::shared_address(tile()) + first_row * kPanelRowBytes, lane);
   }
 
-  // A lane's chunks of one of the four rows from `row` on. An FP8 chunk lands in the first half of its place.
   template <int kChunkBytes, class IsValid, class... Policy>
   __device__ void copy_four_rows(const char* from, uint32_t to, int row, IsValid is_valid_panel,
                                  Policy... policy) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
-      ptx::cp_async<kChunkBytes>((to ^ (row & 4) << 4) + row * kPanelRowBytes + panel * C::kKeyPanelBytes,
-                             from + panel * 8 * kChunkBytes, is_valid_panel(panel), policy...);
+      copy_chunk<kChunkBytes, C::kKeyPanelBytes>(to, row, panel, from, is_valid_panel(panel), policy...);
     }
   }
 
@@ -238,15 +234,6 @@ class KeyLoader {
     }
   }
 
-  template <DType kCache>
-  __device__ void dequantise_tile() const {
-    auto* chunks = reinterpret_cast<uint4*>(tile()) + own_lane();
-#pragma unroll 4
-    for (int first = 0; first < tile_bytes() / 16; first += kWarpSize) {
-      chunks[first] = ptx::dequantise_to<C::kType, kCache>(*reinterpret_cast<const uint2*>(chunks + first));
-    }
-  }
-
   // Asking the mask may take a lookup per token, so only values that are not finite do.
   __device__ void clear_hidden_values(const core::WorkItem& item, int rows) const {
     constexpr uint32_t kExponents = C::kType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80, kSigns = 0x80008000;
@@ -289,20 +276,14 @@ class KeyLoader {
       const core::KeyPlace place = is_paged ? core::locate_key(lookup(), 0, key_of(first), id)
                                             : core::KeyPlace{row_of_key_0(item.request, source) + key_of(first), 0};
       id = fetch(first + kWarpSize);
-      const char* own_row = rows_of(view).row(place, item.kv_head);
-      if (!core::is_in_pool(place.page, view.pages)) {
-        report(params_.fault_slot, core::page_fault(lookup(), item.request.index, place.page));
-        own_row = params_.nan_row + side_ * kNanRowBytes;
-      }
+      const char* own_row = KeyRows(params_, lookup(), item, view, place).k_or_v(side_ == kValues);
       const auto copy = [&, valid = dim()](auto chunk_bytes) {
 #pragma unroll 2
         for (int row = 0; row < min(kWarpSize, rows - first); row += 4) {
-          const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own_row), row + lane / 8);
-          copy_four_rows<chunk_bytes>(reinterpret_cast<const char*>(address) + lane % 8 * decltype(chunk_bytes)::value,
-                                      own_place(first, lane), row, [&](int panel) {
-                                        return first + row + lane / 8 < rows &&
-                                               panel * kPanelChannels + lane % 8 * 8 < valid;
-                                      });
+          copy_four_rows<chunk_bytes>(
+              chunk_source<chunk_bytes>(own_row, row, lane), own_place(first, lane), row, [&](int panel) {
+                return first + row + lane / 8 < rows && panel * kPanelChannels + lane % 8 * 8 < valid;
+              });
         }
       };
       is_fp8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});
@@ -317,7 +298,8 @@ class KeyLoader {
     }
     ptx::cp_async_wait_all();
     __syncwarp();
-    if (is_fp8) problem.dims.kv_dtype == DType::kE4M3 ? dequantise_tile<DType::kE4M3>() : dequantise_tile<DType::kE5M2>();
+    constexpr int kRunBytes = 16 * kPanelRowBytes;
+    if (is_fp8) dequantise_rows<C::kType>(problem.dims.kv_dtype, tile(), tile_bytes() / kRunBytes, kRunBytes, lane);
     if (side_ == kValues && lookup().mask != nullptr) clear_hidden_values(item, rows);
     ptx::fence_proxy_async();
     pipeline().publish(at_);

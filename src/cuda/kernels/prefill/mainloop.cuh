@@ -4,8 +4,8 @@
 // is lost. But a warp has issued its products some 400 clocks before they end: whatever can be done then, is.
 #pragma once
 
-#include "cuda/kernels/prefill/epilogue.cuh"
 #include "cuda/common/softmax.cuh"
+#include "cuda/kernels/prefill/epilogue.cuh"
 
 namespace rapt::gpu::prefill {
 
@@ -50,7 +50,7 @@ class Consumer {
   }
   __device__ __forceinline__ void look_past(const Job& job) { look_for_job(shared_.jobs.number_of(job) + 1); }
 
-  // Warpgroups issue their products in turn, so that each one's softmax runs under another's products.
+  // Ping-pong: warpgroups issue their products in turn, so that each one's softmax runs under another's products.
   __device__ __forceinline__ void wait_for_turn() const { ptx::bar_sync(kPingPong + group_, 2 * kGroupThreads); }
   __device__ __forceinline__ void pass_turn() const {
     ptx::bar_arrive(kPingPong + (group_ + 1 == C::kGroups ? 0 : group_ + 1), 2 * kGroupThreads);
@@ -76,7 +76,7 @@ class Consumer {
   }
 
   static __device__ ptx::Operand in_stage(const void* pipeline, PipelineState at, uint32_t stage_bytes,
-                                         uint32_t panel_bytes = 16) {
+                                          uint32_t panel_bytes = 16) {
     return ptx::Operand::at(ptx::shared_address(pipeline), panel_bytes) + at.stage * stage_bytes;
   }
   __device__ ptx::Operand queries(PipelineState at) const {
@@ -101,7 +101,8 @@ class Consumer {
   static __device__ __forceinline__ void issue_output(Output& o, Probabilities& p, ptx::Operand v) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int j = 0; j < C::kKvBlockKeys / 16; ++j) ptx::wgmma_values<C::kType>(o, p + 4 * j, v + j * 16 * kPanelRowBytes);
+    for (int j = 0; j < C::kKvBlockKeys / 16; ++j)
+      ptx::wgmma_values<C::kType>(o, p + 4 * j, v + j * 16 * kPanelRowBytes);
     ptx::wgmma_commit();
   }
 
@@ -196,7 +197,7 @@ class Consumer {
       ptx::griddepcontrol_wait();  // other jobs have waited for their Q
       prepare_epilogue(false);
     }
-    epilogue.run(o, shared_.tracer);
+    epilogue.run(o, shared_.counters, shared_.tracer);
     if (!kLooksAheadEarly) look_past(job);
   }
 

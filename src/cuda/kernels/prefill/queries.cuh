@@ -34,8 +34,7 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
     ptx::tma_store_wait();
   };
 
-  shared.jobs.for_each([&](const Job& job) {
-    if (job.steps() == 0) return;
+  const auto load = [&](const Job& job) {
     const int4 own_box = box_of(job.item);
     // At the start, memory has enough to do for the first job.
     if (at.count > 0) shared.q_pipeline.wait_until_full(at.previous());
@@ -55,6 +54,14 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
     previous_box = own_box;
     is_previous_staged = job.outline.is_whole;
     ++at;
+  };
+
+  shared.jobs.for_each([&](const Job& job) {
+    if (job.steps() > 0) load(job);
+    if (shared.jobs.number_of(job) > 0 || !is_elected) return;
+    // This warp has time for the trip to memory. Every block has a first job.
+    ptx::griddepcontrol_wait();
+    shared.counters.open(params, Counters::take_ticket(params));
   });
   if (C::kStagesOutput) finish_previous();
 }

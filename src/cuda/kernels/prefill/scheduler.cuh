@@ -1,15 +1,15 @@
-// The prefill kernel's scheduler warp: from the plan, or the queue, to jobs.
+// The prefill kernel's scheduler warp: from the plan, or the dynamic scheduler's queue, to jobs.
 #pragma once
 
-#include "cuda/kernels/prefill/shared.cuh"
 #include "cuda/common/padding.cuh"
+#include "cuda/kernels/prefill/shared.cuh"
 
 namespace rapt::gpu::prefill {
 
 // Replaces the block's part with the queue's next entry, and returns how many follow that, or -1. Each worker's first
-// was given to it, and each asks once in vain, so there are as many claims as entries and the last leaves the counter
-// at zero.
-__device__ __forceinline__ int claim_part(const AttentionParams& params, Assignment& assignment) {
+// was given to it.
+__device__ __forceinline__ int claim_part(const AttentionParams& params, const Counters& counters,
+                                          Assignment& assignment) {
   const uint32_t entries = assignment.queue_entries;
   const uint32_t workers = assignment.workers;
   if (entries <= workers) return -1;
@@ -20,7 +20,7 @@ __device__ __forceinline__ int claim_part(const AttentionParams& params, Assignm
   const auto look = [&] { return entries_before[min(index + lane_index(), assignment.request_count)]; };
   uint32_t own = look();
   uint32_t entry = 0;
-  if (lane_index() == 0) entry = workers + ptx::count_claim(params.partials.arrivals + kCountersPerWorker - 1, entries);
+  if (lane_index() == 0) entry = workers + atomicAdd(counters.at(kCountersPerWorker - 1), 1);
   entry = __shfl_sync(kAllLanes, entry, 0);
   if (entry >= entries) return -1;
 
@@ -56,8 +56,8 @@ __device__ __forceinline__ void fill_first_job(Shared<C>& shared) {
 
 template <class C>
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared<C>& shared, int worker) {
-  // Finding a job and bringing its Q take some five steps, two of which are in the pipeline, and a run of short jobs needs
-  // more. But near the queue's end, an entry claimed early may be one that an idle worker could have run.
+  // Finding a job and bringing its Q take some five steps, two of which are in the pipeline, and a run of short jobs
+  // needs more. But near the queue's end, an entry claimed early may be one that an idle worker could have run.
   constexpr uint32_t kStepsAhead = 6, kStepsAheadNearEnd = 3;
   Assignment& assignment = shared.scheduler.assignment;
   typename decltype(shared.jobs)::Position slot{1};
@@ -79,7 +79,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
       }
     }
     __syncwarp();
-    entries_left = claim_part(params, assignment);
+    entries_left = claim_part(params, shared.counters, assignment);
     if (entries_left < 0 || ptx::timed_out()) break;
     if (lane_index() == 0) shared.scheduler.walk.start(assignment.part);
   }

@@ -1,11 +1,11 @@
 // What the warps of the prefill kernel share.
 #pragma once
 
-#include "cuda/kernels/prefill/config.h"
-#include "cuda/common/scheduler.cuh"
-#include "cuda/common/job_pipeline.cuh"
 #include "cuda/common/job.cuh"
-#include "cuda/common/trace.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/common/split_kv.cuh"
+#include "cuda/kernels/prefill/config.h"
 
 namespace rapt::gpu::prefill {
 
@@ -40,14 +40,15 @@ struct Shared {
   Pipeline<C::kStages> pipelines[2];  // by side
   ptx::MBarrier has_first_keys_on_way;
   volatile uint32_t loaded_steps;  // by the K loader, of all jobs. It only times the scheduler's claims
-  // From here to the queue's first job, all is part of the plan cache.
+  // From here to the first of the jobs, all is part of the plan cache.
   alignas(16) uint32_t entries_before[kMaxSelfPlannedRequests + 4];
   JobPipeline<Job, 4> jobs;
   SchedulerState scheduler;
+  Counters counters;
   Tracer tracer;
 };
 
 // The arrival counters of a worker: one per consumer warpgroup, and in worker 0's last the head of the queue.
-inline constexpr int kCountersPerWorker = 4;
+inline constexpr int kCountersPerWorker = CounterSet::kPerSm;
 
 }  // namespace rapt::gpu::prefill

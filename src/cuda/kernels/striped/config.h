@@ -17,11 +17,7 @@ inline constexpr int kStripeChannels = latent::kMainChannels / kMathWarps;
 inline constexpr int kTailStripeChannels = latent::kTailChannels / kMathWarps;
 inline constexpr int kMathThreads = kMathWarps * kWarpSize;
 inline constexpr int kThreads = kMathThreads + kWarpSize;
-inline constexpr int kSharedBytes = 111 * 1024;
-inline constexpr int kMaxSplits = 128;  // as many as a block merges in one trip to L2
-
-// A partial result's vectors are like the latent kernel's. The states of all a unit's splits follow its first split,
-// as [row][split].
-inline constexpr int kPartialFloats = kRows * (4 * kRowVectors + 2 * kMaxSplits);
+inline constexpr int kSharedBytes = 103 * 1024;
+inline constexpr latent::SlotShape kSlotShape{kRows, kRowVectors / kMathWarps};
 
 }  // namespace rapt::gpu::striped

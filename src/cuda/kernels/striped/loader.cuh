@@ -2,12 +2,12 @@
 // copies its own channels of every row.
 #pragma once
 
+#include "cuda/common/paged_kv.cuh"
 #include "cuda/kernels/striped/shared.cuh"
-#include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::striped {
 
-template <bool kHasOwnValues>
+template <bool kHasOwnValues, bool kIsPlain>
 class Loader {
  public:
   __device__ Loader(const AttentionParams& params, Shared& shared, uint32_t thread)
@@ -18,18 +18,12 @@ class Loader {
         lane_(thread % kWarpSize),
         warp_(thread / kWarpSize) {}
 
-  // Requests Q and the first keys. While the previous kernel runs, the page ids that it may yet write are a guess.
-  // Returns whether this thread's was wrong.
-  template <bool kIsFirstJob>
-  __device__ __forceinline__ bool start() const {
-    constexpr int kPrefetchedKeys = 64;
-    const auto guess = fetch_page_id(0);
+  // Requests Q and the first keys.
+  __device__ __forceinline__ void start() const {
+    const auto page_id = fetch_page_id(0);
     find_queries();
-    find_keys(0, guess);
-    if (kIsFirstJob) prefetch_keys(kPrefetchedKeys);
+    find_keys(0, page_id);
     sync_math();
-    ptx::griddepcontrol_wait();
-    const auto page_id = kIsFirstJob ? fetch_page_id(0) : guess;  // ahead of the copies, to be back sooner
     copy_keys(0);
     copy_queries();
     ptx::cp_async_commit_group();
@@ -38,13 +32,10 @@ class Loader {
     } else if (item_.keys.size() > kKvBlockKeys) {
       copy_keys(1);
     }
-    return page_id.low != guess.low || page_id.high != guess.high;
   }
 
   __device__ __forceinline__ core::IndexArray::Fetched fetch_page_id(int first_step) const {
-    const int key = own_key(first_step);
-    if (key >= min(item_.keys.end, item_.request.cached_count)) return {};
-    return core::fetch_page_id(lookup(), item_.request.page_begin, key);
+    return gpu::fetch_page_id(lookup(), item_, own_key(first_step));
   }
 
   __device__ __forceinline__ void prefetch_page_id(int first_step) const {
@@ -57,19 +48,8 @@ class Loader {
     const int key = own_key(first_step);
     const char *main = zeros(), *tail = zeros(), *value = zeros();
     if (key < item_.keys.end) {
-      const core::SourceView& view = key < item_.request.cached_count ? problem_.cached : problem_.fresh;
-      const core::KeyPlace place = core::locate_key(lookup(), item_.request, key, page_id);
-      if (core::is_in_pool(place.page, view.pages)) {
-        main = view.k.row(place, item_.kv_head), tail = view.k_tail.row(place, item_.kv_head);
-        value = view.v.row(place, item_.kv_head);
-      } else {
-        shared_.page_fault = core::page_fault(lookup(), item_.request.index, place.page);
-        main = tail = params_.nan_row;
-      }
-      if (__builtin_expect(lookup().mask != nullptr, false)) {
-        ptx::griddepcontrol_wait();
-        if (!item_.sees(lookup(), key)) main = tail = value = zeros();
-      }
+      const auto rows = KeyRows::find<!kIsPlain>(params_, lookup(), item_, key, page_id);
+      main = rows.k(), tail = rows.k_tail(), value = rows.v();
     }
     const uint32_t thread = math_thread();
     shared_.key_rows.main[thread] = main, shared_.key_rows.tail[thread] = tail;
@@ -87,14 +67,6 @@ class Loader {
       prefetch(main, problem_.main_dim), prefetch(tail, tail_dim());
     }
     shared_.query_rows.main[row] = main, shared_.query_rows.tail[row] = tail;
-  }
-
-  // After the thread has found its key.
-  __device__ __forceinline__ void prefetch_keys(int count) const {
-    const int thread = math_thread();
-    if (thread >= min(count, item_.keys.size())) return;
-    prefetch(shared_.key_rows.main[thread], problem_.main_dim), prefetch(shared_.key_rows.tail[thread], tail_dim());
-    if (kHasOwnValues) prefetch(shared_.value_rows[thread], problem_.dims.v_dim);
   }
 
   __device__ __forceinline__ void copy_queries() const {
@@ -119,7 +91,7 @@ class Loader {
  private:
   __device__ uint32_t stage(uint32_t index) const { return ptx::shared_address(shared_.stages[index][warp_]); }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
-  __device__ const char* zeros() const { return params_.nan_row + kNanRowBytes; }
+  __device__ const char* zeros() const { return KeyRows::zeros(params_); }
   __device__ int tail_dim() const { return problem_.dims.head_dim - problem_.main_dim; }
   __device__ int own_key(int first_step) const {
     return item_.keys.begin + first_step * kKvBlockKeys + static_cast<int>(math_thread());
@@ -142,7 +114,7 @@ class Loader {
 #pragma unroll
       for (uint32_t k = 0; k < 4; ++k)
         ptx::cp_async_16(to + (first_row * kRowBytes + own_byte) + (first + k) * kRowBytes, four.rows[k] + byte,
-                     byte < 2 * dim);
+                         byte < 2 * dim);
     }
   }
 

@@ -4,11 +4,11 @@
 #pragma once
 
 #include "cuda/kernels/striped/loader.cuh"
-#include "cuda/kernels/striped/merge.cuh"
 
 namespace rapt::gpu::striped {
 
-template <DType kType, bool kHasOwnValues>
+// In the plain form one positive scale serves all scores, and there is no custom mask and no trace.
+template <DType kType, bool kHasOwnValues, bool kIsPlain>
 class Math {
  public:
   __device__ Math(const AttentionParams& params, Shared& shared)
@@ -19,10 +19,10 @@ class Math {
         thread_(math_thread()),
         loader_(params, shared, thread_) {}
 
-  // Once the loader has started.
   __device__ __forceinline__ void attend() {
+    loader_.start();
     find_window();
-    prepare_rules();
+    if constexpr (!kIsPlain) prepare_rules();
     wait_for_stage();
     read_queries();
     // A batch of keys is found when the last load of the one before is out.
@@ -46,11 +46,19 @@ class Math {
     sync_math();
   }
 
-  __device__ __forceinline__ void store() const { item_.splits > 1 ? store_partial() : store_result(); }
+  __device__ __forceinline__ void store() const {
+    const float unit = accumulator_unit(params_.problem.cached, item_) * kProbabilityUnbias<kType>;
+    if (uniform(item_.splits) > 1) {
+      store_partial(0, unit);
+      store_partial(1, unit);
+    } else {
+      store_result(0, unit);
+      store_result(1, unit);
+    }
+  }
 
  private:
   static constexpr int kStepsAhead = kHasOwnValues ? 1 : kStages;
-  static constexpr int kHeldBlocks = kStripeChannels / 16 - kParkedBlocks;
   static constexpr int kRowThreads = kMathThreads / kRows;
   static constexpr int kOwnVectors = kStripeChannels / 32;  // of each row
 
@@ -68,15 +76,10 @@ class Math {
     __syncwarp();
   }
 
-  __device__ __forceinline__ uint4& query_block(int k) {
-    return k < kHeldBlocks ? q_[k] : shared_.parked_queries[k - kHeldBlocks][thread_];
-  }
-
   __device__ __forceinline__ void read_queries() {
     const uint32_t own_row = loader_.queries() + thread_ % kRows * kRowBytes;
 #pragma unroll
-    for (int k = 0; k < kStripeChannels / 16; ++k)
-      query_block(k) = ptx::ldmatrix(own_row + (thread_ & 16) + 32 * k);
+    for (int k = 0; k < kStripeChannels / 16; ++k) q_[k] = ptx::ldmatrix(own_row + (thread_ & 16) + 32 * k);
     const uint4 tail = ptx::ldmatrix(own_row + kTailOffset);
     q_tail_ = {tail.x, tail.y};
     __syncwarp();  // the scores take their place
@@ -100,7 +103,6 @@ class Math {
     const uint32_t lane = thread_ % kWarpSize;
     const uint32_t own_row = loader_.keys(step) + (lane % 8 + lane / 16 * 8) * kRowBytes;
     float* own_scores = &shared_.scores[thread_ / kWarpSize][lane / 4][lane % 4 * 2];
-    // 16 keys at a time, for want of registers.
 #pragma unroll
     for (int first = 0; first < kKvBlockKeys; first += 16) {
       float s[2][4] = {};
@@ -109,8 +111,8 @@ class Math {
 #pragma unroll
       for (int k = 0; k < kStripeChannels / 16; ++k) {
         const uint4 keys = ptx::ldmatrix(own_row + (lane & 8) * 2 + first * kRowBytes + 32 * k);
-        ptx::mma_sync<kType>(s[0], query_block(k), {keys.x, keys.y});
-        ptx::mma_sync<kType>(s[1], query_block(k), {keys.z, keys.w});
+        ptx::mma_sync<kType>(s[0], q_[k], {keys.x, keys.y});
+        ptx::mma_sync<kType>(s[1], q_[k], {keys.z, keys.w});
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -120,13 +122,10 @@ class Math {
     }
   }
 
-  // Scales and slopes may come from the previous kernel.
   __device__ __forceinline__ void prepare_rules() const {
     const core::Problem& problem = params_.problem;
     const int row = math_thread();
-    const bool is_simple = params_.simple_scale > 0 && lookup().mask == nullptr;
-    if (row == 0) shared_.is_simple = is_simple;
-    if (!is_simple && row < kRows)
+    if (row < kRows)
       shared_.rules[row] =
           RowRule::of(problem, lookup(), item_, row, problem.cached.k_scale.at(item_.request.index, item_.kv_head));
   }
@@ -153,7 +152,7 @@ class Math {
       const float2 share = reinterpret_cast<const float2*>(scores[row])[pair];
       x[0] += share.x, x[1] += share.y;
     }
-    if (shared_.is_simple) {
+    if constexpr (kIsPlain) {
 #pragma unroll
       for (int k = 0; k < 2; ++k)
         x[k] = window_.contains(step * kKvBlockKeys + k) ? x[k] * params_.simple_scale : -core::kInfinity;
@@ -178,59 +177,39 @@ class Math {
     const uint4 p[] = {ptx::ldmatrix(own_p), ptx::ldmatrix(own_p + 32)};
 #pragma unroll
     for (int k = 0; k < kStripeChannels / 8; ++k) {
-      if (k == 4) ptx::compute_first(factors[0]);  // or ptxas spills in order to load all at once
       const uint4 values = ptx::ldmatrix_trans(loader_.values(step) + lane * kRowBytes + 16 * k);
       ptx::mma_sync<kType>(o_[k], p[0], {values.x, values.y});
       ptx::mma_sync<kType>(o_[k], p[1], {values.z, values.w});
     }
   }
 
-  // visit(row) for those of the thread's two that the item has, and then what that returns for each of its vectors.
-  template <class VisitRow>
-  __device__ __forceinline__ void for_each_vector(VisitRow visit_row) const {
-    const uint32_t thread = math_thread(), lane = thread % kWarpSize;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = lane / 4 + 8 * r;
-      if (row >= item_.rows()) continue;
-      const auto visit = visit_row(row);
-#pragma unroll
-      for (int nth = 0; nth < kOwnVectors; ++nth) {
-        float sums[8];
-#pragma unroll
-        for (int k = 0; k < 8; ++k) sums[k] = o_[4 * nth + k / 2][2 * r + k % 2];
-        visit(row * kRowVectors + 4 * (kOwnVectors * (thread / kWarpSize) + nth) + lane % 4, sums);
-      }
+  // Channel k of the thread's nth vector of a row.
+  __device__ __forceinline__ float output(int r, int nth, int k) const { return o_[4 * nth + k / 2][2 * r + k % 2]; }
+  __device__ int row_of(int r) const { return thread_ % kWarpSize / 4 + 8 * r; }
+
+  __device__ __forceinline__ void store_partial(int r, float unit) const {
+    const auto own = [&](int nth, int k) { return output(r, nth, k); };
+    const int excess = latent::excess_of_stretch<kSlotShape.stretch_vectors>(own);
+    if (const int row = row_of(r); row < item_.rows()) {
+      latent::store_stretch<kSlotShape.stretch_vectors>(Slots(params_, item_).own_row(row), thread_ / kWarpSize,
+                                                        shared_.states[row], unit, excess, own);
     }
+    __syncwarp();
   }
 
-  __device__ __forceinline__ void store_partial() const {
-    const AttentionParams& params = ptx::unhoisted(params_);
-    uint4* vectors = partial_vectors(params, item_, item_.split);
-    shared_.splits.is_marked(item_).wait(0);
-    if (const int row = math_thread(); row < item_.rows()) {
-      const core::SoftmaxState state = shared_.states[row];
-      ptx::store_polled(partial_states(params, item_, row) + item_.split, {state.reference, state.sum});
+  __device__ __forceinline__ void store_result(int r, float unit) const {
+    const core::Problem& problem = params_.problem;
+    const int row = row_of(r), first_vector = 4 * kOwnVectors * (thread_ / kWarpSize) + thread_ % 4;
+    if (row >= item_.rows()) return;
+    const RowIndex index = RowIndex::of(params_.tiling, item_, row);
+    const float factor = finish_row(problem, item_, index, shared_.states[row], first_vector == 0) * unit;
+#pragma unroll
+    for (int nth = 0; nth < kOwnVectors; ++nth) {
+      float sums[8];
+#pragma unroll
+      for (int k = 0; k < 8; ++k) sums[k] = output(r, nth, k);
+      latent::store_vector<kType>(problem, index.in(problem.out.rows, item_), first_vector + 4 * nth, sums, factor);
     }
-    for_each_vector([&](int row) {
-      return [&, factor = shared_.states[row].normaliser() * kProbabilityUnbias<kType>](uint32_t vector,
-                                                                                        const float(&sums)[8]) {
-        const auto pair = [&](int k) { return ptx::pack<kType>(sums[2 * k] * factor, sums[2 * k + 1] * factor); };
-        ptx::store_polled(vectors + vector, {pair(0), pair(1), pair(2), pair(3)});
-      };
-    });
-  }
-
-  __device__ __forceinline__ void store_result() const {
-    const AttentionParams& params = ptx::unhoisted(params_);
-    const float unit = accumulator_unit(params.problem.cached, item_) * kProbabilityUnbias<kType>;
-    for_each_vector([&](int row) {
-      const auto to = latent::Destination::of(params, item_, row);
-      const float factor = to.finish(params.problem, item_, shared_.states[row], (math_thread() & ~28) == 0);
-      return [&, to, factor](uint32_t vector, const float(&sums)[8]) {
-        latent::store_vector<kType>(params.problem, to.pairs, vector, sums, factor * unit);
-      };
-    });
   }
 
   const AttentionParams& params_;
@@ -238,9 +217,9 @@ class Math {
   const Job& job_;
   const core::WorkItem& item_;
   uint32_t thread_;
-  Loader<kHasOwnValues> loader_;
+  Loader<kHasOwnValues, kIsPlain> loader_;
   core::KeyRange window_;  // counted from the thread's first key
-  uint4 q_[kHeldBlocks];
+  uint4 q_[kStripeChannels / 16];
   uint2 q_tail_;
   float o_[kStripeChannels / 8][4] = {};
   core::SoftmaxState state_ = core::SoftmaxState::empty();

@@ -1,13 +1,11 @@
 // What the warps of the striped kernel share.
 #pragma once
 
-#include "cuda/kernels/striped/config.h"
-#include "cuda/common/scheduler.cuh"
-#include "cuda/common/job_pipeline.cuh"
 #include "cuda/common/mask.cuh"
-#include "cuda/common/splits.cuh"
-#include "cuda/common/strip.cuh"
-#include "cuda/common/trace.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/common/scheduler.cuh"
+#include "cuda/kernels/latent/split_kv.cuh"
+#include "cuda/kernels/striped/config.h"
 
 namespace rapt::gpu::striped {
 
@@ -45,28 +43,29 @@ struct alignas(16) RowAddresses {
 };
 
 inline constexpr int kBatchSteps = kMathThreads / kKvBlockKeys;
-inline constexpr int kParkedBlocks = 2;  // of 16 channels of Q, for which the math warps have no registers
+
+using Slots = latent::SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors>;
 
 struct Shared {
-  char stages[kStages][kMathWarps][kKvBlockKeys][kRowBytes];
+  union {
+    char stages[kStages][kMathWarps][kKvBlockKeys][kRowBytes];
+    Slots::Space combine_space;  // after the last job
+  };
   union {
     PlanningSpace planning;                        // until the first job is out
     float scores[kMathWarps][kRows][kScorePitch];  // each warp's share of the dot products, and before them its Q
-    Strip strips[kMathThreads];                    // after the last job
   };
-  uint4 parked_queries[kParkedBlocks][kMathThreads];
   RowAddresses<kRows> query_rows;
   RowAddresses<kMathThreads> key_rows;
   const char* value_rows[kMathThreads];
   uint32_t probabilities[kRows][kScorePitch / 2];
   float step_factors[kRows];
   core::SoftmaxState states[kRows];
-  bool is_simple;          // one positive scale serves all scores, and there is no custom mask
-  RowRule rules[kRows];    // otherwise
-  core::Fault page_fault;  // not reported at once, as it may come from a wrong guess
+  RowRule rules[kRows];  // unless the form is plain
   SchedulerState scheduler;
   JobPipeline<Job, 1> jobs;
-  Splits splits;
+  Counters counters;
+  SharedCombine combine;
   Tracer tracer;
 };
 static_assert(kRows * kRowBytes <= sizeof(Shared::scores[0]) && sizeof(Shared) <= kSharedBytes);

@@ -1,0 +1,57 @@
+// The end of a row: its sink, its LSE and its way to the output.
+#pragma once
+
+#include "cuda/common/rows.cuh"
+#include "cuda/common/split_kv.cuh"
+#include "cuda/ptx/matrix.cuh"
+
+namespace rapt::gpu {
+
+// Returns the factor for what has been summed under `state`, which covers all the row's keys.
+__device__ __forceinline__ float finish_row(const core::Problem& problem, const core::WorkItem& item, RowIndex row,
+                                            core::SoftmaxState state, bool stores_lse) {
+  if (__builtin_expect(core::rows_only_normalise(problem) && !item.request.fault, true)) return state.normaliser();
+  const core::RowResult result = core::finish_row(problem, item.request, row.token, row.head, state);
+  if (problem.out.lse != nullptr && stores_lse)
+    problem.out.lse_at(item.request.q_begin + row.token, row.head) = result.lse;
+  return result.factor;
+}
+
+// Into a row of the output, as far as V's dim reaches.
+template <bool kIsAligned>
+__device__ __forceinline__ void store_channels(const AttentionParams& params, char* row, int channel, FloatVector sum,
+                                               float factor) {
+  const DType dtype = params.problem.out.dtype;
+  sum.scale(factor);
+  const uint2 pairs = ptx::pack(dtype, {sum[0], sum[1], sum[2], sum[3]});
+  if (kIsAligned || params.output_is_aligned) {
+    __stwb(reinterpret_cast<uint2*>(row + 2 * channel), pairs);
+  } else {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      if (channel + k >= params.problem.dims.v_dim) break;
+      if (dtype == DType::kFloat32) {
+        __stwb(reinterpret_cast<float*>(row) + channel + k, sum[k]);
+      } else {
+        __stwb(reinterpret_cast<uint16_t*>(row) + channel + k, (k < 2 ? pairs.x : pairs.y) >> k % 2 * 16);
+      }
+    }
+  }
+}
+
+// All that ends a row besides its keys, for a kernel with a warp that can work it out beforehand.
+struct alignas(16) RowDestination {
+  char* out;
+  float* lse;  // or null
+  core::RowEnding ending;
+  float unit;  // from the accumulators to values under their state
+
+  template <bool kIsAligned>
+  __device__ __forceinline__ void store(const AttentionParams& params, int channel, const FloatVector& sum) const {
+    const core::RowResult result = ending.finish(params.problem.out, sum.state);
+    store_channels<kIsAligned>(params, out, channel, sum, result.factor * unit);
+    if (lse != nullptr && channel == 0) __stwb(lse, result.lse);
+  }
+};
+
+}  // namespace rapt::gpu

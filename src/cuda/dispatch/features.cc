@@ -1,0 +1,77 @@
+#include "cuda/dispatch/features.h"
+
+#include <utility>
+
+#include "cuda/runtime/tensor_map.h"
+
+namespace rapt::gpu {
+namespace {
+
+using enum Feature;
+
+// Structures are taken apart by binding, so that a new member does not compile until it has been given a feature here.
+
+void add_lookup(Features& features, const core::Lookup& lookup) {
+  const auto& [page_ids, page_size, left, right, mask, mask_is_packed, mask_is_fresh_only] = lookup;
+  features.add_if(mask != nullptr, kMask);
+}
+
+void add_score(Features& features, const core::ScoreView& score) {
+  const auto& [scale, soft_cap, temperature_length, alibi_by_row, has_rope, alibi_slopes, sinks, rope_log2_theta,
+               rope_scale] = score;
+  features.add_if(soft_cap > 0, kSoftCap);
+  features.add_if(temperature_length > 0, kTemperature);
+  features.add_if(has_rope, kRope);
+  features.add_if(static_cast<bool>(alibi_slopes), kAlibi);
+  features.add_if(static_cast<bool>(sinks), kSinks);
+}
+
+void add_source(Features& features, const core::SourceView& source) {
+  const auto& [k, k_tail, v, pages, k_scale, v_scale] = source;
+  features.add_if(!k.is_aligned_to(16) || !k_tail.is_aligned_to(16) || !v.is_aligned_to(16), kUnalignedRows);
+  features.add_if(k_scale.per_head != nullptr || v_scale.per_head != nullptr, kScalesPerHead);
+}
+
+void add_output(Features& features, const core::Problem& problem) {
+  const auto& [rows, lse, lse_row_stride, lse_head_stride, lse_factor, empty_lse, dtype, fills_out_padding,
+               fills_lse_padding] = problem.out;
+  features.add_if(dtype != problem.dims.dtype || !rows.is_aligned_to(16), kUnusualOutput);
+  features.add_if(!can_map_packed(problem, rows), kOutputNotForTma);
+}
+
+bool has_32_bit_strides(const core::RowsView& rows) {
+  return std::in_range<uint32_t>(rows.page_stride) && std::in_range<uint32_t>(rows.slot_stride);
+}
+
+}  // namespace
+
+Features features_of(const core::CheckedBatch& batch, const core::Problem& problem) {
+  constexpr int kMlaMainDim = 512, kMlaTailDim = 64;
+  const auto& [dims, main_dim, q_rows, q, q_tail, cached, fresh, score, out, trace, stand_ins] = problem;
+  Features features;
+  add_lookup(features, batch.view.lookup);
+  add_score(features, score);
+  add_source(features, cached);
+  add_output(features, problem);
+  features.add_if(static_cast<bool>(trace), kTrace);
+  features.add_if(!q.is_aligned_to(16), kUnalignedRows);
+  features.add_if(!can_map_packed(problem, q), kQueriesNotForTma);
+  features.add_if(
+      !std::in_range<int32_t>(cached.pages) || !has_32_bit_strides(cached.k) || !has_32_bit_strides(cached.v),
+      kLargePool);
+  if (batch.form.has_fresh) {
+    add_source(features, fresh);
+    features.add_if(true, kFreshKeys);
+    features.add_if(dims.kv_dtype != dims.dtype || fresh.k_scale != cached.k_scale || fresh.v_scale != cached.v_scale,
+                    kUnlikeSources);
+  }
+  if (main_dim < dims.head_dim) {
+    features.add_if(true, kTail);
+    features.add_if(main_dim > kMlaMainDim || dims.head_dim - main_dim > kMlaTailDim, kUnusualTail);
+    features.add_if(main_dim % 8 != 0 || !q_tail.is_aligned_to(16), kUnalignedRows);
+    features.add_if(!can_map_packed(problem, q_tail), kQueriesNotForTma);
+  }
+  return features;
+}
+
+}  // namespace rapt::gpu

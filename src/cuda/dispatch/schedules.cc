@@ -1,0 +1,146 @@
+#include "cuda/dispatch/schedules.h"
+
+#include "core/score.h"
+#include "cuda/dispatch/plan_cache.h"
+#include "cuda/runtime/upload.h"
+
+namespace rapt::gpu {
+namespace {
+
+size_t bytes_of(const Tensor& tensor) {
+  if (!tensor) return 0;
+  size_t bytes = core::size_of(tensor.dtype);
+  for (int axis = 0; axis < tensor.rank; ++axis) bytes *= tensor.shape[axis];
+  return bytes;
+}
+
+core::Mix mix_of(const Launch& launch, const core::Dims& dims, int sms) {
+  constexpr float kBytesPerClockAndSm = 13.6F;  // what an H100's memory delivers
+  return {launch.all_programs[0].tiling, launch.all_programs[1].tiling, dims.group,
+          static_cast<int>(static_cast<float>(key_bytes(dims)) / kBytesPerClockAndSm), sms};
+}
+
+float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
+  const core::SourceView &cached = problem.cached, &fresh = problem.fresh;
+  const bool has_one_scale = cached.k_scale.per_head == nullptr && cached.v_scale.per_head == nullptr &&
+                             (!form.has_fresh || (fresh.k_scale == cached.k_scale && fresh.v_scale == cached.v_scale));
+  if (!has_one_scale || !core::RowScore::is_linear(problem.score) || problem.score.temperature_length > 0) return 0;
+  return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
+}
+
+// What is the same for a launch's programs.
+AttentionParams params_for(const Call& call, const core::BatchView& batch, const DeviceState& device) {
+  const core::Problem& problem = call.problem;
+  const core::OutputView& out = problem.out;
+  const bool has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0;
+  const bool output_is_aligned =
+      core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0;
+  return {.fault_slot = device.fault_slot(),
+          .nan_row = device.nan_row(),
+          .inputs_are_aligned = !call.features.has(Feature::kUnalignedRows),
+          .output_is_aligned = output_is_aligned,
+          .simple_scale = simple_scale(problem, call.batch.form),
+          .is_plain = has_linear_scores && output_is_aligned && !call.batch.form.has_fresh && !problem.trace,
+          .has_linear_scores = has_linear_scores,
+          .linear_scale = problem.score.scale * core::kLog2E,
+          .extents = core::Extents::of(problem),
+          .problem = problem,
+          .batch = batch};
+}
+
+}  // namespace
+
+Schedules::Schedules(const core::Dims& dims, std::vector<Launch> launches, const Tensor& scratch, Arena& arena,
+                     const CudaStream& stream)
+    : device_(&stream.device()), launches_(std::move(launches)), arena_(&arena), scratch_(scratch.data) {
+  planner_.group = dims.group;
+  size_t wanted = 0;
+  for (Launch& launch : launches_) {
+    if (scratch && !launch.is_batch_invariant()) launch.limit_scratch(bytes_of(scratch));
+    if (launch.is_mixed()) planner_.mix = mix_of(launch, dims, device_->limits().sms);
+    wanted = std::max(wanted, launch.scratch_bytes());
+  }
+  has_own_scratch_ = wanted > bytes_of(scratch);
+  if (has_own_scratch_) scratch_ = arena.take(wanted, stream);
+}
+
+void Schedules::adopt(const core::CheckedBatch& batch, const CudaStream& stream) {
+  planner_.batch = upload(batch, uploads_, *arena_, stream);
+}
+
+void Schedules::plan(const core::CheckedBatch& batch, const CudaStream& stream) {
+  const size_t requests = batch.view.requests;
+  size_t workers = 0, programs = 0, lists = 1;
+  for (const Launch& launch : launches_) {
+    for (const Program& program : launch.programs()) workers += program.tiling.workers();
+    programs += launch.programs().size();
+    lists += launch.is_mixed() ? 2 : 0;
+  }
+  auto* block_plans =
+      reinterpret_cast<BlockPlan*>(block_plan_memory_.reserve(workers * sizeof(BlockPlan), *arena_, stream));
+  const size_t sums = programs * (requests + 1);
+  auto* whole_list = reinterpret_cast<core::Request*>(request_memory_.reserve(
+      lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)), *arena_, stream));
+  adopt(batch, stream);
+  core::Request* last_list = planner_.batch_requests = whole_list;
+  auto* cost_before = reinterpret_cast<int64_t*>(whole_list + lists * requests);
+  auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
+  schedules_.clear();
+  const auto add = [&](const Program& program, Role role) {
+    if (role != Role::kWhole) last_list += requests;
+    schedules_.push_back({program.tiling, role, role == Role::kWhole ? whole_list : last_list, cost_before,
+                          entries_before, block_plans});
+    cost_before += requests + 1;
+    entries_before += requests + 1;
+    block_plans += program.tiling.workers();
+  };
+  for (const Launch& launch : launches_) {
+    add(launch.all_programs[0], launch.is_mixed() ? Role::kPrefill : Role::kWhole);
+    if (launch.is_mixed()) add(launch.all_programs[1], Role::kDecode);
+  }
+  // Only a tuning table brings more schedules than one launch makes.
+  for (size_t first = 0; first < programs; first += kMaxSchedules) {
+    const int count = static_cast<int>(std::min<size_t>(programs - first, kMaxSchedules));
+    std::copy_n(&schedules_[first], count, planner_.schedules);
+    stream.launch(planner_kernel(), {count, kPlannerThreads, 0}, {&planner_});
+  }
+}
+
+std::span<const PlannerParams::Schedule> Schedules::schedules_of(size_t index) const {
+  size_t first = 0;
+  for (const Launch& earlier : std::span(launches_).first(index)) first += earlier.programs().size();
+  return std::span(schedules_).subspan(first, launches_[index].programs().size());
+}
+
+void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Sequence sequence,
+                    void* other_scratch) const {
+  const Launch& launch = launches_[index];
+  const core::Problem& problem = call.problem;
+  if (const core::TraceView& trace = problem.trace) {
+    check_status(cudaMemsetAsync(trace.words, 0, trace.size * sizeof *trace.words, stream.handle()),
+                 "clearing a trace");
+  }
+  void* scratch = has_own_scratch_ || problem.stand_ins.scratch == nullptr ? scratch_ : problem.stand_ins.scratch;
+  AttentionParams params = params_for(call, planner_.batch, *device_);
+  params.partials.slots = static_cast<float*>(other_scratch != nullptr ? other_scratch : scratch);
+  params.counters = device_->counters_for(sequence, stream.handle());
+  const auto set_program = [&](AttentionParams& own, size_t nth) {
+    const Program& program = launch.all_programs.at(nth);
+    own.block_plans = schedules_.empty() ? nullptr : schedules_of(index)[nth].block_plans;
+    own.math_warps = program.math_warps;
+    own.tiling = program.tiling;
+    own.partials.slot_floats = program.slot_floats;
+  };
+  set_program(params, 0);
+  const void* function = launch.instance_for(problem).function;
+  if (schedules_.empty()) params.plan_cache = plan_cache_for(*device_, params, function);
+  if (!launch.is_mixed()) return launch.kernel->start({stream, launch, function, call.batch.form, params});
+  // Its scratch and counters follow the first one's.
+  AttentionParams second = params;
+  set_program(second, 1);
+  second.partials.slots += launch.all_programs[0].scratch_bytes() / sizeof(float);
+  second.counters.first = CounterSet::kPerSm * device_->limits().sms;
+  launch.kernel->start({stream, launch, function, call.batch.form, params, &second});
+}
+
+}  // namespace rapt::gpu

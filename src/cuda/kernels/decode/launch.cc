@@ -1,0 +1,54 @@
+#include "cuda/kernels/decode/config.h"
+#include "cuda/kernels/registry.h"
+
+namespace rapt::gpu::decode {
+namespace {
+
+// In SM clocks.
+core::Costs costs_of(const Layout& layout, bool is_fp8) {
+  constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
+  return {.per_unit = 1000,
+          .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
+          .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
+          .rows_per_block = kWarpRows,
+          .per_combine = 2500,
+          .per_split = 100,
+          .least_share = 2000,
+          .slack_percent = 10};
+}
+
+// An instantiation's type is the cache's.
+std::optional<Launch> configure(const Target& target) {
+  const core::Dims& dims = target.dims;
+  const Instance* instance =
+      find_instance("decode", dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
+  if (instance == nullptr) return std::nullopt;
+  const Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
+  int math_warps = layout.most_math_warps();
+  while (layout.total_bytes(math_warps) > target.gpu.max_shared_bytes) math_warps /= 2;
+  Program program{.tiling = core::Tiling::of(dims, std::min(math_warps * kWarpRows, kTileRows), layout.kv_block_keys(),
+                                             target.sms, std::clamp(target.sms / 2, 1, kMaxTeam),
+                                             costs_of(layout, core::is_fp8(dims.kv_dtype))),
+                  .slot_floats = layout.slot_floats(),
+                  .math_warps = math_warps,
+                  .alone = &kKernel};
+  if (target.is_batch_invariant) program.cut_into_chunks(512);
+  // A block needs as many threads as its entry in the plan cache has words.
+  const int threads = std::max(math_warps + 1, 4) * kWarpSize;
+  return Launch{instance, {program.tiling.workers(), threads, layout.total_bytes(math_warps)}, {program}};
+}
+
+// Each tile of a request reads its keys again.
+Estimate estimate(const Launch& launch, const Call& call) {
+  if (launch.is_batch_invariant()) return {Estimate::kPoor};
+  const int64_t rows = call.typical_rows();
+  if (rows <= core::kMostDecodeRows) return {Estimate::kGood};
+  if (rows <= int64_t{2} * kTileRows) return {Estimate::kFair};
+  return {rows <= int64_t{8} * launch.tiling().tile_rows() ? Estimate::kPoor : Estimate::kHopeless};
+}
+
+}  // namespace
+
+constinit const Kernel kKernel{"decode", kAccepts, configure, estimate, [](const Start& start) { start(); }};
+
+}  // namespace rapt::gpu::decode

@@ -1,0 +1,114 @@
+#include "cuda/kernels/latent/config.h"
+#include "cuda/kernels/registry.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace rapt::gpu::latent {
+namespace {
+
+std::optional<Launch> configure(const Target& target, int tile_heads) {
+  const core::Dims& dims = target.dims;
+  const Instance* instance = find_instance_for("latent", dims);
+  if (instance == nullptr || !target.gpu.is_hopper || (tile_heads < kRows && dims.group <= tile_heads))
+    return std::nullopt;
+  constexpr int kKeyClocks = 46;
+  const core::Costs costs{.per_unit = 2000,
+                          .per_key_load = kKeyClocks,
+                          .rows_per_block = kRows,
+                          .per_combine = 6000,
+                          .per_split = 1,  // all of a unit's blocks share its combine
+                          .least_share = kKvBlockKeys * kKeyClocks,
+                          .slack_percent = 4};
+  auto tiling =
+      core::Tiling::of(dims, kRows, kKvBlockKeys, std::min(target.sms, kMaxSplits), kMaxTeam, costs, tile_heads);
+  if (target.is_batch_invariant) tiling = tiling.in_chunks(kMostChunks, 512);
+  // Blocks that read the same keys gain 3% by being on the same side of L2. Sharing their copies as well gains nothing.
+  const bool is_in_pairs = tiling.team % 2 == 0 && tiling.head_tiles_per_kv_head % 2 == 0;
+  const Program program{.tiling = tiling, .slot_floats = kSlotShape.floats(), .shares_combine = true};
+  return Launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
+}
+
+// Tiles of fewer heads mean more KV blocks, but less of Q and of partial results for each SM to move; and the more
+// blocks read the same keys side by side, the less comes from DRAM.
+Estimate estimate(const Launch& launch, const Call& call) {
+  if (launch.is_batch_invariant()) return {launch.kernel == &kKernel ? Estimate::kFair : Estimate::kPoor};
+  constexpr double kClocksPerRow = 80;
+  constexpr double kDramClocksPerKey = 84;
+  const core::Tiling& tiling = launch.tiling();
+  const double keys = keys_per_block(tiling, call);
+  const double per_key =
+      std::max<double>(tiling.costs.per_key_load, keys > 2 * kKvBlockKeys ? kDramClocksPerKey / tiling.team : 0);
+  const int64_t tokens = std::clamp<int64_t>(call.typical_tokens(), 1, tiling.tile_tokens);
+  // A tie goes to the larger team, which reads the keys from DRAM less often.
+  return {Estimate::kGood,
+          keys * per_key + static_cast<double>(tokens * tiling.tile_heads) * kClocksPerRow - tiling.team};
+}
+
+TensorMaps make_maps(const core::Problem& problem, const core::KeyForm& form, const core::Tiling& tiling) {
+  TensorMaps maps{};
+  const int tail_dim = problem.dims.head_dim - problem.main_dim;
+  map_packed(problem, problem.q, problem.main_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.q);
+  maps.q_tail = maps.q;
+  if (tail_dim > 0)
+    map_packed(problem, problem.q_tail, tail_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.q_tail);
+  if (form.page_size % kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype) || has_own_values(problem)) return maps;
+  const auto mapping = [&](const core::RowsView& rows, int channels) {
+    return map_pages(rows, channels, form.page_size, problem.dims.kv_heads, problem.cached.pages, kPageRun);
+  };
+  const Mapping main = mapping(problem.cached.k, problem.main_dim);
+  const Mapping tail = tail_dim > 0 ? mapping(problem.cached.k_tail, tail_dim) : main;
+  maps.has_keys = main.is_possible() && tail.is_possible();
+  if (maps.has_keys) main.encode(maps.main), tail.encode(maps.tail);
+  return maps;
+}
+
+void start(const Start& start) {
+  split_off_tails(start.params.problem);
+  start(make_maps(start.params.problem, start.form, start.params.tiling));
+}
+
+constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kTail, Feature::kUnlikeSources, Feature::kLargePool, Feature::kOutputNotForTma});
+
+}  // namespace
+
+const Instance* find_instance_for(std::string_view family, const core::Dims& dims) {
+  constexpr int kLargestOtherDim = 256;
+  if (dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 || dims.v_dim > kMainChannels)
+    return nullptr;
+  return find_instance(family, dims.dtype, [](int dim) { return dim == kDimWithViewedValues; });
+}
+
+const Instance& instance_for(const Instance& found, const core::Problem& problem) {
+  if (!has_own_values(problem)) return found;
+  const Instance* own = find_instance(found.family, found.dtype, [](int dim) { return dim == kDimWithOwnValues; });
+  if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for V apart from K");
+  return *own;
+}
+
+bool has_own_values(const core::Problem& problem) {
+  return problem.cached.v != problem.cached.k || problem.fresh.v != problem.fresh.k ||
+         problem.dims.v_dim > problem.main_dim;
+}
+
+// The kernel takes Q and K with a tail. Where they are whole, that is their channels from kMainChannels on.
+void split_off_tails(core::Problem& problem) {
+  if (problem.main_dim < problem.dims.head_dim) return;
+  problem.main_dim = core::lesser(problem.main_dim, kMainChannels);
+  const auto tail_of = [&](core::RowsView rows, DType dtype) {
+    if (rows.data != nullptr && problem.dims.head_dim > kMainChannels)
+      rows.data += int64_t{kMainChannels} * core::size_of(dtype);
+    return rows;
+  };
+  problem.q_tail = tail_of(problem.q, problem.dims.dtype);
+  problem.cached.k_tail = tail_of(problem.cached.k, problem.dims.kv_dtype);
+  problem.fresh.k_tail = tail_of(problem.fresh.k, problem.dims.dtype);
+}
+
+constinit const Kernel kKernel{"latent", kAccepts, [](const Target& target) { return configure(target, kRows); },
+                               estimate, start,    instance_for};
+
+constinit const Kernel kFewerHeads{
+    "latent-32", kAccepts, [](const Target& target) { return configure(target, kRows / 2); },
+    estimate,    start,    instance_for};
+
+}  // namespace rapt::gpu::latent

@@ -1,0 +1,195 @@
+// The partial results of the MLA kernels, whose layout is in config.h, and their way to the output.
+//
+// They are most of a short call's traffic, so they have 16 bits. Rounding them to bfloat16 would add as much error as
+// the output's own rounding, so they are float16 under a power of two.
+#pragma once
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/kernels/latent/config.h"
+#include "cuda/ptx/copy.cuh"
+
+namespace rapt::gpu::latent {
+
+// Four lanes have a stretch of a row, and own(nth, k) gives channel k of a lane's nth vector there. This is by how many
+// powers of two its largest channel exceeds 2^14. By the whole warp.
+template <int kStretchVectors, class Own>
+__device__ __forceinline__ int excess_of_stretch(Own own) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kStretchVectors * 2; ++i) {
+    // An infinity says nothing about the others. This makes it NaN, which the maximum passes over.
+    largest = fmaxf(largest, fmaf(own(i / 8, i % 8), 0, fabsf(own(i / 8, i % 8))));
+  }
+  const int exponent = static_cast<int>(__float_as_uint(max_of_lanes<1, 2>(largest)) >> 23) - 127;
+  return max(exponent - 14, -100);  // a smaller unit, times a split's weight, would be flushed to zero
+}
+
+// `unit` leads from own(nth, k) to values under `state`.
+template <int kStretchVectors, class Own>
+__device__ __forceinline__ void store_stretch(uint4* row, int stretch, core::SoftmaxState state, float unit, int excess,
+                                              Own own) {
+  const int c = ptx::thread_index() % 4;
+  const float4 record{state.reference, state.sum, unit * __int_as_float((127 + excess) << 23), 0};
+  if (c == 0) __stcg(reinterpret_cast<float4*>(row + kRowVectors + stretch), record);
+  const float factor = __int_as_float((127 - excess) << 23);
+#pragma unroll
+  for (int nth = 0; nth < kStretchVectors / 4; ++nth) {
+    const auto pair = [&](int k) { return ptx::pack<DType::kFloat16>(own(nth, k) * factor, own(nth, k + 1) * factor); };
+    __stcg(row + stretch * kStretchVectors + 4 * nth + c, {pair(0), pair(2), pair(4), pair(6)});
+  }
+}
+
+struct HalfVector {
+  core::SoftmaxState state = core::SoftmaxState::empty();
+  float unit = 0;
+  uint32_t pairs[4] = {};
+
+  static __device__ __forceinline__ HalfVector of(uint4 record, uint4 x) {
+    return {{__uint_as_float(record.x), __uint_as_float(record.y)}, __uint_as_float(record.z), {x.x, x.y, x.z, x.w}};
+  }
+
+  __device__ __forceinline__ float operator[](int channel) const {
+    const float2 pair = ptx::unpack<DType::kFloat16>(pairs[channel / 2]);
+    return channel % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+// Vector number `vector` of a row of the output.
+template <DType kType, class Sum>
+__device__ __forceinline__ void store_vector(const core::Problem& problem, char* row, uint32_t vector, const Sum& sum,
+                                             float factor) {
+  const int first_pair = vector / 4 * 16 + vector % 4;
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    const uint32_t pair = ptx::pack<kType>(sum[2 * k] * factor, sum[2 * k + 1] * factor);
+    if (2 * (first_pair + 4 * k) < problem.dims.v_dim)
+      __stwb(reinterpret_cast<uint32_t*>(row) + first_pair + 4 * k, pair);
+  }
+}
+
+// A unit's partial results. Their vectors are numbered through all rows.
+template <int kSlotRows, int kStretchVectors>
+class SplitUnit {
+ public:
+  // Room for one share of every split.
+  struct Space {
+    static constexpr int kVectors = kSlotRows * kRowVectors + 2 * kMaxSplits;
+    uint4 vectors[kVectors];
+    uint4 records[kVectors / kStretchVectors + 2 * kMaxSplits];
+  };
+
+  __device__ __forceinline__ SplitUnit(const AttentionParams& params, const core::WorkItem& item)
+      : params_(params),
+        item_(item),
+        first_slot_(reinterpret_cast<uint4*>(params.partials.slots) + item.first_slot * kSlotPitch) {}
+
+  __device__ __forceinline__ uint4* own_row(int row) const {
+    return first_slot_ + item_.split * kSlotPitch + row * kRowPitch;
+  }
+
+  // All of the share is copied to shared memory first, so it takes one trip to L2. If it has few vectors, several lanes
+  // divide the splits of each among them.
+  template <DType kType, NamedBarrier kBarrier>
+  __device__ __forceinline__ void combine_share(int share, Threads<kBarrier> threads, Space& space) const {
+    const uint32_t splits = item_.splits, all = item_.rows() * kRowVectors;
+    const uint32_t size = 2 * core::ceil_div(all, 2 * splits);  // whole sectors of 32 bytes
+    const uint32_t begin = share * size, end = min(begin + size, all), record_pitch = size / kStretchVectors + 2;
+    const int log2_sharers = min(31 - __clz(max(threads.count / size, 1U)), 4);
+    const uint32_t warp_vectors = kWarpSize >> log2_sharers, own_offset = lane_index() & (warp_vectors - 1);
+    const uint32_t warp_begin = begin + threads.index / kWarpSize * warp_vectors,
+                   stride = threads.count >> log2_sharers;
+    const uint32_t first_split = lane_index() >> (5 - log2_sharers);
+    const auto for_own_splits = [&](uint32_t vector, auto visit) {
+      uint4* copy = space.vectors + (vector - begin);
+      uint4* record = space.records + (vector / kStretchVectors - begin / kStretchVectors);
+#pragma unroll 2
+      for (uint32_t split = vector < end ? first_split : splits; split < splits; split += 1 << log2_sharers)
+        visit(split, record[split * record_pitch], copy[split * size]);
+    };
+
+#pragma unroll 1
+    for (uint32_t vector = warp_begin + own_offset; vector < end; vector += stride) {
+      const bool brings_record = vector == begin || vector % kStretchVectors == 0;
+      for_own_splits(vector, [&](uint32_t split, uint4& record, uint4& copy) {
+        ptx::cp_async_16(ptx::shared_address(&copy), vector_at(split, vector), true);
+        if (brings_record) ptx::cp_async_16(ptx::shared_address(&record), record_at(split, vector), true);
+      });
+    }
+    ptx::cp_async_wait_all();
+    threads.sync();
+
+#pragma unroll 1
+    for (uint32_t vector = warp_begin + own_offset; vector - own_offset < end; vector += stride) {
+      PartialSum<8> sum;
+      float& reference = sum.state.reference;
+      for_own_splits(vector, [&](uint32_t, const uint4& record, const uint4&) {
+        reference = fmaxf(reference, __uint_as_float(record.x));
+      });
+#pragma unroll 1
+      for (int bit = warp_vectors; bit < kWarpSize; bit *= 2)
+        reference = fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, bit));
+      for_own_splits(vector,
+                     [&](uint32_t, const uint4& record, const uint4& copy) { sum.add(HalfVector::of(record, copy)); });
+#pragma unroll 1
+      for (int bit = warp_vectors; bit < kWarpSize; bit *= 2) {
+        sum.state.sum += __shfl_xor_sync(kAllLanes, sum.state.sum, bit);
+#pragma unroll
+        for (float& value : sum.values) value += __shfl_xor_sync(kAllLanes, value, bit);
+      }
+      if (vector < end && first_split == 0) finish<kType>(vector, sum);
+    }
+    threads.sync();  // the next share has the same space
+  }
+
+  // A unit in chunks, by one warpgroup, while shared memory is in use: a block may have many such units, and cannot
+  // leave them all to its end.
+  template <DType kType>
+  __device__ __forceinline__ void combine_chunks(int thread) const {
+    constexpr int kAtOnce = 3;
+    const int all = item_.rows() * kRowVectors;
+#pragma unroll 1
+    for (int first = thread; first < all; first += kAtOnce * kGroupThreads) {
+      HalfVector chunks[kAtOnce][kMostChunks];
+#pragma unroll
+      for (int nth = 0; nth < kAtOnce * kMostChunks; ++nth) {
+        const int k = nth / kMostChunks, chunk = nth % kMostChunks, vector = first + k * kGroupThreads;
+        if (vector < all && chunk < item_.splits)
+          chunks[k][chunk] = HalfVector::of(__ldcg(record_at(chunk, vector)), __ldcg(vector_at(chunk, vector)));
+      }
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        PartialSum<8> sum;
+        sum.add_all(chunks[k]);
+        if (first + k * kGroupThreads < all) finish<kType>(first + k * kGroupThreads, sum);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRowPitch = SlotShape{kSlotRows, kStretchVectors}.row_pitch();
+  static constexpr int kSlotPitch = kSlotRows * kRowPitch;
+
+  __device__ __forceinline__ const uint4* row_at(uint32_t split, uint32_t vector) const {
+    return first_slot_ + (split * kSlotPitch + vector / kRowVectors * kRowPitch);
+  }
+  __device__ __forceinline__ const uint4* vector_at(uint32_t split, uint32_t vector) const {
+    return row_at(split, vector) + vector % kRowVectors;
+  }
+  __device__ __forceinline__ const uint4* record_at(uint32_t split, uint32_t vector) const {
+    return row_at(split, vector) + kRowVectors + vector % kRowVectors / kStretchVectors;
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void finish(uint32_t vector, const PartialSum<8>& sum) const {
+    const core::Problem& problem = params_.problem;
+    const RowIndex row = RowIndex::of(params_.tiling, item_, vector / kRowVectors);
+    const float factor = finish_row(problem, item_, row, sum.state, vector % kRowVectors == 0);
+    store_vector<kType>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
+  }
+
+  const AttentionParams& params_;
+  const core::WorkItem& item_;
+  uint4* first_slot_;
+};
+
+}  // namespace rapt::gpu::latent

@@ -1,0 +1,106 @@
+#include <numeric>
+
+#include "cuda/kernels/registry.h"
+#include "cuda/runtime/tensor_map.h"
+
+namespace rapt::gpu::prefill {
+namespace {
+
+std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
+  const core::Dims& dims = target.dims;
+  const Instance* instance = find_instance(
+      "prefill", dims.dtype, [&](int dim) { return dim >= dims.head_dim && Layout{dim}.v_dim() >= dims.v_dim; });
+  if (instance == nullptr || !target.gpu.is_hopper || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0)
+    return std::nullopt;
+  const Layout layout{instance->dim};
+  const int rows = has_short_tiles ? kGroupRows : layout.rows();
+  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some, or all of its time
+  // to a lone warpgroup's.
+  const int softmax_channels = has_short_tiles ? 224 : 64;
+  const core::Costs costs{.per_unit = 4000,
+                          .per_key_load = rows * (layout.dim + layout.v_dim() + softmax_channels) / 2048,
+                          .rows_per_block = kGroupRows,
+                          .per_combine = 5000,
+                          .per_split = rows * layout.v_dim() / 10,
+                          .least_share = 4000};
+  Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
+                  .slot_floats = layout.partial_floats(),
+                  .alone = &kKernel};
+  if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
+  constexpr int kSectionBytes = 32 << 20;
+  program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
+  if (target.is_batch_invariant) program.cut_into_chunks(1024);
+  return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
+}
+
+Estimate estimate(const Launch& launch, const Call& call) {
+  const bool has_many_rows = !launch.is_batch_invariant() && call.typical_rows() > core::kMostDecodeRows;
+  return {has_many_rows ? Estimate::kGood : Estimate::kFair};
+}
+
+// Short tiles are for a batch that fits one wave of them. Over more keys, larger tiles fill the SMs by splitting, and
+// read each key less often.
+Estimate estimate_short_tiles(const Launch& launch, const Call& call) {
+  constexpr double kMostKeys = 768;
+  const core::Tiling& tiling = launch.tiling();
+  const int64_t tiles = call.requests() * core::ceil_div<int64_t>(call.typical_tokens(), tiling.tile_tokens);
+  const bool is_small = tiles * tiling.rounds <= tiling.workers() && call.most_keys() <= kMostKeys * call.requests();
+  return is_small && !call.may_meet_any_mix() ? Estimate{estimate(launch, call).fit, -1} : Estimate{Estimate::kPoor};
+}
+
+void start(const Start& start) { start(make_maps(start)); }
+
+bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const core::Dims& dims,
+                const core::KeyForm& form, int kv_block_keys) {
+  const auto mapping = [&](const core::RowsView& rows, int channels) -> Mapping {
+    if (form.is_paged) return map_pages(rows, channels, form.page_size, dims.kv_heads, source.pages, kPageRun);
+    return map_ragged(rows, channels, dims.kv_heads, source.pages, kv_block_keys);
+  };
+  const Mapping k = mapping(source.k, dims.head_dim);
+  const Mapping v = mapping(source.v, dims.v_dim);
+  if ((form.is_paged && form.page_size % kPageRun != 0) || !k.is_possible() || !v.is_possible()) return false;
+  k.encode(maps[kKeys]);
+  v.encode(maps[kValues]);
+  return true;
+}
+
+bool number_rows(RowNumbering& numbering, const core::RowsView& rows, int64_t pages, int page_size) {
+  const int64_t page_stride = pages > 1 ? rows.page_stride : 0, slot_stride = page_size > 1 ? rows.slot_stride : 0;
+  const int64_t unit = std::max<int64_t>(std::gcd(page_stride, slot_stride), 1);
+  numbering = {static_cast<uint32_t>(unit), static_cast<uint32_t>(page_stride / unit),
+               static_cast<uint32_t>(slot_stride / unit)};
+  const int64_t last = ((pages - 1) * page_stride + (page_size - 1) * slot_stride) / unit;
+  return pages > 0 && page_stride >= 0 && slot_stride >= 0 && std::max(unit, last) <= UINT32_MAX;
+}
+
+}  // namespace
+
+TensorMaps make_maps(const Start& start) {
+  const core::Problem& problem = start.params.problem;
+  const core::Tiling& tiling = start.params.tiling;
+  const core::KeyForm& form = start.form;
+  TensorMaps maps{};
+  const core::Dims& dims = problem.dims;
+  map_packed(problem, problem.q, dims.head_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.q);
+  if (dims.head_dim <= kLargestStagedDim && dims.v_dim <= kLargestStagedDim)
+    map_packed(problem, problem.out.rows, dims.v_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.out);
+  maps.has_keys[kCached] = !core::is_fp8(problem.dims.kv_dtype) &&
+                           map_source(maps.keys[kCached], problem.cached, problem.dims, form, tiling.kv_block_keys);
+  maps.has_keys[kFresh] =
+      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, problem.dims, {}, tiling.kv_block_keys);
+  maps.streams_cached_rows =
+      !maps.has_keys[kCached] && !core::is_fp8(dims.kv_dtype) && form.is_paged &&
+      number_rows(maps.cached_rows[kKeys], problem.cached.k, problem.cached.pages, form.page_size) &&
+      number_rows(maps.cached_rows[kValues], problem.cached.v, problem.cached.pages, form.page_size);
+  return maps;
+}
+
+constinit const Kernel kKernel{"prefill", kAccepts, [](const Target& target) { return configure(target, false); },
+                               estimate, start};
+
+constinit const Kernel kShortTiles{
+    "prefill-64", kAccepts,
+    [](const Target& target) { return target.is_batch_invariant ? std::nullopt : configure(target, true); },
+    estimate_short_tiles, start};
+
+}  // namespace rapt::gpu::prefill

@@ -1,0 +1,45 @@
+// The descriptions of all attention kernels, and what one kernel's launch.cc takes from another's.
+#pragma once
+
+#include "cuda/dispatch/kernel.h"
+#include "cuda/kernels/prefill/config.h"
+
+namespace rapt::gpu {
+
+namespace decode {
+inline constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kUnusualOutput, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+extern const Kernel kKernel;
+}  // namespace decode
+
+namespace prefill {
+inline constexpr Features kAccepts = kCommonOptions.with({Feature::kUnlikeSources, Feature::kLargePool});
+extern const Kernel kKernel;
+extern const Kernel kShortTiles;  // of one warpgroup, to spread a small batch over more SMs
+TensorMaps make_maps(const Start& start);
+}  // namespace prefill
+
+namespace mixed {
+extern const Kernel kKernel;
+}
+
+namespace latent {
+extern const Kernel kKernel;
+extern const Kernel kFewerHeads;  // per tile: for more tokens each, or to spread a small batch over more SMs
+
+// For both MLA kernels.
+const Instance* find_instance_for(std::string_view family, const core::Dims& dims);
+const Instance& instance_for(const Instance& found, const core::Problem& problem);
+bool has_own_values(const core::Problem& problem);
+void split_off_tails(core::Problem& problem);
+}  // namespace latent
+
+namespace striped {
+extern const Kernel kKernel;
+}
+
+namespace general {
+extern const Kernel kKernel;
+}
+
+}  // namespace rapt::gpu

@@ -1,0 +1,47 @@
+#include "cuda/kernels/registry.h"
+#include "cuda/kernels/striped/config.h"
+
+namespace rapt::gpu::striped {
+namespace {
+
+std::optional<Launch> configure(const Target& target) {
+  const Instance* instance = latent::find_instance_for("striped", target.dims);
+  if (instance == nullptr || target.is_batch_invariant || core::is_fp8(target.dims.kv_dtype) ||
+      target.gpu.max_shared_bytes < kSharedBytes) {
+    return std::nullopt;
+  }
+  constexpr int kKeyClocks = 56;
+  // A short unit so gets a split for each KV block that it begins.
+  const core::Costs costs{.per_unit = (kKvBlockKeys - 1) * kKeyClocks,
+                          .per_key_load = kKeyClocks,
+                          .rows_per_block = kRows,
+                          .per_combine = 3400,
+                          .per_split = 20,
+                          .least_share = kKvBlockKeys * kKeyClocks,
+                          .slack_percent = 10};
+  const int workers = std::min(target.sms, latent::kMaxSplits);
+  const Program program{.tiling = core::Tiling::of(target.dims, kRows, kKvBlockKeys, workers, kMaxTeam, costs),
+                        .slot_floats = kSlotShape.floats(),
+                        .shares_combine = true};
+  return Launch{instance, {program.tiling.workers(), kThreads, kSharedBytes}, {program}};
+}
+
+// It starts and ends sooner than the latent kernel, and takes longer over each key.
+Estimate estimate(const Launch& launch, const Call& call) {
+  const bool is_short = keys_per_block(launch.tiling(), call) <= (latent::has_own_values(call.problem) ? 128 : 192);
+  return {is_short ? Estimate::kBest : Estimate::kFair};
+}
+
+void start(const Start& start) {
+  latent::split_off_tails(start.params.problem);
+  start();
+}
+
+constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kTail, Feature::kLargePool, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+
+}  // namespace
+
+constinit const Kernel kKernel{"striped", kAccepts, configure, estimate, start, latent::instance_for};
+
+}  // namespace rapt::gpu::striped

@@ -1,0 +1,42 @@
+// A caller's stream, and launching on it.
+#pragma once
+
+#include "cuda/runtime/device.h"
+
+namespace rapt::gpu {
+
+struct LaunchShape {
+  int blocks;
+  int threads;
+  int shared_bytes;
+  bool is_in_pairs = false;  // neighbouring blocks run on neighbouring SMs, as a cluster
+  bool allows_pdl = true;
+};
+
+// For the length of one call. Unless it is being captured, making one throws what an earlier kernel reported.
+class CudaStream {
+ public:
+  CudaStream(DeviceState& device, Stream stream);
+
+  DeviceState& device() const { return *device_; }
+  cudaStream_t handle() const { return handle_; }
+  unsigned long long capture() const { return capture_; }  // 0 for none
+  bool is_capturing() const { return capture_ != 0; }
+  Sequence sequence() const;
+
+  // Those of its green context, if it has one. In a capture, all.
+  int sms() const;
+
+  // For a kernel that calls griddepcontrol_wait, and so may start before the previous one has ended.
+  void launch_with_pdl(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments) const;
+  void launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
+              bool uses_pdl = false) const;
+
+ private:
+  DeviceState* device_;
+  CurrentDevice current_;
+  cudaStream_t handle_;
+  unsigned long long capture_ = 0;
+};
+
+}  // namespace rapt::gpu
