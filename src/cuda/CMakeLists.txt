@@ -1,17 +1,18 @@
-# Every instantiation of an attention kernel, as family_type_dim. Each is a translation unit of its own.
-set(instantiations
-  decode_BFloat16_64   decode_BFloat16_128   decode_BFloat16_256
-  decode_Float16_64    decode_Float16_128    decode_Float16_256
-  decode_E4M3_64       decode_E4M3_128       decode_E4M3_256
-  decode_E5M2_64       decode_E5M2_128       decode_E5M2_256
-  prefill_BFloat16_64  prefill_BFloat16_128  prefill_BFloat16_192  prefill_BFloat16_256
-  prefill_Float16_64   prefill_Float16_128   prefill_Float16_192   prefill_Float16_256
-  mixed_BFloat16_64    mixed_BFloat16_128    mixed_BFloat16_256
-  mixed_Float16_64     mixed_Float16_128     mixed_Float16_256
-  latent_BFloat16_576  latent_BFloat16_1088  latent_Float16_576    latent_Float16_1088
-  striped_BFloat16_576 striped_BFloat16_1088 striped_Float16_576   striped_Float16_1088
-  general_BFloat16_64  general_BFloat16_128  general_BFloat16_256  general_BFloat16_576
-  general_Float16_64   general_Float16_128   general_Float16_256   general_Float16_576)
+# Every instantiation of an attention kernel, each a translation unit of its own. A name is the family, Q's type, the
+# dims of Q and V, and the cache's type. Any is a type that is found at run time, and with a V dim of 0, V is part of K.
+set(instantiations)
+foreach(q BFloat16 Float16)
+  list(APPEND instantiations
+    decode_${q}_64_64_${q}  decode_${q}_128_128_${q} decode_${q}_256_256_${q}
+    prefill_${q}_64_64_Any  prefill_${q}_128_128_Any prefill_${q}_192_128_Any prefill_${q}_256_256_Any
+    mixed_${q}_64_64_Any    mixed_${q}_128_128_Any   mixed_${q}_256_256_${q}  # FP8 would not fit the registers
+    latent_${q}_576_0_Any   latent_${q}_576_512_Any
+    striped_${q}_576_0_${q} striped_${q}_576_512_${q}
+    general_${q}_64_64_Any  general_${q}_128_128_Any general_${q}_256_256_Any general_${q}_576_576_Any)
+endforeach()
+foreach(cache E4M3 E5M2)
+  list(APPEND instantiations decode_Any_64_64_${cache} decode_Any_128_128_${cache} decode_Any_256_256_${cache})
+endforeach()
 
 set(RAPT_KERNELS ".*" CACHE STRING "Build only the instantiations that match this regular expression")
 option(RAPT_HOPPER "Build for sm_90a. Without it an H100 runs the portable kernels, through their PTX" ON)
@@ -34,7 +35,8 @@ endif()
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${portable}")
 foreach(name IN LISTS instantiations)
   string(REPLACE "_" ";" fields ${name})
-  list(POP_FRONT fields family dtype dim)
+  list(POP_FRONT fields family q qk_dim v_dim cache)
+  string(REPLACE "DType::kAny" "kAnyType" key "DType::k${q}, ${qk_dim}, ${v_dim}, DType::k${cache}")
   configure_file(kernels/instance.cu.in ${name}.cu @ONLY)
   list(APPEND kernel_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
   set(options --ftz=true --prec-div=false --prec-sqrt=false)
@@ -45,9 +47,10 @@ foreach(name IN LISTS instantiations)
     list(APPEND options ${portable})
   endif()
   set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/${name}.cu PROPERTIES COMPILE_OPTIONS "${options}")
-  string(TOLOWER "${family}-${dtype}-${dim}" label)
+  string(REPLACE "_" "-" label ${name})
+  string(TOLOWER ${label} label)
   string(APPEND declarations "const void* ${name}();\n")
-  string(APPEND entries "\n      {\"${family}\", DType::k${dtype}, ${dim}, \"${label}\", ${name}()},")
+  string(APPEND entries "\n      {\"${family}\", ${key}, \"${label}\", ${name}()},")
 endforeach()
 configure_file(dispatch/instances.cc.in instances.cc @ONLY)
 

@@ -13,6 +13,9 @@ using core::uint64_t;
 
 inline constexpr int kWarpSize = 32;
 
+// In the key of an instantiation that finds the type at run time.
+inline constexpr DType kAnyType = DType::kByte;
+
 // Up to this many requests, each block of a call without a plan can work out its own part.
 inline constexpr int kMaxSelfPlannedRequests = 256;
 

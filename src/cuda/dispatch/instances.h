@@ -11,8 +11,10 @@ namespace rapt::gpu {
 
 struct Instance {
   std::string_view family;  // its folder
-  DType dtype;              // of Q, unless the family's launch.cc says otherwise
-  int dim;
+  DType q_dtype;
+  int qk_dim;
+  int v_dim;
+  DType kv_dtype;
   const char* name;
   const void* function;
 };
@@ -22,12 +24,13 @@ const void* planner_kernel();
 const void* append_kernel();
 const void* merge_kernel();
 
-// The first whose dim fits, or null.
-template <class Fits>
-const Instance* find_instance(std::string_view family, DType dtype, Fits fits) {
+// The first that has the types and room for the dims, or null.
+inline const Instance* find_instance(std::string_view family, const core::Dims& dims) {
   const auto instances = attention_instances();
   const auto found = std::ranges::find_if(instances, [&](const Instance& instance) {
-    return instance.dtype == dtype && instance.family == family && fits(instance.dim);
+    return (instance.q_dtype == dims.dtype || instance.q_dtype == kAnyType) &&
+           (instance.kv_dtype == dims.kv_dtype || instance.kv_dtype == kAnyType) && instance.qk_dim >= dims.head_dim &&
+           instance.v_dim >= dims.v_dim && instance.family == family;
   });
   return found == instances.end() ? nullptr : &*found;
 }

@@ -28,7 +28,7 @@ extern const Kernel kKernel;
 extern const Kernel kFewerHeads;  // per tile: for more tokens each, or to spread a small batch over more SMs
 
 // For both MLA kernels.
-const Instance* find_instance_for(std::string_view family, const core::Dims& dims);
+const Instance* find_instance_for(std::string_view family, core::Dims dims);
 const Instance& instance_for(const Instance& found, const core::Problem& problem);
 bool has_own_values(const core::Problem& problem);
 void split_off_tails(core::Problem& problem);

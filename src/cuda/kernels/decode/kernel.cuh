@@ -211,9 +211,10 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }
 
-template <DType kCache, int kDim>
+template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__((Layout{kDim}.most_math_warps() + 1) * kWarpSize, 1)
     kernel(const __grid_constant__ AttentionParams params) {
+  static_assert(kVDim == kDim && (kType == kCache || core::is_fp8(kCache)));
   extern __shared__ __align__(128) char memory[];
   run<kCache, kDim, true>(params, blockIdx.x, memory);
 }

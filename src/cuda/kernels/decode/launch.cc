@@ -17,12 +17,10 @@ core::Costs costs_of(const Layout& layout, bool is_fp8) {
           .slack_percent = 10};
 }
 
-// An instantiation's type is the cache's.
 std::optional<Launch> configure(const Target& target) {
   const core::Dims& dims = target.dims;
-  const Instance* instance =
-      find_instance("decode", dims.kv_dtype, [&](int dim) { return dim == dims.head_dim && dim == dims.v_dim; });
-  if (instance == nullptr) return std::nullopt;
+  const Instance* instance = find_instance("decode", dims);
+  if (instance == nullptr || instance->qk_dim != dims.head_dim || instance->v_dim != dims.v_dim) return std::nullopt;
   const Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
   int math_warps = layout.most_math_warps();
   while (layout.total_bytes(math_warps) > target.gpu.max_shared_bytes) math_warps /= 2;

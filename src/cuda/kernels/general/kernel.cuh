@@ -205,12 +205,12 @@ class Program {
   Math<C> math_;
 };
 
-template <DType kType, int kDim>
+template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_per_sm())
     kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
   using C = Config<kType, kDim>;
-  static_assert(sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
+  static_assert(kVDim == kDim && sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   SchedulerState& scheduler = shared.scheduler;
   if (threadIdx.x == 0) {

@@ -6,10 +6,9 @@ namespace {
 
 std::optional<Launch> configure(const Target& target) {
   const core::Dims& dims = target.dims;
-  const Instance* instance =
-      find_instance("general", dims.dtype, [&](int dim) { return dim >= std::max(dims.head_dim, dims.v_dim); });
+  const Instance* instance = find_instance("general", dims);
   if (instance == nullptr) return std::nullopt;
-  const Layout layout{instance->dim};
+  const Layout layout{instance->qk_dim};
   // Blocks go to the emptiest SM, so with a limit only their number can keep SMs free.
   int blocks_per_sm = target.sms < target.gpu.sms ? 1 : layout.blocks_per_sm();
   while (blocks_per_sm > 1 && target.gpu.shared_bytes_for_blocks_per_sm(blocks_per_sm) < layout.total_bytes()) {

@@ -15,10 +15,6 @@ inline constexpr int kHalfChannels = kHalfPanels * kPanelChannels;
 inline constexpr int kMainChannels = 2 * kHalfChannels;
 inline constexpr int kTailChannels = kPanelChannels;
 
-// An instantiation's dim is the channels that it reads of a key. With V apart from K, a step takes four halves.
-inline constexpr int kDimWithViewedValues = kMainChannels + kTailChannels;
-inline constexpr int kDimWithOwnValues = kDimWithViewedValues + kMainChannels;
-
 inline constexpr int kRows = kGroupRows;
 inline constexpr int kKvBlockKeys = 64;
 inline constexpr int kPageRun = 16;  // the keys of one loader warp, and of one TMA copy

@@ -57,11 +57,11 @@ __device__ __forceinline__ void clear_queries(Tiles& tiles) {
   ptx::fence_proxy_async();
 }
 
-template <DType kType, int kDim>
+template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
-  constexpr bool kHasOwnValues = kDim == kDimWithOwnValues;
-  static_assert(kHasOwnValues || kDim == kDimWithViewedValues);
+  constexpr bool kHasOwnValues = kVDim > 0;  // then a step takes four halves
+  static_assert(kDim == kMainChannels + kTailChannels);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == kThreads - 1) prepare_block(shared);

@@ -71,16 +71,17 @@ constexpr Features kAccepts =
 
 }  // namespace
 
-const Instance* find_instance_for(std::string_view family, const core::Dims& dims) {
+const Instance* find_instance_for(std::string_view family, core::Dims dims) {
   constexpr int kLargestOtherDim = 256;
   if (dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 || dims.v_dim > kMainChannels)
     return nullptr;
-  return find_instance(family, dims.dtype, [](int dim) { return dim == kDimWithViewedValues; });
+  dims.v_dim = 0;  // until a run shows that V is apart from K
+  return find_instance(family, dims);
 }
 
 const Instance& instance_for(const Instance& found, const core::Problem& problem) {
   if (!has_own_values(problem)) return found;
-  const Instance* own = find_instance(found.family, found.dtype, [](int dim) { return dim == kDimWithOwnValues; });
+  const Instance* own = find_instance(found.family, problem.dims);
   if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for V apart from K");
   return *own;
 }

@@ -4,13 +4,12 @@
 
 #include "core/mix.h"
 #include "cuda/kernels/decode/kernel.cuh"
-#include "cuda/kernels/mixed/config.h"
 #include "cuda/kernels/prefill/kernel.cuh"
 
 namespace rapt::gpu::mixed {
 
-template <DType kType, int kDim>
-__global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
+template <DType kType, int kDim, int kVDim, DType kCache>
+__global__ void __launch_bounds__((prefill::Layout{kDim, kVDim}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams prefill_params, const __grid_constant__ prefill::TensorMaps maps,
            const __grid_constant__ AttentionParams decode_params) {
   extern __shared__ __align__(1024) char block_memory[];
@@ -23,8 +22,8 @@ __global__ void __launch_bounds__(prefill::Layout{kDim}.threads(), 1)
   }
   const auto [is_prefill, worker] =
       core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->assignment.workers)));
-  if (is_prefill) return prefill::run<prefill::Config<kType, kDim>>(prefill_params, maps, worker, block_memory);
-  if constexpr (kDim <= kLargestFp8Dim) {
+  if (is_prefill) return prefill::run<prefill::Config<kType, kDim, kVDim>>(prefill_params, maps, worker, block_memory);
+  if constexpr (kCache == kAnyType) {
     const DType cache = decode_params.problem.dims.kv_dtype;
     if (cache == DType::kE4M3) return decode::run<DType::kE4M3, kDim>(decode_params, worker, block_memory);
     if (cache == DType::kE5M2) return decode::run<DType::kE5M2, kDim>(decode_params, worker, block_memory);

@@ -1,4 +1,3 @@
-#include "cuda/kernels/mixed/config.h"
 #include "cuda/kernels/registry.h"
 
 namespace rapt::gpu::mixed {
@@ -11,9 +10,9 @@ std::optional<Launch> configure(const Target& target) {
   if (!launch) return std::nullopt;
   core::require(!target.is_batch_invariant || target.sms > 1,
                 "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
-  launch->instance = find_instance("mixed", dims.dtype, [&](int dim) { return dim == dims.head_dim; });
-  if (launch->instance == nullptr || decodes->tiling().parts < 2) return std::nullopt;
-  if (core::is_fp8(dims.kv_dtype) && dims.head_dim > kLargestFp8Dim) return std::nullopt;
+  launch->instance = find_instance("mixed", dims);
+  if (launch->instance == nullptr || launch->instance->qk_dim != dims.head_dim || decodes->tiling().parts < 2)
+    return std::nullopt;
   launch->shape.shared_bytes = std::max(launch->shape.shared_bytes, decodes->shape.shared_bytes);
   auto& [long_queries, short_queries] = launch->all_programs;
   long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too

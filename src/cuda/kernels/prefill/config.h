@@ -16,8 +16,8 @@ inline constexpr int kLargestStagedDim = 128;
 
 struct Layout {
   int dim;
+  int v_dim;
 
-  RAPT_HOST_DEVICE constexpr int v_dim() const { return dim == 192 ? 128 : dim; }
   // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
   RAPT_HOST_DEVICE constexpr int groups() const { return dim == 64 ? 3 : 2; }
   // The most that registers and shared memory hold.
@@ -28,11 +28,11 @@ struct Layout {
   RAPT_HOST_DEVICE constexpr int rows() const { return groups() * kGroupRows; }
   RAPT_HOST_DEVICE constexpr int threads() const { return (groups() + 1) * kGroupThreads; }
   RAPT_HOST_DEVICE constexpr int total_bytes() const {
-    return 2 * (q_stages() * rows() * dim + stages() * kv_block_keys() * (dim + v_dim())) + kControlBytes;
+    return 2 * (q_stages() * rows() * dim + stages() * kv_block_keys() * (dim + v_dim)) + kControlBytes;
   }
 
   // A partial result is each thread's accumulators and then its two states, a float4 at a time.
-  RAPT_HOST_DEVICE constexpr int partial_vectors() const { return v_dim() / 8 + 1; }
+  RAPT_HOST_DEVICE constexpr int partial_vectors() const { return v_dim / 8 + 1; }
   constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
 };
 

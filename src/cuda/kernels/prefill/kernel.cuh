@@ -48,7 +48,7 @@ __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
 // By the whole block. `memory` starts at a multiple of 1024.
 template <class C>
 __device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, int worker, char* memory) {
-  static_assert(sizeof(Shared<C>) <= Layout{C::kDim}.total_bytes());
+  static_assert(sizeof(Shared<C>) <= Layout{C::kDim, C::kVDim}.total_bytes());
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
@@ -88,11 +88,11 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
-template <DType kType, int kDim>
-__global__ void __launch_bounds__(Layout{kDim}.threads(), 1)
+template <DType kType, int kDim, int kVDim, DType kCache>
+__global__ void __launch_bounds__((Layout{kDim, kVDim}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];
-  run<Config<kType, kDim>>(params, maps, blockIdx.x, block_memory);
+  run<Config<kType, kDim, kVDim>>(params, maps, blockIdx.x, block_memory);
 }
 
 }  // namespace rapt::gpu::prefill

@@ -8,20 +8,19 @@ namespace {
 
 std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   const core::Dims& dims = target.dims;
-  const Instance* instance = find_instance(
-      "prefill", dims.dtype, [&](int dim) { return dim >= dims.head_dim && Layout{dim}.v_dim() >= dims.v_dim; });
+  const Instance* instance = find_instance("prefill", dims);
   if (instance == nullptr || !target.gpu.is_hopper || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0)
     return std::nullopt;
-  const Layout layout{instance->dim};
+  const Layout layout{instance->qk_dim, instance->v_dim};
   const int rows = has_short_tiles ? kGroupRows : layout.rows();
   // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some, or all of its time
   // to a lone warpgroup's.
   const int softmax_channels = has_short_tiles ? 224 : 64;
   const core::Costs costs{.per_unit = 4000,
-                          .per_key_load = rows * (layout.dim + layout.v_dim() + softmax_channels) / 2048,
+                          .per_key_load = rows * (layout.dim + layout.v_dim + softmax_channels) / 2048,
                           .rows_per_block = kGroupRows,
                           .per_combine = 5000,
-                          .per_split = rows * layout.v_dim() / 10,
+                          .per_split = rows * layout.v_dim / 10,
                           .least_share = 4000};
   Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
                   .slot_floats = layout.partial_floats(),

@@ -9,16 +9,16 @@
 
 namespace rapt::gpu::prefill {
 
-template <DType kQueryType, int kHeadDim>
+template <DType kQueryType, int kHeadDim, int kValueDim>
 struct Config {
   static constexpr DType kType = kQueryType;
   static constexpr int kDim = kHeadDim;
-  static constexpr int kVDim = Layout{kDim}.v_dim();
-  static constexpr int kGroups = Layout{kDim}.groups();
-  static constexpr int kRows = Layout{kDim}.rows();
-  static constexpr int kKvBlockKeys = Layout{kDim}.kv_block_keys();
-  static constexpr int kStages = Layout{kDim}.stages();
-  static constexpr int kQStages = Layout{kDim}.q_stages();
+  static constexpr int kVDim = kValueDim;
+  static constexpr int kGroups = Layout{kDim, kVDim}.groups();
+  static constexpr int kRows = Layout{kDim, kVDim}.rows();
+  static constexpr int kKvBlockKeys = Layout{kDim, kVDim}.kv_block_keys();
+  static constexpr int kStages = Layout{kDim, kVDim}.stages();
+  static constexpr int kQStages = Layout{kDim, kVDim}.q_stages();
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kKvBlockKeys * kPanelRowBytes;
   static constexpr bool kHasSpareRegisters = kVDim <= 128;  // in a consumer, while both products are in flight

@@ -49,9 +49,10 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
   });
 }
 
-template <DType kType, int kDim>
+template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ AttentionParams params) {
-  constexpr bool kHasOwnValues = kDim == latent::kDimWithOwnValues;
+  constexpr bool kHasOwnValues = kVDim > 0;
+  static_assert(kDim == latent::kMainChannels + latent::kTailChannels && kCache == kType);
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const SchedulerState& scheduler = shared.scheduler;

@@ -6,8 +6,7 @@ namespace {
 
 std::optional<Launch> configure(const Target& target) {
   const Instance* instance = latent::find_instance_for("striped", target.dims);
-  if (instance == nullptr || target.is_batch_invariant || core::is_fp8(target.dims.kv_dtype) ||
-      target.gpu.max_shared_bytes < kSharedBytes) {
+  if (instance == nullptr || target.is_batch_invariant || target.gpu.max_shared_bytes < kSharedBytes) {
     return std::nullopt;
   }
   constexpr int kKeyClocks = 56;
