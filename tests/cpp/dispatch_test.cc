@@ -63,7 +63,10 @@ class Dispatch : public testing::Test {
 
  private:
   static void require(const char* family, int dim) {
-    if (find_instance(family, DType::kBFloat16, [&](int built) { return built == dim; }) == nullptr)
+    const Instance* found = find_instance(
+        family,
+        {.head_dim = dim, .v_dim = dim == 576 ? 0 : dim, .dtype = DType::kBFloat16, .kv_dtype = DType::kBFloat16});
+    if (found == nullptr || found->qk_dim != dim)
       GTEST_SKIP() << "this build has no " << family << " kernel at dim " << dim;
   }
 };

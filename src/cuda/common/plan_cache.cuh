@@ -63,9 +63,10 @@ class CachedWord {
   __device__ __forceinline__ CachedWord(const PlanCache& cache, int first_word, uint64_t* in_use, Checksums& checksums)
       : cache_(cache), stored_(cache.entries + (first_word + thread())), in_use_(in_use), checksums_(checksums) {}
 
+  __device__ __forceinline__ uint64_t fetch() const { return thread() <= kWords ? __ldcg(stored_) : 0; }
+
   // Waits for the previous kernel, and returns whether the entry holds for what the index tensors then say.
-  __device__ __forceinline__ bool restore(int requests) const {
-    const uint64_t word = thread() <= kWords ? __ldcg(stored_) : 0;
+  __device__ __forceinline__ bool restore(uint64_t word, int requests) const {
     ptx::griddepcontrol_wait();
     const uint64_t of_indices = digest_of_indices(cache_, requests);
     if (thread() < kWords) memcpy(in_use_, &word, sizeof word);

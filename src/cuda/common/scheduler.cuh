@@ -65,15 +65,24 @@ struct AlsoCached {
   void* data;
 };
 
+// Most calls have one positive scale for all scores, no custom mask and no trace. A short call's time is that of
+// fetching its instructions, so those get a form of the main loop that has nothing else in it.
+__device__ __forceinline__ bool is_simple(const AttentionParams& params, const SchedulerState& scheduler) {
+  return uniform(params.simple_scale > 0 && scheduler.assignment.lookup.mask == nullptr && !params.problem.trace) != 0;
+}
+
+inline constexpr int kBlockPlanWords = sizeof(BlockPlan) / sizeof(uint64_t);
+
 // A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
 // it, and that kernel fences its writes and never lets the next one start before it has exited.
-//
-// By the whole block, which meets at the end. Returns whether the first item holds for this run's tensors.
-template <class Meanwhile>
-__device__ __forceinline__ bool read_block_plan(const AttentionParams& params, int worker, BlockPlan& plan,
-                                                Meanwhile meanwhile) {
-  if (const uint32_t word = ptx::thread_index(); word < sizeof plan / sizeof(uint64_t)) {
-    uint64_t bits = __ldcg(reinterpret_cast<const uint64_t*>(params.block_plans + worker) + word);
+__device__ __forceinline__ uint64_t fetch_plan_word(const AttentionParams& params, int worker) {
+  const uint32_t word = ptx::thread_index();
+  return word < kBlockPlanWords ? __ldcg(reinterpret_cast<const uint64_t*>(params.block_plans + worker) + word) : 0;
+}
+
+// By the whole block, which meets here. Returns whether the first item holds for this run's tensors.
+__device__ __forceinline__ bool take_block_plan(const AttentionParams& params, uint64_t bits, BlockPlan& plan) {
+  if (const uint32_t word = ptx::thread_index(); word < kBlockPlanWords) {
     const core::StandInView& stand_ins = params.problem.stand_ins;
     const void* stand_in = nullptr;
     if (word == offsetof(BlockPlan, assignment.lookup.page_ids.data) / sizeof bits) stand_in = stand_ins.page_ids;
@@ -81,7 +90,6 @@ __device__ __forceinline__ bool read_block_plan(const AttentionParams& params, i
     if (stand_in != nullptr && bits != 0) bits = reinterpret_cast<uint64_t>(stand_in);
     memcpy(reinterpret_cast<uint64_t*>(&plan) + word, &bits, sizeof bits);
   }
-  meanwhile();
   __syncthreads();
   // A request that the planner has walked past may not fit either.
   const core::Walk& walk = plan.walk;
@@ -90,62 +98,77 @@ __device__ __forceinline__ bool read_block_plan(const AttentionParams& params, i
          core::fits(params.extents, plan.assignment.lookup, walk.item.request);
 }
 
-// By the whole block, which meets at the end. One thread calls prepare() once the scheduler is at its first item,
-// unless the plan cache has what that would leave in `extra`. See plan_own_part for `entries_before`, which `extra`
-// must then cover.
-template <int kBlocksPerSm = 1, class Entries, int kExtraBytes, class Prepare>
-__device__ __forceinline__ void start_block(const AttentionParams& params, int worker, PlanningSpace& planning,
-                                            SchedulerState& scheduler, Entries entries_before,
-                                            AlsoCached<kExtraBytes> extra, Prepare prepare) {
-  Assignment& assignment = scheduler.assignment;
-  const int thread = ptx::thread_index();
-  const bool plans = params.block_plans == nullptr;
-  constexpr bool kPrepares = !std::is_null_pointer_v<Prepare>;
-  if (!plans) {
-    if (__builtin_expect(read_block_plan(params, worker, scheduler, [] {}), true)) {
-      if constexpr (kPrepares) {
-        if (thread == 0) prepare();
-        __syncthreads();
-      }
-      return;
-    }
-    __syncthreads();
-  }
-
+// The thread's word of what a plan cache holds for its block.
+template <int kBlocksPerSm, int kExtraBytes>
+__device__ __forceinline__ auto own_cached_word(const AttentionParams& params, int worker, SchedulerState& scheduler,
+                                                AlsoCached<kExtraBytes> extra) {
   constexpr int kOwnWords = (sizeof(BlockPlan) - offsetof(Assignment, part)) / 8;
-  constexpr int kWords = kOwnWords + kExtraBytes / 8;
-  constexpr int kEntryWords = kPlanCacheWords / kBlocksPerSm;
+  constexpr int kWords = kOwnWords + kExtraBytes / 8, kEntryWords = kPlanCacheWords / kBlocksPerSm;
   static_assert(kExtraBytes % 8 == 0 && kWords < kEntryWords);
-  CachedWord<kWords> cached(params.plan_cache, worker * kEntryWords,
-                            thread < kOwnWords ? reinterpret_cast<uint64_t*>(&assignment.part) + thread
+  const int thread = ptx::thread_index();
+  return CachedWord<kWords>(params.plan_cache, worker * kEntryWords,
+                            thread < kOwnWords ? reinterpret_cast<uint64_t*>(&scheduler.assignment.part) + thread
                                                : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords),
                             scheduler.checksums);
-  uint64_t of_indices = 0;
-  if (plans) {
-    if (thread == blockDim.x - kWarpSize - 1) {
-      assignment.lookup = params.batch.lookup;
-      assignment.requests = nullptr;
-      assignment.entries_before = entries_before;
-    }
-    if (cached.restore(params.batch.requests)) return;
-    of_indices = resolve_requests(params, planning.requests);
-    __syncthreads();
-  }
-  if (thread < kWarpSize) {
+}
+
+// For a block whose first item is neither in a stored plan nor in the plan cache. A call, since the compiler would
+// otherwise leave all this code in the way of the others.
+template <int kBlocksPerSm, class Prepare, int kExtraBytes, class Entries>
+__device__ __noinline__ void find_first_item(const AttentionParams& params, bool plans, int worker,
+                                             PlanningSpace& planning, SchedulerState& scheduler, Prepare prepare,
+                                             AlsoCached<kExtraBytes> extra, Entries entries_before) {
+  Assignment& assignment = scheduler.assignment;
+  const uint64_t of_indices = plans ? resolve_requests(params, planning.requests) : 0;
+  __syncthreads();
+  if (ptx::thread_index() < kWarpSize) {
     if (plans) plan_own_part(params, params.tiling.by_team.quotient(worker), planning, assignment, entries_before);
     __syncwarp();
-    if (thread == 0) {
+    if (lane_index() == 0) {
       scheduler.first_fault = {};
       scheduler.walk.start(assignment.part);
       scheduler.has_first_item = scheduler.walk.advance(
           params.extents, params.tiling, assignment.lookup, KnownRequests{assignment.requests, planning},
           assignment.part, worker, [&](core::Fault fault) { scheduler.first_fault = fault; });
-      if constexpr (kPrepares) prepare();
+      if constexpr (!std::is_null_pointer_v<Prepare>) prepare();
     }
   }
   if (plans) ptx::fence_proxy_async();  // TMA copies may overwrite the planning space
   __syncthreads();
-  if (plans) cached.save(of_indices);
+  if (plans) own_cached_word<kBlocksPerSm>(params, worker, scheduler, extra).save(of_indices);
+}
+
+// By the whole block, which meets at the end. It calls init() while the plan is on its way. One thread calls prepare()
+// once the scheduler is at its first item, unless the plan cache has what that would leave in `extra`. See
+// plan_own_part for `entries_before`, which `extra` must then cover.
+template <int kBlocksPerSm = 1, class Init, class Prepare = std::nullptr_t, int kExtraBytes = 0,
+          class Entries = std::nullptr_t>
+__device__ __forceinline__ void start_block(const AttentionParams& params, int worker, PlanningSpace& planning,
+                                            SchedulerState& scheduler, Init init, Prepare prepare = nullptr,
+                                            AlsoCached<kExtraBytes> extra = {}, Entries entries_before = nullptr) {
+  const bool plans = params.block_plans == nullptr;
+  const auto cached = own_cached_word<kBlocksPerSm>(params, worker, scheduler, extra);
+  const uint64_t word = plans ? cached.fetch() : fetch_plan_word(params, worker);
+  init();
+  bool is_ready = false;
+  if (plans) {
+    if (ptx::thread_index() == blockDim.x - kWarpSize - 1) {
+      scheduler.assignment.lookup = params.batch.lookup;
+      scheduler.assignment.requests = nullptr;
+      scheduler.assignment.entries_before = entries_before;
+    }
+    is_ready = cached.restore(word, params.batch.requests);
+  }
+  // Not an else, which might come first: the jump over the code above is free while the plan is on its way.
+  if (!ptx::unhoisted_value(plans)) {
+    is_ready = take_block_plan(params, word, scheduler);
+    if constexpr (!std::is_null_pointer_v<Prepare>) {
+      if (is_ready && ptx::thread_index() == 0) prepare();
+      __syncthreads();
+    }
+  }
+  if (!is_ready)
+    find_first_item<kBlocksPerSm>(params, plans, worker, planning, scheduler, prepare, extra, entries_before);
 }
 
 }  // namespace rapt::gpu

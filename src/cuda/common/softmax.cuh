@@ -12,12 +12,7 @@
 
 namespace rapt::gpu::tile {
 
-// Most calls have one positive scale for all scores and no custom mask. Short jobs are bound by instruction fetch, so
-// those calls get code of their own that has nothing else in it.
-__device__ __forceinline__ bool has_simple_scores(const AttentionParams& params, const core::Lookup& lookup) {
-  return uniform(params.simple_scale > 0 && lookup.mask == nullptr) != 0;
-}
-
+// The simple form is for calls that are `is_simple`.
 template <class C, bool kIsSimple, int kEarlyPairs = 0>
 class Softmax {
  public:

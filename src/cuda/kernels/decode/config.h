@@ -52,7 +52,7 @@ struct Layout {
 // A jump over code that does not run is a trip to DRAM, so the usual calls have forms without it.
 enum class Form : core::uint8_t {
   kOneItem,  // plain, for a block with a single work item
-  kPlain,    // with a stored plan, and without fresh keys, masks, rare score rules, odd outputs or tracing
+  kPlain,    // without fresh keys, masks, rare score rules, odd outputs or tracing
   kAny,
 };
 

@@ -188,25 +188,17 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   constexpr bool kMovesRegisters = !kIsAlone && kDim > 128;
   Control& control = *reinterpret_cast<Control*>(memory);
   const int warp = uniform(ptx::thread_index() / kWarpSize);
-  const auto init_once = [&] {
+  const SchedulerState& scheduler = control.scheduler;
+  start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, [&] {
     if (warp == params.math_warps) init(params, control);
-  };
-  const bool is_ready = params.block_plans != nullptr && read_block_plan(params, worker, control.scheduler, init_once);
-  const bool is_plain =
-      uniform(is_ready & params.is_plain & (control.scheduler.assignment.lookup.mask == nullptr)) != 0;
-  if (is_plain && warp < params.math_warps) {
-    if (kIsAlone && uniform(control.scheduler.walk.item.is_final) != 0)
-      return run_math<Config<kCache, kDim, Form::kOneItem>, kMovesRegisters>(params, memory, warp);
+  });
+  const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),
+             does_math = warp < params.math_warps;
+  if (kIsAlone && uniform(does_math & is_plain & scheduler.walk.item.is_final) != 0)
+    return run_math<Config<kCache, kDim, Form::kOneItem>, kMovesRegisters>(params, memory, warp);
+  if (uniform(does_math & is_plain) != 0)
     return run_math<Config<kCache, kDim, Form::kPlain>, kMovesRegisters>(params, memory, warp);
-  }
-  if (!is_ready) {
-    if (params.block_plans == nullptr) init_once();
-    __syncthreads();
-    start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, nullptr,
-                AlsoCached<0>{}, nullptr);
-  }
-  if (warp < params.math_warps)
-    return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp);
+  if (does_math) return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp);
   if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<136>();
   if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }

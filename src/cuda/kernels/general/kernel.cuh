@@ -213,13 +213,12 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   static_assert(kVDim == kDim && sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   SchedulerState& scheduler = shared.scheduler;
-  if (threadIdx.x == 0) {
+  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, shared.planning, scheduler, [&] {
+    if (threadIdx.x > 0) return;
     shared.counters.init();
     shared.combine.init();
     shared.tracer.init();
-  }
-  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, shared.planning, scheduler, nullptr, AlsoCached<0>{},
-                                            nullptr);
+  });
   ptx::griddepcontrol_wait();
   // The ticket is not looked at until it has had time to come.
   uint32_t ticket = 0;

@@ -64,12 +64,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   static_assert(kDim == kMainChannels + kTailChannels);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == kThreads - 1) prepare_block(shared);
-  if (threadIdx.x == kThreads / 2) prefetch_maps(maps);
-  if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
-  start_block(params, blockIdx.x, ptx::unhoisted(shared.planning), shared.scheduler, nullptr,
-              AlsoCached<sizeof(Job)>{&shared.jobs.first()},
-              [&] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); });
+  const auto init = [&] {
+    if (threadIdx.x == kThreads - 1) prepare_block(shared);
+    if (threadIdx.x == kThreads / 2) prefetch_maps(maps);
+    if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
+  };
+  start_block(
+      params, blockIdx.x, ptx::unhoisted(shared.planning), shared.scheduler, init,
+      [&shared] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); },
+      AlsoCached<sizeof(Job)>{&shared.jobs.first()});
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
@@ -88,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncwarp();
     if (warp < 2 * kGroupWarps) {
       ptx::setmaxnreg_inc<kScorerRegisters>();
-      if (has_simple_scores(params, shared.scheduler.assignment.lookup)) {
+      if (is_simple(params, shared.scheduler)) {
         Scorer<kType, kHasOwnValues, true>(params, maps, shared).run();
       } else {
         Scorer<kType, kHasOwnValues, false>(params, maps, shared).run();

@@ -18,7 +18,7 @@ class Scorer {
 
   __device__ __forceinline__ void run() {
     shared_.jobs.for_each([&](const Job& job) {
-      shared_.tracer.begin(params_, Place::own().thread == 0, job.item);
+      shared_.tracer.begin(params_, !kIsSimple && Place::own().thread == 0, job.item);
       Softmax softmax(params_, shared_.scheduler.assignment.lookup, job);
       if (uniform(job.steps()) > 0) {
         Queries q;
@@ -36,7 +36,7 @@ class Scorer {
       }
       finish(job, softmax);
       if (params_.tiling.most_chunks > 0) finish_chunk(job);
-      shared_.tracer.end(params_, Place::own().thread == 0);
+      shared_.tracer.end(params_, !kIsSimple && Place::own().thread == 0);
     });
   }
 
@@ -231,7 +231,7 @@ class Scorer {
     shared_.endings.wait_until_empty(PipelineCounter<1>{shared_.jobs.number_of(job) + 1});
     if (!is_last_to_arrive(item, shared_.counters, item.first_worker, kLatentScores, kGroupThreads, thread == 0))
       return;
-    shared_.tracer.begin(params, thread == 0, core::Event::kReduction);
+    shared_.tracer.begin(params, !kIsSimple && thread == 0, core::Event::kReduction);
     Slots(params, item).combine_chunks<kType>(thread);
     ptx::bar_sync(kLatentScores, kGroupThreads);  // the next unit may have the same slots
   }

@@ -45,41 +45,47 @@ __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
   if (C::kStagesOutput) ptx::prefetch_tensormap(&maps.out);
 }
 
+// Rows that a consumer reads and Q's box never reaches must not hold NaN, which would send every step down the
+// softmax's slow path.
+template <class C>
+__device__ __forceinline__ void clear_queries(Shared<C>& shared) {
+#pragma unroll 2
+  for (int first = 0; first < sizeof shared.q / 16; first += C::kGroups * kGroupThreads)
+    reinterpret_cast<uint4*>(shared.q)[first + Place::own().thread] = {};
+  ptx::fence_proxy_async();
+}
+
 // By the whole block. `memory` starts at a multiple of 1024.
 template <class C>
 __device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, int worker, char* memory) {
   static_assert(sizeof(Shared<C>) <= Layout{C::kDim, C::kVDim}.total_bytes());
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
-  if (threadIdx.x == kWarpSize) prefetch_maps<C>(maps);
-  // Rows that a consumer reads and Q's box never reaches must not hold NaN, which would send every step down the
-  // softmax's slow path.
-  if (threadIdx.x >= kGroupThreads && params.tiling.tile_rows() % kGroupRows != 0) {
-#pragma unroll 2
-    for (int first = 0; first < sizeof shared.q / 16; first += C::kGroups * kGroupThreads)
-      reinterpret_cast<uint4*>(shared.q)[first + Place::own().thread] = {};
-    ptx::fence_proxy_async();
-  }
+  const auto init = [&] {
+    if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
+    if (threadIdx.x == kWarpSize) prefetch_maps<C>(maps);
+    if (threadIdx.x >= kGroupThreads && params.tiling.tile_rows() % kGroupRows != 0) clear_queries(shared);
+  };
   // Planning comes first, while the scheduler still has the registers for it.
   static_assert(sizeof shared.entries_before % alignof(Job) == 0);
   constexpr int kCachedBytes = sizeof shared.entries_before + sizeof(Job);
-  start_block(params, worker, ptx::unhoisted(shared.planning), shared.scheduler, +shared.entries_before,
-              AlsoCached<kCachedBytes>{shared.entries_before}, [&] { fill_first_job(shared); });
+  start_block(
+      params, worker, ptx::unhoisted(shared.planning), shared.scheduler, init, [&shared] { fill_first_job(shared); },
+      AlsoCached<kCachedBytes>{shared.entries_before}, +shared.entries_before);
 
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    if (warp == 0) {
-      run_scheduler(params, shared, worker);
+    if (warp >= 2) {
+      KeyLoader<C>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
     } else if (warp == 1) {
       run_q_loader(params, maps, shared);
     } else {
-      KeyLoader<C>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
+      run_scheduler(params, shared, worker);
     }
   } else {
     ptx::setmaxnreg_inc<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
-    if (has_simple_scores(params, shared.scheduler.assignment.lookup)) {
+    if (is_simple(params, shared.scheduler)) {
       Consumer<C, true>(params, maps, shared, warp / 4 - 1).run();
     } else {
       Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();

@@ -26,13 +26,10 @@ class KeyLoader {
         const Job& job = ptx::unhoisted(queued);
         key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kKvBlockKeys);
         end_ = job.segments[source].end;
-        if (key_ == end_) continue;
         const bool is_paged = source == kCached && lookup().page_ids;
         const bool may_hide = side_ == kValues && job.first_masked_step <= (source == kCached ? 0 : job.cached_steps);
-        if (maps_.has_keys[source] && !is_paged && !may_hide) {
-          load_tiles(job, source);
-          continue;
-        }
+        if (maps_.has_keys[source] && !is_paged && !may_hide) load_tiles(job, source);
+        if (ptx::unhoisted_value(key_) >= end_) continue;  // as an else, the rest would come first in the code
         if (kPrefetchesPages && at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
         ptx::griddepcontrol_wait();
         if (is_paged && !may_hide && maps_.has_keys[kCached]) load_page_runs(job);

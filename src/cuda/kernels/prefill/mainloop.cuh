@@ -22,9 +22,9 @@ class Consumer {
     while (next_.steps >= 0 && !ptx::timed_out()) {
       const Job& job = *next_job_;
       if (group_ * kGroupRows < next_.rows) {
-        shared_.tracer.begin(params_, Place::own().thread == 0, job.item);
+        shared_.tracer.begin(params_, !kIsSimple && Place::own().thread == 0, job.item);
         attend(job);
-        shared_.tracer.end(params_, Place::own().thread == 0);
+        shared_.tracer.end(params_, !kIsSimple && Place::own().thread == 0);
       } else {
         stand_by(job);
       }

@@ -28,19 +28,19 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   }
 }
 
-template <DType kType, bool kHasOwnValues, bool kIsPlain>
+template <DType kType, bool kHasOwnValues, bool kIsSimple>
 __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& shared) {
   const Threads<kStripedMath> threads{static_cast<int>(math_thread()), kMathThreads};
 #pragma unroll 1
   for (uint32_t number = 0;; ++number) {
     const Job& job = shared.jobs.wait_for(number);
     if (job.steps() < 0 || ptx::timed_out()) break;
-    shared.tracer.begin(params, !kIsPlain && threads.index == 0, job.item);
+    shared.tracer.begin(params, !kIsSimple && threads.index == 0, job.item);
     if (threads.index == kMathThreads / 2) shared.combine.note(params, job.item);
-    Math<kType, kHasOwnValues, kIsPlain> math(params, shared);
+    Math<kType, kHasOwnValues, kIsSimple> math(params, shared);
     math.attend();
     math.store();
-    shared.tracer.end(params, !kIsPlain && threads.index == 0);
+    shared.tracer.end(params, !kIsSimple && threads.index == 0);
     if (job.item.is_final) break;
     shared.jobs.release(number, lane_index() == 0);
   }
@@ -56,16 +56,18 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const SchedulerState& scheduler = shared.scheduler;
-  if (threadIdx.x == kThreads - 1) {
+  const auto init = [&] {
+    if (threadIdx.x < kThreads - 1) return;
     shared.jobs.init(kMathWarps);
     shared.jobs.publish_first();
     shared.counters.init();
     shared.combine.init();
     shared.tracer.init();
-  }
+  };
   Job& first = shared.jobs.first();
-  start_block(params, blockIdx.x, shared.planning, shared.scheduler, nullptr, AlsoCached<sizeof(Job)>{&first},
-              [&] { first.lay_out(scheduler.walk.item); });
+  start_block(
+      params, blockIdx.x, shared.planning, shared.scheduler, init, [&] { first.lay_out(scheduler.walk.item); },
+      AlsoCached<sizeof(Job)>{&first});
   if (uniform(ptx::thread_index()) == 0) {
     if (scheduler.has_first_item)
       prefetch_key(params.problem, scheduler.assignment.lookup, scheduler.walk.item,
@@ -77,8 +79,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
     fill_padding(params, scheduler.assignment);
   } else if (scheduler.has_first_item) {
     ptx::griddepcontrol_wait();
-    if (uniform(params.simple_scale > 0 && scheduler.assignment.lookup.mask == nullptr && !Tracer::is_on(params)) !=
-        0) {
+    if (is_simple(params, scheduler)) {
       run_math<kType, kHasOwnValues, true>(params, shared);
     } else {
       run_math<kType, kHasOwnValues, false>(params, shared);

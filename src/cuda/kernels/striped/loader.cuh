@@ -7,7 +7,7 @@
 
 namespace rapt::gpu::striped {
 
-template <bool kHasOwnValues, bool kIsPlain>
+template <bool kHasOwnValues, bool kIsSimple>
 class Loader {
  public:
   __device__ Loader(const AttentionParams& params, Shared& shared, uint32_t thread)
@@ -48,7 +48,7 @@ class Loader {
     const int key = own_key(first_step);
     const char *main = zeros(), *tail = zeros(), *value = zeros();
     if (key < item_.keys.end) {
-      const auto rows = KeyRows::find<!kIsPlain>(params_, lookup(), item_, key, page_id);
+      const auto rows = KeyRows::find<!kIsSimple>(params_, lookup(), item_, key, page_id);
       main = rows.k(), tail = rows.k_tail(), value = rows.v();
     }
     const uint32_t thread = math_thread();

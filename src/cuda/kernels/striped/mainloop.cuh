@@ -7,8 +7,8 @@
 
 namespace rapt::gpu::striped {
 
-// In the plain form one positive scale serves all scores, and there is no custom mask and no trace.
-template <DType kType, bool kHasOwnValues, bool kIsPlain>
+// The simple form is for calls that are `is_simple`.
+template <DType kType, bool kHasOwnValues, bool kIsSimple>
 class Math {
  public:
   __device__ Math(const AttentionParams& params, Shared& shared)
@@ -22,7 +22,7 @@ class Math {
   __device__ __forceinline__ void attend() {
     loader_.start();
     find_window();
-    if constexpr (!kIsPlain) prepare_rules();
+    if constexpr (!kIsSimple) prepare_rules();
     wait_for_stage();
     read_queries();
     // A batch of keys is found when the last load of the one before is out.
@@ -132,15 +132,17 @@ class Math {
 
   __device__ __forceinline__ void apply_rare_rules(float (&x)[2], int step) const {
     const uint32_t thread = math_thread();
+    const core::ScoreView& score = ptx::unhoisted(params_).problem.score;
     const RowRule& rule = shared_.rules[thread / kRowThreads];
 #pragma unroll 1
     for (int k = 0; k < 2; ++k) {
       const int key = item_.keys.begin + step * kKvBlockKeys + 2 * (thread % kRowThreads) + k;
       const float dot = x[0];
       x[0] = x[1];
-      x[1] = rule.sees(lookup(), item_, key, item_.keys.end)
-                 ? rule.score.logit(dot, key, ptx::unhoisted(params_).problem.score.soft_cap)
-                 : -core::kInfinity;
+      // The same bits as in the simple form, which a trace must not change.
+      const float logit = core::RowScore::is_linear(score) ? dot * rule.score.linear_factor()
+                                                           : rule.score.logit(dot, key, score.soft_cap);
+      x[1] = rule.sees(lookup(), item_, key, item_.keys.end) ? logit : -core::kInfinity;
     }
   }
 
@@ -152,7 +154,7 @@ class Math {
       const float2 share = reinterpret_cast<const float2*>(scores[row])[pair];
       x[0] += share.x, x[1] += share.y;
     }
-    if constexpr (kIsPlain) {
+    if constexpr (kIsSimple) {
 #pragma unroll
       for (int k = 0; k < 2; ++k)
         x[k] = window_.contains(step * kKvBlockKeys + k) ? x[k] * params_.simple_scale : -core::kInfinity;
@@ -217,7 +219,7 @@ class Math {
   const Job& job_;
   const core::WorkItem& item_;
   uint32_t thread_;
-  Loader<kHasOwnValues, kIsPlain> loader_;
+  Loader<kHasOwnValues, kIsSimple> loader_;
   core::KeyRange window_;  // counted from the thread's first key
   uint4 q_[kStripeChannels / 16];
   uint2 q_tail_;

@@ -61,7 +61,7 @@ struct Shared {
   uint32_t probabilities[kRows][kScorePitch / 2];
   float step_factors[kRows];
   core::SoftmaxState states[kRows];
-  RowRule rules[kRows];  // unless the form is plain
+  RowRule rules[kRows];  // unless the form is simple
   SchedulerState scheduler;
   JobPipeline<Job, 1> jobs;
   Counters counters;
