@@ -62,6 +62,7 @@ class Case:
     padding_rows: int = 2
 
     causal: bool = False
+    causal_flags: Sequence[int] | None = None
     window_left: int = -1
     window_right: int = -1
     first_keys: Sequence[int] | None = None
@@ -80,6 +81,9 @@ class Case:
     rope: rapt.Rope | None = None
     kv_scales: str | None = None  # one of SCALE_FORMS
     fresh_scales: bool = True  # whether fresh keys have `kv_scales` too
+
+    def is_causal(self, request: int) -> bool:
+        return bool(self.causal or (self.causal_flags and self.causal_flags[request]))
 
     def but(self, **changes) -> "Case":
         return dataclasses.replace(self, **changes)
@@ -211,7 +215,7 @@ class Problem:
         self._sources = [self._draw_cache()]
         if case.fresh_lengths is not None:
             self._sources.append(self._draw_fresh())
-        for name in ("first_keys", "end_keys"):
+        for name in ("first_keys", "end_keys", "causal_flags"):
             if (bounds := getattr(case, name)) is not None:
                 self.batch_options[name] = self.index(bounds)
         self._score = self._draw_score()
@@ -487,7 +491,7 @@ class Problem:
             end_key=self.case.end_keys[request] if self.case.end_keys else None,
             mask=self._masks[request] if self._masks else None,
             rows=self._checked_queries(request) if self.case.sampled_queries else None,
-            **self.visibility,
+            **self.visibility | {"causal": self.case.is_causal(request)},
             **self._score,
         )
 

@@ -103,6 +103,27 @@ def test_fp8_rounds_to_nearest_and_saturates(device, dtype, cache_dtype, scales)
         torch.testing.assert_close(cache.float(), want.float(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("cache_dtype", [E4M3, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scales", [[0.25, 8.0], [0.5], 0.5], ids=str)
+def test_scales_may_be_tensors(device, cache_dtype, scales):
+    rows, caches = new_rows(device), [new_cache(device, dtype=cache_dtype) for _ in "kv"]
+    k_scale = torch.tensor(scales, device=device)
+    v_scale = torch.tensor([2.0, 0, 0.125, 0], device=device)[::2]
+    rapt.append(rows, rows, *caches, torch.tensor(SLOTS, device=device), k_scale=k_scale, v_scale=v_scale)
+    for cache, scale in zip(caches, (k_scale, v_scale), strict=True):
+        assert_holds(cache, (rows.float() / scale.view(-1, 1)).to(cache_dtype))
+
+
+def test_rows_past_the_last_slot_are_padding(device):
+    rows, positions = new_rows(device), new_positions(device)
+    fewer = rapt.Positions(positions.requests[:4], positions.positions[:4], positions.indptr, positions.indices)
+    for slots in (torch.tensor(SLOTS[:4], device=device), fewer):
+        k_cache, v_cache = new_cache(device), new_cache(device)
+        rapt.append(rows, rows, k_cache, v_cache, slots)
+        assert_holds(k_cache, rows[:4], SLOTS[:4])
+        assert_holds(v_cache, rows[:4], SLOTS[:4])
+
+
 def test_a_scale_applies_between_equal_types(device):
     rows, k_cache, v_cache = new_rows(device), new_cache(device), new_cache(device)
     rapt.append(rows, rows, k_cache, v_cache, torch.tensor(SLOTS, device=device), v_scale=4.0)
@@ -142,9 +163,10 @@ def test_bad_slots_are_reported_and_not_written(device, field, index, value, los
         "size of v": ("v", lambda v: v[..., :32], ValueError),
         "pages of the cache": ("v_cache", lambda cache: cache[1:], ValueError),
         "broadcast cache": ("k_cache", lambda cache: cache[:1].expand_as(cache), ValueError),
-        "number of slots": ("slots", lambda slots: slots[1:], ValueError),
+        "number of slots": ("slots", lambda slots: slots.repeat(2), ValueError),
         "float slots": ("slots", lambda slots: slots.float(), TypeError),
         "scale of 0": ("k_scale", lambda _: 0.0, ValueError),
+        "number of scales": ("v_scale", lambda _: torch.ones(HEADS + 1), ValueError),
         "layout": ("kv_layout", lambda _: "DHN", ValueError),
     },
     "name, spoil, error",

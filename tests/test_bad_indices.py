@@ -1,5 +1,6 @@
 """Bad values in index tensors: refused at once where the host sees them, contained and reported where it does not."""
 
+import re
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import SimpleNamespace
@@ -124,6 +125,30 @@ def test_the_gpu_spoils_only_the_rows_concerned(kernel, fault, planned):
         rapt.check()
     problem.verify(result, faulty=fault.requests)
     assert is_poisoned(result.out[len(problem.q) :])
+
+
+@pytest.mark.gpu
+@both_ways
+def test_a_deferred_fault_stops_no_call_and_names_its_request(planned, request):
+    fault, sound = FAULTS["negative page id"], Problem(PAGED, "cuda")
+    request.addfinalizer(lambda: rapt.defer_faults(False))
+    rapt.defer_faults()
+    run_spoilt(Problem(fault.case, "cuda"), fault, planned)
+    torch.cuda.synchronize()
+    result = sound.attention()
+    taken = rapt.take_fault()
+    assert ([taken.request], taken.row, taken.device) == (list(fault.requests), None, torch.device("cuda", 0))
+    assert re.search(fault.message, taken.message)
+    assert rapt.take_fault() is None
+    sound.verify(result)
+
+
+@pytest.mark.gpu
+def test_a_fault_of_append_names_its_row():
+    rows, cache = torch.zeros(2, 3, 1, 8, dtype=torch.bfloat16, device="cuda")
+    rapt.append(rows, rows, cache, cache.clone(), torch.tensor([0, -1, 3], device="cuda"))
+    torch.cuda.synchronize()
+    assert rapt.take_fault()[2:] == (None, 2)
 
 
 @pytest.mark.gpu

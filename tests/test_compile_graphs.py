@@ -119,6 +119,18 @@ def test_a_refused_batch_loses_no_spare_plan():
     assert len(set(log.calls)) == 2
 
 
+def test_a_successor_does_not_inherit_an_updated_visibility():
+    log, problem = NumberLog(), Problem(SMALL, "cpu")
+    function = compiled(run_plan, log)
+    make_plans_reusable(function, problem)
+    plan = problem.plan()
+    step_with(function, plan, problem)
+    plan.update(problem.queries, problem.keys, causal=not SMALL.causal, window_left=1)
+    del plan
+    step_with(function, problem.plan(), problem)
+    assert len(set(log.calls)) == 2
+
+
 def test_bad_scratch_is_refused_where_plans_are_reusable():
     problem, scratch = Problem(SMALL, "cpu"), torch.empty(1 << 20, dtype=torch.uint8)
     make_plans_reusable(compiled(run_plan, "eager"), problem, scratch=scratch)

@@ -45,6 +45,15 @@ def test_a_graph_of_run_follows_eager_updates_to_other_tensors_and_more_requests
     stage.verify_replays(graph, result, before_replay=lambda step: batches[step].update(plan))
 
 
+def test_a_graph_of_run_follows_a_new_visibility(kernel):
+    problem = Problem(Case(), "cuda")
+    plan, result = problem.plan(causal=True, window_left=3), problem.new_result()
+    graph = captured(lambda: problem.run(plan, result))
+    plan.update(problem.queries, problem.keys, causal=False, window_left=-1)
+    graph.replay()
+    problem.verify(result)
+
+
 def test_a_graph_does_not_read_beyond_its_scales_when_the_batch_grows():
     stage = Stage([STEPS[0], CROWDED_STEPS[0]])
     plan, scales = stage.problems[0].plan(), torch.ones(4, 2, device="cuda")

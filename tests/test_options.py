@@ -21,6 +21,8 @@ COLUMNS = (3, 0, 8, 13, 1)
 # Each is a case, and a change to it that must show in the result.
 TUNED_OPTIONS = {
     "causal": (BASE, {"causal": True}),
+    "causal by request": (BASE, {"causal_flags": (0, 1, 1, 7, 0)}),
+    "causal by request within a right window": (BASE.but(window_right=1), {"causal_flags": (1, 0, 1, 0, 1)}),
     "left window": (BASE, {"window_left": 40}),
     "long left window": (CAUSAL, {"window_left": 700}),
     "left window of 0": (CAUSAL, {"window_left": 0}),
@@ -39,6 +41,7 @@ TUNED_OPTIONS = {
     "mask of bits with unused columns": (BASE, {"mask": "bits", "mask_columns": COLUMNS}),
     "mask without offsets": (Case(q_lengths=(5,), key_lengths=(77,)), {"mask": "bits"}),
     "mask in place of causal": (CAUSAL, {"mask": "bool"}),
+    "mask in place of causal flags": (BASE.but(causal_flags=(1,) * 5), {"mask": "bool"}),
     "windows over a mask": (CAUSAL.but(mask="bool"), {"window_left": 30, "window_right": 3}),
     "scale": (BASE, {"scale": 0.3}),
     "negative scale": (CAUSAL, {"scale": -0.1}),

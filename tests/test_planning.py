@@ -122,6 +122,18 @@ def test_update_replaces_the_options_of_the_batch(backend):
         problem.verify(problem.run(plan))
 
 
+def test_update_changes_the_visibility_that_it_is_given(backend):
+    case = Case(causal=True)
+    plan = Problem(case, backend).plan()
+    for change in ({"window_left": 9}, {}, {"causal": False}, {"window_right": 1}, {"window_left": -1}):
+        case = case.but(**change)
+        problem = Problem(case, backend)
+        with pytest.raises(ValueError, match=r"^queries"):
+            plan.update(problem.queries[None], problem.keys, causal=not case.causal, window_left=0)
+        plan.update(problem.queries, problem.keys, **change)
+        problem.verify(problem.run(plan))
+
+
 def test_a_plan_copies_lengths_and_offsets_but_not_page_ids(backend):
     problem = Problem(Case(), backend)
     plan = problem.plan()

@@ -14,7 +14,8 @@ struct Positions {
   Tensor indices;
 };
 
-// A tensor gives each row's slot, page * page size + slot in the page. Slot -1 skips the row.
+// A tensor gives each row's slot, page * page size + slot in the page. Slot -1 skips the row. Rows past the
+// last of the slots, or of the positions, are padding and skipped too.
 using Slots = std::variant<Tensor, Positions>;
 
 struct Cache {
@@ -23,10 +24,12 @@ struct Cache {
   float k_scale = 1;  // stored value = real value / scale, saturated for FP8
   float v_scale = 1;
   Layout layout = Layout::kNHD;
+  Tensor k_head_scales;  // float32, optional: [KV heads] or a single element, by which the scale is multiplied
+  Tensor v_head_scales;
 };
 
 // Writes k and v, [rows, KV heads, dim] each, into a cache. All tensors are on the cache's device.
-// With equal types and a scale of 1 the bits are copied. The cache overlaps no other argument, and its V overlaps its K
+// With equal types and no scale the bits are copied. The cache overlaps no other argument, and its V overlaps its K
 // only as the same channels that `v` is of `k`, or shifted by whole pages, with slots that keep the two apart.
 void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream = {});
 

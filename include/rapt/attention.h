@@ -8,6 +8,7 @@
 
 #include "rapt/batch.h"
 #include "rapt/context.h"
+#include "rapt/fault.h"
 #include "rapt/tensor.h"
 
 namespace rapt {
@@ -110,6 +111,8 @@ class Plan {
   // Moves on to another batch with the same forms of keys and the same page size. CUDA graphs that hold `run`
   // follow it. It can be captured itself if the batch's tensors are on the GPU.
   void update(const Batch& batch, Stream stream = {});
+  // And to another visibility, which then stays.
+  void update(const Batch& batch, Stream stream, const Visibility& visibility);
 
   void run(const Operands& operands, Stream stream = {}) const;
   void run(const Operands& operands, Stream stream, const StandIns& stand_ins) const;
@@ -133,8 +136,5 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
 
 // Of the output that `attention` writes. `operands` need not have one yet.
 ResultShape result_shape(const Batch& batch, const Operands& operands);
-
-// Waits for the GPUs that Rapt has used, and throws the first bad index that a kernel met, if any.
-void check();
 
 }  // namespace rapt

@@ -62,6 +62,7 @@ struct Batch {
   // the batches that it will meet.
   std::int64_t max_q_len = 0;
   std::int64_t max_kv_len = 0;
+  Tensor causal_flags;  // [requests], optional: a request whose flag is not 0 is causal, whatever the visibility says
 };
 
 }  // namespace rapt

@@ -7,6 +7,7 @@
 #include "rapt/build.h"
 #include "rapt/context.h"
 #include "rapt/error.h"
+#include "rapt/fault.h"
 #include "rapt/merge.h"
 #include "rapt/tensor.h"
 #include "rapt/tuning.h"

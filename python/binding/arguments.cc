@@ -43,11 +43,6 @@ std::int64_t to_integer(nb::handle object, const char* name) {
 float to_float(nb::handle object, const char* name) { return to_value<float>(object, name, "a number"); }
 bool to_flag(nb::handle object) { return static_cast<bool>(nb::bool_(object)); }
 
-Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd) {
-  if (is_tensor(object)) return {.per_head = autograd.read(object, name)};
-  return {.value = to_value<float>(object, name, "a number or a tensor")};
-}
-
 // 0 means no cap, so one that is too small for a float must not become that.
 float to_soft_cap(nb::handle object, const char* name) {
   const auto cap = to_value<double>(object, name, "a number");
@@ -78,6 +73,7 @@ const OptionTable<BatchArguments>& batch_options() {
       {"fresh", [](To to, Option o) { to.batch.fresh = to.to_rows(o.value, core::kFreshNames); }},
       {"first_keys", [](To to, Option o) { to.batch.first_keys = to.hold(o.value, o.name); }},
       {"end_keys", [](To to, Option o) { to.batch.end_keys = to.hold(o.value, o.name); }},
+      {"causal_flags", [](To to, Option o) { to.batch.causal_flags = to.hold(o.value, o.name); }},
       {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
       {"max_q_len", [](To to, Option o) { to.batch.max_q_len = to_integer(o.value, o.name); }},
       {"max_kv_len", [](To to, Option o) { to.batch.max_kv_len = to_integer(o.value, o.name); }},
@@ -228,8 +224,16 @@ Layout to_layout(nb::handle name) {
   return text == "NHD" ? Layout::kNHD : Layout::kHND;
 }
 
-Visibility to_visibility(const nb::tuple& fields) {
-  return {to_flag(fields[0]), to_integer(fields[1], "window_left"), to_integer(fields[2], "window_right")};
+Visibility to_visibility(const nb::tuple& fields, const Visibility* present) {
+  const auto stays = [&](int field) { return present != nullptr && fields[field].is_none(); };
+  return {stays(0) ? present->causal : to_flag(fields[0]),
+          stays(1) ? present->window_left : to_integer(fields[1], "window_left"),
+          stays(2) ? present->window_right : to_integer(fields[2], "window_right")};
+}
+
+Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd) {
+  if (is_tensor(object)) return {.per_head = autograd.read(object, name)};
+  return {.value = to_value<float>(object, name, "a number or a tensor")};
 }
 
 Slots to_slots(nb::handle slots) {

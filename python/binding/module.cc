@@ -37,9 +37,14 @@ void append_rows(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_ca
   AutogradNotes autograd;
   const Tensor keys = autograd.read(k, "k");
   const Tensor values = autograd.read(v, "v");
-  const Cache cache{autograd.write(k_cache, "k_cache"), autograd.write(v_cache, "v_cache"),
-                    to_value<float>(k_scale, "k_scale", "a number"), to_value<float>(v_scale, "v_scale", "a number"),
-                    to_layout(layout)};
+  const Scale of_k = to_scale(k_scale, "k_scale", autograd), of_v = to_scale(v_scale, "v_scale", autograd);
+  const Cache cache{autograd.write(k_cache, "k_cache"),
+                    autograd.write(v_cache, "v_cache"),
+                    of_k.value,
+                    of_v.value,
+                    to_layout(layout),
+                    of_k.per_head,
+                    of_v.per_head};
   const Slots places = to_slots(slots);
   const Stream stream = current_stream(cache.k.device);
   call_on(cache.k.device, [&] { append(keys, values, cache, places, stream); });
@@ -103,6 +108,12 @@ NB_MODULE(_core, module) {
   module.def("merge", merge_pairs, any, any, any, any, any);
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs that Rapt has used, and raises the first bad index that a kernel met, if any.");
+  module.def("defer_faults", rapt::defer_faults);
+  module.def("take_fault", []() -> nb::object {
+    const std::optional<rapt::Fault> fault = rapt::take_fault();
+    if (!fault) return nb::none();
+    return nb::make_tuple(fault->message, fault->device.cuda_index, fault->request, fault->row);
+  });
   bind_tuner(module);
   module.def("cuda_kernels", [] { return rapt::build_info().gpu_kernels; });
   module.def("driver_problem", [] { return rapt::build_info().driver_problem; });

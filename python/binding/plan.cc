@@ -44,15 +44,18 @@ class OwningPlan {
     resources.allocate_temporary = [](Device device, std::size_t bytes) {
       return allocator_for_call(device, current_stream(device))(device, bytes);
     };
-    plan_.emplace(batch.batch, sizes, to_visibility(visibility), resources, stream);
+    visibility_ = to_visibility(visibility);
+    plan_.emplace(batch.batch, sizes, visibility_, resources, stream);
     std::ignore = holdings_->replace_batch(std::move(batch));
   }
 
-  void update(nb::handle queries, nb::handle keys, const nb::dict& options) {
+  void update(nb::handle queries, nb::handle keys, const nb::dict& options, const nb::tuple& visibility) {
     BatchArguments batch = to_batch(queries, keys, options);
     const auto lock = acquire<std::unique_lock>(in_use_);
     const Stream stream = use_current_stream();
-    call_on(device_, [&] { plan_->update(batch.batch, stream); });
+    const Visibility bounds = to_visibility(visibility, &visibility_);
+    call_on(device_, [&] { plan_->update(batch.batch, stream, bounds); });
+    visibility_ = bounds;
     batch = holdings_->replace_batch(std::move(batch));
   }
 
@@ -99,6 +102,7 @@ class OwningPlan {
   }
 
   Device device_;
+  Visibility visibility_;
   std::shared_ptr<Holdings> holdings_;
   std::optional<Plan> plan_;
   mutable std::shared_mutex in_use_;  // covers the holdings too, and spares a wait for the plan's own lock
@@ -112,7 +116,7 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<nb::handle, nb::handle, const nb::dict&, const nb::tuple&, const nb::tuple&, nb::handle, nb::handle,
                     nb::handle>(),
            any, any, any, any, any, any, any, any)
-      .def("update", &OwningPlan::update, any, any, any)
+      .def("update", &OwningPlan::update, any, any, any, any)
       .def("kept_tensors", &OwningPlan::kept_tensors)
       .def("is_captured", &OwningPlan::is_captured)
       .def("run", &OwningPlan::run, any, any, any, any)

@@ -3,12 +3,14 @@
 from rapt._attention import Plan, attention
 from rapt._batch import BlockTable, Mask, PageList, Positions, Ragged, Rope, Uniform
 from rapt._core import __version__, check
+from rapt._faults import Fault, defer_faults, take_fault
 from rapt._state import append, merge
 from rapt._trace import export_trace
 from rapt._tuning import load_tuning
 
 __all__ = [
     "BlockTable",
+    "Fault",
     "Mask",
     "PageList",
     "Plan",
@@ -20,7 +22,9 @@ __all__ = [
     "append",
     "attention",
     "check",
+    "defer_faults",
     "export_trace",
     "load_tuning",
     "merge",
+    "take_fault",
 ]

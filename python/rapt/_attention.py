@@ -18,6 +18,7 @@ class BatchOptions(TypedDict, total=False):
     fresh: Rows | None  # keys in `fresh_k` and `fresh_v`, after the cached ones in the same softmax
     first_keys: Tensor | None  # keys before this one are hidden (left padding)
     end_keys: Tensor | None  # keys from this one on are hidden, but still count for positions
+    causal_flags: Tensor | None  # a request whose flag is not 0 is causal, even without `causal`
     mask: Mask | None
     max_q_len: int | None  # hints for the choice of kernel: no request has more queries
     max_kv_len: int | None  # or more keys
@@ -104,22 +105,33 @@ class Plan:
         self._lease = Lease(*arguments)
         self._plan = self._lease.plan
 
-    def update(self, queries: Rows, keys: Keys, **options: Unpack[BatchOptions]) -> None:
+    def update(
+        self,
+        queries: Rows,
+        keys: Keys,
+        *,
+        causal: bool | None = None,
+        window_left: int | None = None,
+        window_right: int | None = None,
+        **options: Unpack[BatchOptions],
+    ) -> None:
         """Moves on to another batch with the same forms of keys and the same page size.
 
-        CUDA graphs that hold `run` follow it. It can be captured itself if the batch's tensors are on the GPU.
+        `causal` and the windows stay as they were, unless given. CUDA graphs that hold `run` follow it. It can be
+        captured itself if the batch's tensors are on the GPU.
         """
+        visibility = (causal, window_left, window_right)
         if is_traced():
             from rapt import _compile
 
-            _compile.plan_eagerly(self._update, queries, keys, options)
+            _compile.plan_eagerly(self._update, queries, keys, options, visibility)
         else:
-            self._update(queries, keys, options)
+            self._update(queries, keys, options, visibility)
 
-    def _update(self, queries: Rows, keys: Keys, options: BatchOptions) -> None:
+    def _update(self, *arguments: Any) -> None:
         if self._plan.is_reusable:
             self._plan.note_use()
-        self._plan.native.update(queries, keys, options)
+        self._plan.native.update(*arguments)
 
     def run(self, q: Tensor, k: Tensor, v: Tensor | None = None, **options: Unpack[RunOptions]) -> Any:
         """Returns the output, or (output, LSE) with `return_lse`.

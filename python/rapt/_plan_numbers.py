@@ -57,7 +57,7 @@ class NumberedPlan:
             _PLANS[self._traced_number] = self
         return self._traced_number
 
-    def take_over(self, queries: Rows, keys: Keys, options: Mapping[str, object]) -> bool:
+    def take_over(self, *arguments: Any) -> bool:
         """Updates a spare plan after all its queued work. False if its recordings cannot serve this batch."""
         if self.device.type == "cuda":
             current = torch.cuda.current_stream(self.device)
@@ -65,7 +65,7 @@ class NumberedPlan:
                 current.wait_stream(stream)
             self._streams = {current}
         try:
-            self.native.update(queries, keys, options)
+            self.native.update(*arguments)
         except ValueError as error:
             if "a graph captured" not in str(error):
                 raise
@@ -98,7 +98,9 @@ class Lease:
         self._settings = repr((shape, device, gpu, form, visibility, policy, _outline_of(scratch)))
         is_capturing = gpu is not None and torch.cuda.is_current_stream_capturing()
         self._spares = None if is_capturing else _SPARES.get(self._settings)
-        plan = None if self._spares is None else _take_spare(self._spares, *batch)
+        plan = (
+            None if self._spares is None else _take_spare(self._spares, *batch, (bool(visibility[0]), *visibility[1:]))
+        )
         if plan is None:
             is_reusable = self._spares is not None
             # A reusable plan outlives its caller's claim to `scratch`.
@@ -135,14 +137,12 @@ def _outline_of(scratch: object) -> object:
     return scratch.device, scratch.is_contiguous(), scratch.data_ptr() % 16
 
 
-def _take_spare(
-    spares: list[NumberedPlan], queries: Rows, keys: Keys, options: Mapping[str, object]
-) -> NumberedPlan | None:
+def _take_spare(spares: list[NumberedPlan], *arguments: Any) -> NumberedPlan | None:
     taken = []  # out of the list, where another thread could find them
     try:
         while spares:
             taken.append(spares.pop())
-            if taken[-1].take_over(queries, keys, options):
+            if taken[-1].take_over(*arguments):
                 return taken.pop()
     except IndexError:  # another thread took the last
         pass

@@ -16,14 +16,15 @@ def append(
     v_cache: Tensor | None,
     slots: Tensor | Positions,
     *,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     kv_layout: str = "NHD",
 ) -> None:
     """Writes `k` and `v`, [rows, KV heads, dim] each, into caches shaped as for `Plan.run`.
 
-    Row t goes to slot `slots[t]`, which is page * page size + slot in the page; -1 skips it. Values are divided by the
-    scale and saturated for FP8. With equal types and a scale of 1 the bits are copied. All tensors share a device.
+    Row t goes to slot `slots[t]`, which is page * page size + slot in the page; -1 skips it. Rows past the last
+    slot are padding. Values are divided by the scale, which may have an element per KV head, and saturated for FP8.
+    With equal types and no scale the bits are copied. All tensors share a device.
     """
     if is_traced():
         from rapt import _compile

@@ -56,6 +56,16 @@ struct Plan::State {
     batch = std::move(checked);
   }
 
+  void update(const Batch& next, const Visibility& bounds, Stream stream) {
+    core::CheckedBatch checked = core::check_batch(next, bounds, device);
+    if (checked.form != batch.form) {
+      core::fail("keys: expected ", describe_form(batch.form), ", as first planned, got ", describe_form(checked.form),
+                 " (another form or page_size needs another plan)");
+    }
+    adopt(std::move(checked), stream);
+    visibility = bounds;
+  }
+
   core::Problem check(const Operands& operands, const StandIns& stand_ins) const {
     core::Problem problem = core::check_operands(operands, dims, batch, device);
     problem.stand_ins = core::check_stand_ins(stand_ins, batch, scratch);
@@ -90,13 +100,13 @@ Plan& Plan::operator=(Plan&&) noexcept = default;
 Plan::~Plan() = default;
 
 void Plan::update(const Batch& batch, Stream stream) {
-  core::CheckedBatch checked = core::check_batch(batch, state_->visibility, state_->device);
   const std::unique_lock lock(state_->in_use);
-  if (checked.form != state_->batch.form) {
-    core::fail("keys: expected ", describe_form(state_->batch.form), ", as first planned, got ",
-               describe_form(checked.form), " (another form or page_size needs another plan)");
-  }
-  state_->adopt(std::move(checked), stream);
+  state_->update(batch, state_->visibility, stream);
+}
+
+void Plan::update(const Batch& batch, Stream stream, const Visibility& visibility) {
+  const std::unique_lock lock(state_->in_use);
+  state_->update(batch, visibility, stream);
 }
 
 void Plan::run(const Operands& operands, Stream stream) const { run(operands, stream, kNoStandIns); }
@@ -167,6 +177,10 @@ void merge(std::span<const Partial> partials, const Partial& result, const Merge
 ResultShape merged_shape(std::span<const Partial> partials) { return core::merged_shape(partials); }
 
 void check() { gpu::check(); }
+
+std::optional<Fault> take_fault() { return gpu::take_fault(); }
+
+void defer_faults(bool is_on) { gpu::defer_faults(is_on); }
 
 BuildInfo build_info() { return {gpu::kernel_names(), gpu::driver_problem(), cpu::description()}; }
 

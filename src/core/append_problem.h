@@ -10,7 +10,7 @@ struct AppendSide {
   RowsView from;
   RowsView to;
   int dim;
-  float scale;
+  ScaleView scale;
 };
 
 struct AppendProblem {
@@ -27,7 +27,9 @@ struct AppendProblem {
   IndexArray indptr;
   IndexArray indices;
 
-  RAPT_HOST_DEVICE bool copies_bits(const AppendSide& side) const { return from_dtype == to_dtype && side.scale == 1; }
+  RAPT_HOST_DEVICE bool copies_bits(const AppendSide& side) const {
+    return from_dtype == to_dtype && side.scale.value == 1 && side.scale.per_head == nullptr;
+  }
 };
 
 struct Destination {
@@ -61,12 +63,12 @@ RAPT_HOST_DEVICE Destination find_destination(const AppendProblem& problem, int 
 }
 
 RAPT_HOST_DEVICE void append_element(const AppendProblem& problem, const AppendSide& side, const char* from, char* to,
-                                     int channel) {
+                                     int channel, float scale) {
   if (problem.copies_bits(side)) {
     const int size = size_of(problem.to_dtype);
     for (int byte = channel * size; byte < (channel + 1) * size; ++byte) to[byte] = from[byte];
   } else {
-    store_number(to, problem.to_dtype, channel, load_number(from, problem.from_dtype, channel) / side.scale);
+    store_number(to, problem.to_dtype, channel, load_number(from, problem.from_dtype, channel) / scale);
   }
 }
 

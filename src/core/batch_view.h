@@ -60,7 +60,7 @@ struct Lookup {
   IndexArray page_ids;  // absent for ragged keys, whose "page id" is the row
   Divisor page_size;
   int left;   // kUnbounded for none
-  int right;  // likewise; 0 if causal
+  int right;  // likewise; 0 if all requests are causal. See Request::right
   const uint8_t* mask;
   bool mask_is_packed;
   bool mask_is_fresh_only;
@@ -74,22 +74,23 @@ struct BatchView {
   Spans fresh;
   IndexArray first_keys;
   IndexArray end_keys;
+  IndexArray causal_flags;
   IndexArray mask_offsets;
   IndexArray mask_columns;
   int64_t mask_bytes;
   Lookup lookup;
 };
 
-inline constexpr int kRequestTensors = 10;
+inline constexpr int kRequestTensors = 11;
 
 // Every index tensor that has an entry per request. The binding makes a new member an error here.
 template <class View>
 auto request_tensors(View& view) {
-  auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, mask_offsets, mask_columns, mask_bytes,
-         lookup] = view;
+  auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, mask_offsets, mask_columns,
+         mask_bytes, lookup] = view;
   return std::array<decltype(&first_keys), kRequestTensors>{
-      &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr,
-      &fresh.lengths,  &first_keys,      &end_keys,      &mask_offsets,   &mask_columns};
+      &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr, &fresh.lengths,
+      &first_keys,     &end_keys,        &causal_flags,  &mask_offsets,   &mask_columns};
 }
 
 // Keys are numbered through both sources, the cached ones first.
@@ -97,7 +98,8 @@ struct Request {
   int64_t page_begin;  // offset into the page ids, or the first row of ragged keys
   int64_t mask_begin;  // the entry for query 0 and key 0
   Fault fault;         // a faulty request has no keys, and its rows become NaN
-  int mask_row_length;
+  int mask_row_length : 31;
+  uint32_t is_causal : 1;  // by its own flag
   int q_begin;
   int q_count;
   int first_key;
@@ -111,10 +113,11 @@ struct Request {
     return fault.is_same_as(other.fault) && page_begin == other.page_begin && mask_begin == other.mask_begin &&
            mask_row_length == other.mask_row_length && q_begin == other.q_begin && q_count == other.q_count &&
            first_key == other.first_key && cached_count == other.cached_count && key_count == other.key_count &&
-           fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end;
+           fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end && is_causal == other.is_causal;
   }
 
   RAPT_HOST_DEVICE int end_key() const { return key_count - hidden_at_end; }
+  RAPT_HOST_DEVICE int right(const Lookup& lookup) const { return is_causal ? 0 : lookup.right; }
   RAPT_HOST_DEVICE int position(int token) const { return token + key_count - q_count; }
 };
 
@@ -209,6 +212,7 @@ RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index, Obse
 
   Request request{};
   request.index = index;
+  request.is_causal = read(batch.causal_flags) != 0 && batch.lookup.mask == nullptr;
   request.page_begin = page_offset(batch, cached);
   request.q_begin = static_cast<int>(queries.begin);
   request.q_count = queries.count;

@@ -33,6 +33,16 @@ bool is_shifted_by_pages(const AppendProblem& problem) {
   return bytes != 0 && k.page_stride != 0 && bytes % k.page_stride == 0 && k == v && problem.k.dim == problem.v.dim;
 }
 
+ScaleView check_scale(const Named& head_scales, float scale, Device device, int64_t heads) {
+  ScaleView view{.value = scale};
+  if (!head_scales.tensor) return view;
+  const Tensor& tensor = head_scales.on(device).typed({DType::kFloat32}).tensor;
+  const bool is_single = tensor.rank == 0 || (tensor.rank == 1 && tensor.shape[0] == 1);
+  view.per_head = static_cast<const float*>(tensor.data);
+  if (!is_single) view.head_stride = head_scales.shaped("[KV heads]", {heads}).narrow_stride(0);
+  return view;
+}
+
 }  // namespace
 
 AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots) {
@@ -46,16 +56,18 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
   require_range("k_cache: the number of heads", heads, 1, kMaxHeads);
   require_range("k_cache: the page size", pages.k.shape[1], 1, kMaxKeys);
 
-  const auto side = [&](const Named& from, const Named& to, const char* scale_name, float scale) {
+  const auto side = [&](const Named& from, const Named& to, const Named& head_scales, float scale) {
     to.on(device).typed({pages.k.dtype}).shaped(kKeyAxes, {pages.k.shape[0], pages.k.shape[1], heads, kAnySize});
     const int64_t dim = to.with_dense_rows().tensor.shape[3];
     require(dim <= kMaxDim, to.name, ": expected at most ", kMaxDim, " channels, got ", dim);
     from.on(device).typed({k.dtype}).shaped("[rows, KV heads, dim]", {rows, heads, dim}).with_dense_rows();
-    require(std::isfinite(scale) && scale != 0, scale_name, ": expected a finite number other than 0, got ", scale);
-    return AppendSide{view_rows(from.tensor, 1), view_rows(to.tensor, 2), static_cast<int>(dim), scale};
+    require(std::isfinite(scale) && scale != 0, head_scales.name, ": expected a finite number other than 0, got ",
+            scale);
+    return AppendSide{view_rows(from.tensor, 1), view_rows(to.tensor, 2), static_cast<int>(dim),
+                      check_scale(head_scales, scale, device, heads)};
   };
-  AppendProblem problem{.k = side({"k", k}, {"k_cache", pages.k}, "k_scale", cache.k_scale),
-                        .v = side({"v", v}, {"v_cache", pages.v}, "v_scale", cache.v_scale),
+  AppendProblem problem{.k = side({"k", k}, {"k_cache", pages.k}, {"k_scale", cache.k_head_scales}, cache.k_scale),
+                        .v = side({"v", v}, {"v_cache", pages.v}, {"v_scale", cache.v_head_scales}, cache.v_scale),
                         .from_dtype = k.dtype,
                         .to_dtype = pages.k.dtype,
                         .rows = static_cast<int>(rows),
@@ -74,19 +86,25 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
   };
   require_unwritten({"k", k});
   require_unwritten({"v", v});
+  require_unwritten({"k_scale", cache.k_head_scales});
+  require_unwritten({"v_scale", cache.v_head_scales});
 
   const auto indices = [&](const Named& named, int64_t size) {
     const IndexArray array = check_indices(named.on(device), size);
     require_unwritten(named);
     return array;
   };
-  if (const auto* positions = std::get_if<Positions>(&slots)) {
-    problem.slots = indices({"slots.positions", positions->positions}, rows);
-    problem.requests = indices({"slots.requests", positions->requests}, rows);
+  const auto* positions = std::get_if<Positions>(&slots);
+  const Named places =
+      positions != nullptr ? Named{"slots.positions", positions->positions} : Named{"slots", std::get<Tensor>(slots)};
+  problem.slots = indices(places, kAnySize);
+  require(problem.slots.size <= rows, places.name, ": expected at most ", rows, " elements, as k has rows, got ",
+          problem.slots.size);
+  problem.rows = static_cast<int>(problem.slots.size);
+  if (positions != nullptr) {
+    problem.requests = indices({"slots.requests", positions->requests}, problem.rows);
     problem.indptr = indices({"slots.indptr", positions->indptr}, kAnySize);
     problem.indices = indices({"slots.indices", positions->indices}, kAnySize);
-  } else {
-    problem.slots = indices({"slots", std::get<Tensor>(slots)}, rows);
   }
   return problem;
 }

@@ -55,6 +55,7 @@ class BatchChecker {
     if (batch.fresh) view.fresh = rows(*batch.fresh, kFreshNames, kMaxRows);
     view.first_keys = per_request({"first_keys", batch.first_keys});
     view.end_keys = per_request({"end_keys", batch.end_keys});
+    view.causal_flags = per_request({"causal_flags", batch.causal_flags});
     if (batch.mask) check_mask(*batch.mask);
     require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
     checked_.max_q_len = checked_.hinted_max_q_len = batch.max_q_len;
@@ -207,9 +208,8 @@ class BatchChecker {
         need_rows(checked_.fresh_rows, FaultKind::kFreshRows, request, span);
       });
     }
-    const bool reads_all = host_reads(view.queries) && host_reads(view.cached) && host_reads(view.fresh) &&
-                           host_reads(view.first_keys) && host_reads(view.end_keys) && host_reads(view.mask_offsets) &&
-                           host_reads(view.mask_columns);
+    const bool reads_all =
+        std::ranges::all_of(request_tensors(view), [&](const IndexArray* array) { return host_reads(*array); });
     if (!reads_all || (!view.first_keys && !view.end_keys && view.lookup.mask == nullptr)) return;
     for (int request = 0; request < view.requests; ++request) resolve_request(view, request).fault.raise();
   }

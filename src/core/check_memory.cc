@@ -77,6 +77,7 @@ void require_apart(const Writes& writes, const Batch& batch) {
   if (const auto* blocks = std::get_if<BlockTable>(&batch.keys)) check("keys", blocks->table, blocks->lengths);
   check("first_keys", batch.first_keys);
   check("end_keys", batch.end_keys);
+  check("causal_flags", batch.causal_flags);
   if (batch.mask) check("mask", batch.mask->data, batch.mask->offsets, batch.mask->column_offsets);
 }
 

@@ -18,12 +18,6 @@ struct SourceNames {
   const char* v_scale;
 };
 
-int narrow_stride(const Named& named, int axis) {
-  const int64_t stride = named.tensor.shape[axis] > 1 ? named.tensor.strides[axis] : 0;
-  require(INT32_MIN <= stride && stride <= INT32_MAX, named.name, ": expected strides below 2^31, got ", stride);
-  return static_cast<int>(stride);
-}
-
 // Within these, neither a cap nor its reciprocal makes a logit overflow or flush to zero. A larger cap changes no logit
 // below 2^84, and under a smaller one all weights are equal anyway.
 constexpr float kLeastSoftCap = 0x1p-96F, kLargestSoftCap = 0x1p96F;
@@ -118,10 +112,10 @@ class OperandChecker {
                             "], or one that broadcasts to it"));
     }
     view.per_head = static_cast<const float*>(tensor.data);
-    if (tensor.rank >= 1) view.head_stride = narrow_stride(named, tensor.rank - 1);
+    if (tensor.rank >= 1) view.head_stride = named.narrow_stride(tensor.rank - 1);
     if (tensor.rank == 2 && tensor.shape[0] != 1) {
       view.requests = batch_.view.requests;
-      view.request_stride = narrow_stride(named, 0);
+      view.request_stride = named.narrow_stride(0);
     }
     return view;
   }
@@ -130,7 +124,7 @@ class OperandChecker {
     if (!named.tensor) return {};
     named.on(device_).typed({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
     named.shaped("[query heads]", {dims_.q_heads});
-    return {named.tensor.data, narrow_stride(named, 0), named.tensor.dtype};
+    return {named.tensor.data, named.narrow_stride(0), named.tensor.dtype};
   }
 
   ScoreView score(const Score& score) const {

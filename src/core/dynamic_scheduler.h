@@ -16,7 +16,7 @@ RAPT_HOST_DEVICE int64_t queue_entries(const Tiling& tiling, const Request& requ
 // About the keys of a request's heaviest unit.
 RAPT_HOST_DEVICE int most_keys(const Tiling& tiling, const Lookup& lookup, const Request& request) {
   if (request.q_count == 0) return 0;
-  return tiling.tile_keys(lookup, request, lookup.right == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
+  return tiling.tile_keys(lookup, request, request.right(lookup) == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
 }
 
 // Parts remain for batches that whole units cannot balance: a few tiles over many keys.
@@ -46,8 +46,9 @@ RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Lookup& lookup, co
                                   uint32_t nth) {
   const auto tiles = static_cast<uint32_t>(tiling.tiles(request));
   if (tiles == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
-  const int section_rounds =
-      lookup.right == kUnbounded ? 1 : clamped(tiling.section_keys / greater(request.key_count, 1), 1, tiling.rounds);
+  const int section_rounds = request.right(lookup) == kUnbounded
+                                 ? 1
+                                 : clamped(tiling.section_keys / greater(request.key_count, 1), 1, tiling.rounds);
   const uint32_t rounds_before_section = tiling.rounds - section_rounds;
   const uint32_t first_round = lesser(nth / tiles, rounds_before_section);
   const uint32_t width = first_round < rounds_before_section ? 1 : section_rounds;

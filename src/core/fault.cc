@@ -71,4 +71,10 @@ void Fault::raise(const char* context) const {
   if (*this) fail(explain(*this), context);
 }
 
+rapt::Fault Fault::describe(Device device) const {
+  rapt::Fault described{explain(*this), device};
+  if (kind() != FaultKind::kTimeOut) (kind() >= FaultKind::kSlot ? described.row : described.request) = subject();
+  return described;
+}
+
 }  // namespace rapt::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/portable.h"
+#include "rapt/fault.h"
 
 namespace rapt::core {
 
@@ -22,7 +23,7 @@ enum class FaultKind : uint8_t {
   kScaleRows,
   kPageId,
   kKeyRow,
-  kSlot,
+  kSlot,  // this and the next three are of appended rows
   kAppendRequest,
   kAppendPosition,
   kAppendPage,
@@ -51,6 +52,7 @@ struct Fault {
 
   // Throws the Error that explains this fault, if it is one.
   void raise(const char* context = "") const;
+  rapt::Fault describe(Device device) const;
 };
 
 }  // namespace rapt::core

@@ -87,6 +87,12 @@ const Named& Named::with_dense_rows() const {
   return *this;
 }
 
+int Named::narrow_stride(int axis) const {
+  const int64_t stride = tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+  require(INT32_MIN <= stride && stride <= INT32_MAX, name, ": expected strides below 2^31, got ", stride);
+  return static_cast<int>(stride);
+}
+
 void Named::fail_shape(const std::string& expected) const {
   fail(name, ": expected shape ", expected, ", got ", listed(sizes_of(tensor)));
 }

@@ -61,6 +61,7 @@ struct Named {
   // `axes` is for the message, as in "[rows, heads, dim]".
   const Named& shaped(const char* axes, std::initializer_list<int64_t> sizes) const;
   const Named& with_dense_rows() const;
+  int narrow_stride(int axis) const;
   [[noreturn]] void fail_shape(const std::string& expected) const;
 };
 

@@ -125,7 +125,7 @@ RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Lookup& looku
     return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.end_key());
   };
   const int position = request.position(0);
-  const int64_t keys = sum_from(position + tokens + lookup.right) - sum_from(position - lookup.left);
+  const int64_t keys = sum_from(position + tokens + request.right(lookup)) - sum_from(position - lookup.left);
   // Only wild offsets reach the cap, which keeps sums of costs from overflowing.
   return int64_t{tiles} * costs.per_unit + lesser(keys, int64_t{1} << 36) * per_key;
 }

@@ -21,7 +21,7 @@ struct Window {
 
   static RAPT_HOST_DEVICE Window of(const Lookup& lookup, const Request& request, int first_token) {
     const int position = request.position(first_token);
-    return {{position - lookup.left, position + lookup.right + 1}};
+    return {{position - lookup.left, position + request.right(lookup) + 1}};
   }
 
   // Of the query that comes so many tokens after the first.

@@ -16,7 +16,9 @@ void write_row(const core::AppendProblem& problem, const core::AppendSide& side,
     if (problem.copies_bits(side)) {
       std::memmove(to, from, static_cast<std::size_t>(side.dim) * core::size_of(problem.to_dtype));
     } else {
-      for (int channel = 0; channel < side.dim; ++channel) core::append_element(problem, side, from, to, channel);
+      const float scale = side.scale.at(0, head);
+      for (int channel = 0; channel < side.dim; ++channel)
+        core::append_element(problem, side, from, to, channel, scale);
     }
   }
 }

@@ -21,6 +21,8 @@ void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Polic
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
+std::optional<Fault> take_fault() { return std::nullopt; }
+void defer_faults(bool) {}
 bool is_capturing(Device, Stream) { return false; }
 std::vector<std::string> kernel_names() { return {}; }
 bool has_kernel(std::string_view) { return false; }

@@ -33,6 +33,8 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
 void append(Device device, const core::AppendProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();
+std::optional<Fault> take_fault();
+void defer_faults(bool is_on);
 bool is_capturing(Device device, Stream stream);
 
 std::vector<std::string> kernel_names();

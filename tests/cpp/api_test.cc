@@ -322,6 +322,12 @@ TEST(Plan, CopiesLengthsAndFollowsAnUpdate) {
   plan.update(second.batch());
   plan.run(second.operands());
   check_result(second, kCausal);
+
+  const Visibility window{.window_left = 5, .window_right = 2};
+  plan.update(first.batch(), {}, window);
+  plan.update(second.batch());
+  plan.run(second.operands());
+  check_result(second, window);
 }
 
 TEST(Plan, MayBeDescribedWhileAnotherThreadUpdatesIt) {

@@ -99,7 +99,7 @@ def spoil_page_id(dice: Dice, problem: Problem) -> Damage | None:
     case = problem.case
     request = dice.randrange(len(case.q_lengths))
     queries, keys = case.q_lengths[request], key_counts(case)[request]
-    right = 0 if case.causal else case.window_right
+    right = 0 if case.is_causal(request) else case.window_right
     first = max(
         case.first_keys[request] if case.first_keys else 0, keys - 1 - case.window_left if case.window_left >= 0 else 0
     )

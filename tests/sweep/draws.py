@@ -169,6 +169,7 @@ def _draw_options(dice: Dice, case: Case, aim: str) -> Case:
         temperature_length=dice.rarely(40, 128),
         kv_scales=dice.choice([None, None, *SCALE_FORMS]),
         fresh_scales=dice.chance(0.7),
+        causal_flags=dice.rarely(tuple(dice.choice([0, 0, 1, -3]) for _ in counts)),
     )
     if dice.chance(0.25):
         case = case.but(

@@ -33,6 +33,10 @@ void check() {
   DeviceState::synchronise_and_check_all();
 }
 
+std::optional<Fault> take_fault() { return DeviceState::take_any_fault(); }
+
+void defer_faults(bool is_on) { DeviceState::defers_faults = is_on; }
+
 bool is_capturing(Device device, Stream stream) { return CudaStream(DeviceState::of(device), stream).is_capturing(); }
 
 std::vector<std::string> kernel_names() {

@@ -19,8 +19,9 @@ __device__ void write_row(const core::AppendProblem& problem, const core::Append
     }
     return;
   }
+  const float scale = side.scale.at(0, head);
   for (int channel = lane_index(); channel < side.dim; channel += kWarpSize) {
-    core::append_element(problem, side, from, to, channel);
+    core::append_element(problem, side, from, to, channel, scale);
   }
 }
 

@@ -68,13 +68,23 @@ int GpuLimits::shared_bytes_for_blocks_per_sm(int blocks) const {
   return std::min(max_shared_bytes, shared_bytes_per_sm / blocks - kReservedSharedBytesPerBlock);
 }
 
-void DeviceState::raise_fault() const {
+core::Fault DeviceState::take_fault() const {
   core::Fault& reported = fault_slot_->fault;
   const std::atomic_ref what(reported.what);
-  if (what.load() == 0) return;
+  if (what.load() == 0) return {};
   core::Fault fault = reported;  // before the slot is free for another
   fault.what = what.exchange(0);
-  fault.raise(" (found on the GPU, by an earlier call)");
+  return fault;
+}
+
+void DeviceState::raise_fault() const { take_fault().raise(" (found on the GPU, by an earlier call)"); }
+
+std::optional<Fault> DeviceState::take_any_fault() {
+  for (const DeviceState* state : devices()) {
+    if (state == nullptr) continue;
+    if (const core::Fault fault = state->take_fault()) return fault.describe(state->place());
+  }
+  return std::nullopt;
 }
 
 void DeviceState::synchronise_and_check_all() {

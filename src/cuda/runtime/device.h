@@ -10,6 +10,7 @@
 #include "cuda/runtime/calls.h"
 #include "cuda/runtime/counters.h"
 #include "rapt/context.h"
+#include "rapt/fault.h"
 
 namespace rapt::gpu {
 
@@ -27,6 +28,8 @@ class DeviceState {
  public:
   static DeviceState& of(Device device);
   static void synchronise_and_check_all();
+  static std::optional<Fault> take_any_fault();
+  static inline std::atomic<bool> defers_faults = false;
 
   Device place() const { return {index_}; }
   const GpuLimits& limits() const { return limits_; }
@@ -40,6 +43,7 @@ class DeviceState {
   friend class CudaStream;
 
   explicit DeviceState(int index);
+  core::Fault take_fault() const;
   void raise_fault() const;
   bool prepare(const void* kernel);
 

@@ -11,7 +11,7 @@ CudaStream::CudaStream(DeviceState& device, Stream stream)
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check_status(cudaStreamGetCaptureInfo(handle_, &status, &capture_), "asking about the stream");
   capture_ = status == cudaStreamCaptureStatusNone ? 0 : capture_ + 1;
-  if (!is_capturing()) device.raise_fault();
+  if (!is_capturing() && !DeviceState::defers_faults) device.raise_fault();
 }
 
 Sequence CudaStream::sequence() const {
