@@ -1,5 +1,6 @@
 # make run        a short, checked serving batch
 # make test       all C++ and Python tests, in JOBS processes; with ASAN=1 the C++ unit tests run as in test-asan
+# make test-vllm  the vLLM back end in the real vLLM, which gets an environment of its own under build/vllm/
 # make lint       formatters, linters and the type checker
 # make sanitize   every GPU kernel under compute-sanitizer; TOOLS picks among its four tools
 # make test-asan  the C++ tests under AddressSanitizer and UBSan, from a CPU-only build under build/asan/
@@ -31,16 +32,17 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_NOHASHDIR ?= 1
 export CCACHE_DEPEND ?= 1
 
+# $(call settings,BUILD_CXX_TESTS)
+settings = --no-build-isolation --config-settings=build-dir=build --config-settings=cmake.define.RAPT_BUILD_TESTS=$(1) \
+  --config-settings=cmake.define.RAPT_UNIT_TESTS=$(if $(ASAN),OFF,ON)
+
 # $(call install,PACKAGE,BUILD_CXX_TESTS). Verbose, since the first build takes minutes.
 define install
-$(python) -m pip install --verbose --no-build-isolation --editable $(1) --config-settings=build-dir=build \
-  --config-settings=cmake.define.RAPT_BUILD_TESTS=$(2) \
-  --config-settings=cmake.define.RAPT_UNIT_TESTS=$(if $(ASAN),OFF,ON) \
-  2>&1 | sed -u '/^ *Requirement already satisfied/d'
+$(python) -m pip install --verbose --editable $(1) $(call settings,$(2)) 2>&1 | sed -u '/^ *Requirement already satisfied/d'
 endef
 
 .NOTPARALLEL:
-.PHONY: run test lint sanitize test-asan compile build-tools
+.PHONY: run test test-vllm vllm-environment lint sanitize test-asan compile build-tools
 
 run: build-tools
 	$(call install,.,OFF)
@@ -50,6 +52,18 @@ test: build-tools $(if $(ASAN),test-asan)
 	$(call install,'.[test]',ON)
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $(JOBS)
 	OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) --dist worksteal
+
+# From a wheel, as users install it.
+test-vllm: build-tools vllm-environment
+	rm -rf build/wheel
+	$(python) -m pip wheel --quiet --no-deps --wheel-dir build/wheel . $(call settings,ON)
+	$(python) -m uv pip install --quiet --python build/vllm --reinstall-package rapt-attention build/wheel/*.whl
+	OMP_NUM_THREADS=1 build/vllm/bin/python -m pytest tests/in_vllm
+
+vllm-environment: $(venv)
+	$(python) -m pip install --quiet uv
+	$(python) -m uv venv --quiet --allow-existing --python $(python) build/vllm
+	$(python) -m uv pip install --quiet --python build/vllm 'vllm==0.36.*' pytest
 
 lint: build-tools
 	$(call install,'.[lint]',ON)

@@ -1,0 +1,30 @@
+"""The entry points through which engines find Rapt.
+
+An engine runs them in each of its processes, whichever back end it uses. They are outside the package `rapt`, so that
+they load nothing of it.
+"""
+
+import logging
+from importlib.metadata import version
+
+_VLLM_BACKENDS = {"RAPT": "rapt.vllm.RaptBackend", "RAPT_MLA": "rapt.vllm.RaptMLABackend"}
+
+
+def vllm_problem() -> str | None:
+    """Why Rapt cannot serve the installed vLLM."""
+    installed = version("vllm")
+    return None if installed.startswith("0.36.") else f"Rapt's back end needs vLLM 0.36, but this is vLLM {installed}"
+
+
+def register_with_vllm() -> None:
+    try:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        for name, path in _VLLM_BACKENDS.items():
+            if name not in AttentionBackendEnum.__members__:
+                AttentionBackendEnum.register(name, path)
+    except Exception:
+        # A release that takes no new names says only that it does not know RAPT.
+        if (problem := vllm_problem()) is None:
+            raise
+        logging.getLogger("vllm.rapt").warning(problem)

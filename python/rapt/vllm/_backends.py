@@ -1,0 +1,99 @@
+"""What Rapt serves. vLLM asks these questions at start-up, and takes those that are not answered here for a no."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
+
+from rapt.vllm._grouped import GroupedBuilder, GroupedImpl
+from rapt.vllm._latent import LatentBuilder, LatentImpl
+
+_LARGEST_DIM = 576
+
+
+class _Backend(AttentionBackend):
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[int | MultipleOf]:
+        return [MultipleOf(16)]  # any other size is right too, but TMA cannot bring its pages
+
+    @classmethod
+    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
+        return bool(capability.major >= 8)
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(
+        cls,
+        head_size: int,
+        dtype: torch.dtype,
+        kv_cache_dtype: str | None,
+        block_size: int | None,
+        use_mla: bool,
+        *others: Any,
+    ) -> str | None:
+        if use_mla != cls.is_mla():
+            return f"Rapt serves this model with --attention-backend {'RAPT_MLA' if use_mla else 'RAPT'}"
+        return None
+
+
+class RaptBackend(_Backend):
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "RAPT"
+
+    @staticmethod
+    def get_builder_cls() -> type[GroupedBuilder]:
+        return GroupedBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type[GroupedImpl]:
+        return GroupedImpl
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size <= _LARGEST_DIM
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return max(head_size, head_size_v) <= _LARGEST_DIM
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in tuple(AttentionType)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+
+class RaptMLABackend(_Backend, MLACommonBackend):
+    # vLLM's MLA layer reads any FP8 cache as e4m3.
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
+
+    @staticmethod
+    def get_name() -> str:
+        return "RAPT_MLA"
+
+    @staticmethod
+    def get_builder_cls() -> type[LatentBuilder]:
+        return LatentBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type[LatentImpl]:
+        return LatentImpl

@@ -1,0 +1,39 @@
+"""Plans that last as long as the engine, so that its CUDA graphs follow them from step to step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rapt
+
+FP8_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The arguments of `Plan.update`. Its tensors are vLLM's own, which it may change in place."""
+
+    queries: Tensor
+    keys: rapt.BlockTable | rapt.Ragged
+    options: dict[str, Any]
+
+
+class StepPlan:
+    """Takes the arguments of `rapt.Plan`, with a `page_size` of None for ragged keys."""
+
+    def __init__(self, page_size: int | None, device: torch.device, **shape: Any) -> None:
+        offsets = torch.zeros(1, dtype=torch.int32, device=device)
+        no_pages = rapt.BlockTable(offsets.new_zeros(0, 1), offsets[:0], page_size or 1)
+        self._plan = rapt.Plan(offsets, no_pages if page_size else rapt.Ragged(offsets), device=device, **shape)
+        self._batch: Batch | None = None
+
+    def update(self, batch: Batch) -> None:
+        self._plan.update(batch.queries, batch.keys, **batch.options)
+        self._batch = batch
+
+    def run(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        if batch is not self._batch:  # vLLM has built another step's metadata since
+            self.update(batch)
+        return self._plan.run(q, k, v, **options)

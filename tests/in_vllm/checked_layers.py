@@ -1,0 +1,126 @@
+"""vLLM's attention layers, each with random inputs and every request's keys so far for the float64 reference."""
+
+import torch
+from cpu_platform import DEVICE
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.linear import ColumnParallelLinear
+
+from reference import assert_rows_close, attend
+
+FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class CheckedLayer:
+    window = None
+    inputs = None
+
+    def draw(self, rows):
+        """Into the same tensors each time, as views of one projection."""
+        sizes = [heads * dim for heads, dim in self.shapes]
+        if self.inputs is None:
+            self.projected = torch.empty(rows, sum(sizes), dtype=self.dtype, device=DEVICE)
+            parts = zip(self.projected.split(sizes, dim=1), self.shapes, strict=True)
+            self.inputs = [part.unflatten(1, shape) for part, shape in parts]
+        self.projected.normal_()
+
+    def remember(self, request, computed, *new):
+        old = self.history.get(request, [part[:0] for part in new])
+        self.history[request] = [torch.cat([before[:computed], part]) for before, part in zip(old, new, strict=True)]
+        return self.history[request]
+
+    def stored(self, x, scale):
+        """What the cache gives back."""
+        if (fp8 := FP8.get(self.module.kv_cache_dtype)) is None:
+            return x.double()
+        largest, scale = torch.finfo(fp8).max, scale.reshape(-1, 1)
+        return (x.float() / scale).clamp(-largest, largest).to(fp8).double() * scale
+
+
+class Grouped(CheckedLayer):
+    def __init__(self, heads=8, kv_heads=2, dim=64, v_dim=None, *, window=None, kind=Attention, **options):
+        self.shapes = [(heads, dim), (kv_heads, dim), (kv_heads, v_dim or dim)]
+        self.window, self.kind, self.options, self.history = window, kind, options, {}
+
+    def make(self, config, name, layers):
+        (heads, dim), (kv_heads, _), (_, v_dim) = self.shapes
+        self.dtype, options = config.model_config.dtype, dict(self.options)
+        self.source = layers[options.pop("shares")] if "shares" in options else self
+        self.score = {"scale": 0.1, "soft_cap": options.pop("soft_cap", None)}
+        if options.pop("sinks", False):
+            options["sinks"] = self.score["sinks"] = torch.empty(heads)
+        if options.pop("alibi", False):
+            options["alibi_slopes"] = [2.0 ** -(head + 2) for head in range(heads)]
+            self.score["alibi_slopes"] = torch.tensor(options["alibi_slopes"], dtype=torch.float32)
+        scales = options.pop("scales", None)
+        self.module = self.kind(
+            heads,
+            dim,
+            self.score["scale"],
+            num_kv_heads=kv_heads,
+            head_size_v=v_dim,
+            cache_config=config.cache_config,
+            logits_soft_cap=self.score["soft_cap"],
+            per_layer_sliding_window=self.window,
+            kv_sharing_target_layer_name=None if self.source is self else self.source.module.layer_name,
+            prefix=name,
+            **options,
+        )
+        self.module.process_weights_after_loading()
+        if "sinks" in self.score:
+            self.score["sinks"].normal_(2)  # weights arrive after the layer is made
+        if scales:
+            self.module._k_scale, self.module._v_scale = (torch.tensor(x, dtype=torch.float32) for x in scales)
+
+    def call(self, rows):
+        return self.module(*(part[:rows] for part in self.inputs)).view(rows, self.shapes[0][0], -1)
+
+    def verify(self, request, computed, rows, output, causal):
+        q, k, v = self.inputs[0][rows], *(part[rows] for part in self.source.inputs[1:])
+        stored = self.stored(k, self.module._k_scale), self.stored(v, self.module._v_scale)
+        self.verify_against(q, *self.remember(request, computed, *stored), output[rows], causal)
+
+    def verify_against(self, q, k, v, output, causal):
+        reach = -1 if self.window is None else self.window - 1
+        want, _ = attend(q, k, v, causal=causal, window_left=reach, window_right=reach, **self.score)
+        assert_rows_close(output, want, self.dtype)
+
+
+class Latent(CheckedLayer):
+    """DeepSeek's dims. The reference expands every key, whichever form vLLM has used."""
+
+    def __init__(self, heads=16, rope=64, scale=1.0, **options):
+        self.shapes = [(heads, 128 + rope), (1, 512), (1, rope)]
+        self.k_scale, self.options, self.history = scale, options, {}
+
+    def make(self, config, name, layers):
+        heads, rope = self.shapes[0][0], self.shapes[2][1]
+        self.dtype = config.model_config.dtype
+        expansion = ColumnParallelLinear(512, heads * 256, bias=False, disable_tp=True)
+        expansion.cpu_linear = torch.nn.functional.linear  # what loading sets up without a GPU
+        self.weight = expansion.weight.normal_(std=512**-0.5).double()
+        dims = {"qk_nope_head_dim": 128, "qk_rope_head_dim": rope, "v_head_dim": 128, "kv_lora_rank": 512}
+        self.module = MLAAttention(
+            heads,
+            0.07,
+            q_lora_rank=None,
+            kv_b_proj=expansion,
+            cache_config=config.cache_config,
+            prefix=name,
+            **dims,
+            **self.options,
+        )
+        self.module.process_weights_after_loading()
+        self.module._k_scale.fill_(self.k_scale)
+
+    def call(self, rows):
+        q, latents, tails = (part[:rows] for part in self.inputs)
+        return self.module(q, latents[:, 0], tails, (rows, q.shape[1] * 128)).view(rows, -1, 128)
+
+    def verify(self, request, computed, rows, output, causal):
+        q, *new = (part[rows] for part in self.inputs)
+        keys = self.remember(request, computed, *(self.stored(part, self.module._k_scale) for part in new))
+        if len(q) > self.module.attn_backend.get_builder_cls().reorder_batch_threshold:
+            keys = [torch.cat([old[:computed], part]) for old, part in zip(keys, new, strict=True)]  # not yet rounded
+        k, v = (keys[0][:, 0] @ self.weight.T).unflatten(1, (-1, 256)).split(128, dim=-1)
+        k = torch.cat([k, keys[1].expand(-1, q.shape[1], -1)], dim=-1)
+        assert_rows_close(output[rows], attend(q, k, v, causal=causal, scale=0.07)[0], self.dtype)

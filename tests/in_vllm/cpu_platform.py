@@ -1,0 +1,47 @@
+"""Without a GPU, importing this before the rest of vLLM gives it a platform that selects back ends as CUDA's does.
+
+vLLM's CUDA wheel then has none, and its CPU platform would ignore the selected back end.
+"""
+
+import os
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    # vLLM keeps Triton without a driver only if the GPUs are hidden on purpose.
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+import vllm.platforms  # noqa: E402
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum  # noqa: E402
+
+
+class CpuAsHopper(Platform):
+    _enum = PlatformEnum.CPU
+    device_name = device_type = "cpu"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        questions = attn_selector_config._asdict() | {"device_capability": DeviceCapability(9, 0)}
+        if reasons := selected_backend.get_class().validate_configuration(**questions):
+            raise ValueError(f"{selected_backend} is not valid for this configuration: {reasons}")
+        return selected_backend.get_path()
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, selector_config):
+        from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+
+        return MLAPrefillBackendEnum.CPU.get_class()
+
+    @classmethod
+    def is_pin_memory_available(cls):
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls):
+        return True
+
+
+if DEVICE == "cpu":
+    vllm.platforms.current_platform = CpuAsHopper()
