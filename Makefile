@@ -58,12 +58,12 @@ test-vllm: build-tools vllm-environment
 	rm -rf build/wheel
 	$(python) -m pip wheel --quiet --no-deps --wheel-dir build/wheel . $(call settings,ON)
 	$(python) -m uv pip install --quiet --python build/vllm --reinstall-package rapt-attention build/wheel/*.whl
-	OMP_NUM_THREADS=1 build/vllm/bin/python -m pytest tests/in_vllm
+	OMP_NUM_THREADS=1 build/vllm/bin/python -m pytest -n $(JOBS) --dist worksteal tests/in_vllm
 
 vllm-environment: $(venv)
 	$(python) -m pip install --quiet uv
 	$(python) -m uv venv --quiet --allow-existing --python $(python) build/vllm
-	$(python) -m uv pip install --quiet --python build/vllm 'vllm==0.36.*' pytest
+	$(python) -m uv pip install --quiet --python build/vllm 'vllm==0.36.*' pytest pytest-xdist
 
 lint: build-tools
 	$(call install,'.[lint]',ON)

@@ -16,27 +16,14 @@ from tiny_models import (
 )
 
 import rapt
-
-huggingface_hub = pytest.importorskip("huggingface_hub")
+from hub import huggingface_hub, skip_without_hub, why_unreachable
 
 PRETRAINED = "openai-community/gpt2"
 
 
-def why_unreachable(endpoint, seconds):
-    """None if it answers at all. A download would retry, and wait for as long as the environment says."""
-    if huggingface_hub.is_offline_mode():
-        return "HF_HUB_OFFLINE is set"
-    try:
-        huggingface_hub.get_session().head(endpoint, timeout=seconds, follow_redirects=False)
-    except huggingface_hub.utils.httpx.TransportError as error:
-        return f"{endpoint} does not answer: {error!r}"
-    return None
-
-
 @pytest.fixture(scope="module")
 def hub():
-    if reason := why_unreachable(huggingface_hub.constants.ENDPOINT, seconds=10):
-        pytest.skip(f"needs to download {PRETRAINED}, but {reason}")
+    skip_without_hub(PRETRAINED)
 
 
 @pytest.fixture(scope="module")

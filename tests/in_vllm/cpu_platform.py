@@ -13,13 +13,16 @@ if DEVICE == "cpu":
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 import vllm.platforms  # noqa: E402
+from triton.runtime.interpreter import InterpretedFunction  # noqa: E402
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum  # noqa: E402
 
 
 class CpuAsHopper(Platform):
     _enum = PlatformEnum.CPU
     device_name = device_type = "cpu"
+    dispatch_key = "CPU"
     dist_backend = "gloo"
+    simple_compile_backend = "eager"
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
@@ -35,6 +38,14 @@ class CpuAsHopper(Platform):
         return MLAPrefillBackendEnum.CPU.get_class()
 
     @classmethod
+    def get_current_memory_usage(cls, device=None):
+        return 0
+
+    @classmethod
+    def manual_seed_all(cls, seed):
+        pass
+
+    @classmethod
     def is_pin_memory_available(cls):
         return False
 
@@ -44,4 +55,5 @@ class CpuAsHopper(Platform):
 
 
 if DEVICE == "cpu":
+    InterpretedFunction.constexprs = ()  # vLLM asks for what only a compiled kernel has
     vllm.platforms.current_platform = CpuAsHopper()

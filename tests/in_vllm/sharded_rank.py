@@ -9,9 +9,6 @@ from cpu_platform import DEVICE
 # isort: split
 from checked_layers import Grouped, Latent
 from played_engine import DEEPSEEK, LLAMA, PlayedEngine, configure, join_ranks
-from triton.runtime.interpreter import InterpretedFunction
-
-InterpretedFunction.constexprs = ()  # vLLM asks for what only a compiled kernel has
 
 FOLDER, RANK = Path(sys.argv[1]), int(sys.argv[2])
 ONE_KV_HEAD = LLAMA | {"num_key_value_heads": 1}

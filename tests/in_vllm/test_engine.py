@@ -1,0 +1,149 @@
+"""vLLM's whole engine on Rapt, a process for each run. Its logprobs are judged by those of transformers."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from cpu_platform import DEVICE
+from small_models import SHAPES, VOCABULARY, save_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hub import skip_without_hub
+
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HERE = Path(__file__).parent
+ARGUMENTS = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 160}
+ARGUMENTS |= {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.1}
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+
+
+def draw_prompts(*lengths):
+    """And one more, which begins as the first does."""
+    tokens = random.Random(0)
+    prompts = [tokens.choices(range(3, VOCABULARY), k=length) for length in lengths]
+    return [*prompts, prompts[0][:100] + prompts[1][:5]]
+
+
+PROMPTS = draw_prompts(300, 5, 45, 125)
+
+
+@pytest.fixture
+def generate(tmp_path, device):
+    if device != DEVICE:
+        pytest.skip(f"vLLM's platform here is {DEVICE}")
+
+    def run(model, backend, prompts=PROMPTS, tokens=12, loses_a_page=False, **arguments):
+        arguments = ARGUMENTS | {"model": str(model), "attention_backend": backend} | arguments
+        job = tmp_path / "job.json"
+        job.write_text(
+            json.dumps({"arguments": arguments, "prompts": prompts, "tokens": tokens, "loses_a_page": loses_a_page})
+        )
+        subprocess.run([sys.executable, HERE / "generate.py", job], env=os.environ, check=True)
+        return json.loads(job.read_text()) | {"prompts": prompts}
+
+    return run
+
+
+def saved(shape, tmp_path):
+    save_model(shape, tmp_path / shape)
+    return tmp_path / shape
+
+
+@torch.no_grad()
+def error_over_plain_attention(folder, run):
+    """The largest ratio, over the requests, of the engine's mean error to that of transformers in bfloat16."""
+    exact, plain = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    ratios = []
+    for prompt, output in zip(run["prompts"], run["outputs"], strict=True):
+        sequence = torch.tensor([prompt + output["tokens"][:-1]])
+        tokens, got = torch.tensor([top[:5] for top in output["tops"]]).unbind(-1)
+        want, usual = (
+            model(sequence).logits[0, len(prompt) - 1 :].float().log_softmax(-1).gather(1, tokens.long())
+            for model in (exact, plain)
+        )
+        ratios.append(float((got - want).abs().mean() / (usual - want).abs().mean()))
+    return max(ratios)
+
+
+def backend_for(shape):
+    return "RAPT_MLA" if shape == "deepseek_v3" else "RAPT"
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logprobs_are_as_close_as_those_of_plain_attention(generate, tmp_path, shape):
+    if DEVICE == "cpu" and shape in ("gpt_oss", "qwen3_5_text"):
+        pytest.skip("vLLM's own kernels for this model need a GPU")
+    model = saved(shape, tmp_path)
+    run = generate(model, backend_for(shape))
+    assert error_over_plain_attention(model, run) < 2
+
+
+def test_with_speculation_preemption_and_a_cached_prefix(generate, tmp_path):
+    model = saved("llama", tmp_path)
+    run = generate(
+        model,
+        "RAPT",
+        draw_prompts(120, 120, 120, 120),
+        24,
+        speculative_config=NGRAMS,
+        block_size=16,
+        num_gpu_blocks_override=33,
+    )
+    for event in ("spec_decode_num_drafts", "num_preemptions", "prefix_cache_hits"):
+        assert run["counts"][f"vllm:{event}"] > 0
+    assert error_over_plain_attention(model, run) < 2
+
+
+def test_a_lost_page_is_noticed(generate, tmp_path):
+    model = saved("llama", tmp_path)
+    assert error_over_plain_attention(model, generate(model, "RAPT", tokens=4, loses_a_page=True)) > 10
+
+
+def gap(first, second):
+    """The mean difference of the logprobs that two runs share, until their tokens part."""
+    differences = []
+    for a, b in zip(first["outputs"], second["outputs"], strict=True):
+        for step, tops in enumerate(zip(a["tops"], b["tops"], strict=True)):
+            ours, theirs = map(dict, tops)
+            differences += [abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys()]
+            if a["tokens"][step] != b["tokens"][step]:
+                break
+    return mean(differences)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_it_is_as_close_to_vllms_back_ends_as_they_are_to_each_other(generate, tmp_path, shape, cache):
+    model, backend = saved(shape, tmp_path), backend_for(shape)
+    peers = ("FLASHMLA", "TRITON_MLA") if backend == "RAPT_MLA" else ("FLASH_ATTN", "TRITON_ATTN")
+    rapt, usual, other = (generate(model, name, kv_cache_dtype=cache) for name in (backend, *peers))
+    assert gap(rapt, usual) < 1.5 * gap(other, usual)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_full_graphs_for_mixed_steps(generate, tmp_path):
+    model = saved("llama", tmp_path)
+    run = generate(model, "RAPT", compilation_config={"cudagraph_mode": "FULL"})
+    assert error_over_plain_attention(model, run) < 2
+
+
+def test_a_pretrained_model_answers(generate):
+    skip_without_hub(PRETRAINED)
+    tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    [output] = generate(PRETRAINED, "RAPT", [prompt], tokens=7)["outputs"]
+    assert tokenizer.decode(output["tokens"]) == "The capital of France is Paris."
