@@ -16,13 +16,21 @@ def vllm_problem() -> str | None:
     return None if installed.startswith("0.36.") else f"Rapt's back end needs vLLM 0.36, but this is vLLM {installed}"
 
 
+def _vllm_backend(name: str) -> object:
+    """vLLM's member for one of Rapt's back ends, registered if need be."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    if name not in AttentionBackendEnum.__members__:
+        member = AttentionBackendEnum.register(name, _VLLM_BACKENDS[name])
+        # A spawned process unpickles its configuration before it runs any entry point.
+        member.__reduce_ex__ = lambda _protocol: (_vllm_backend, (name,))
+    return AttentionBackendEnum[name]
+
+
 def register_with_vllm() -> None:
     try:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-        for name, path in _VLLM_BACKENDS.items():
-            if name not in AttentionBackendEnum.__members__:
-                AttentionBackendEnum.register(name, path)
+        for name in _VLLM_BACKENDS:
+            _vllm_backend(name)
     except Exception:
         # A release that takes no new names says only that it does not know RAPT.
         if (problem := vllm_problem()) is None:

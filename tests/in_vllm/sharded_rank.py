@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from cpu_platform import DEVICE
 
@@ -46,6 +47,9 @@ def main():
     engine = ShardedEngine(folder, [Latent(2)], model=DEEPSEEK, **PARALLEL)
     engine.step({"b": 1, "a": 37})
     engine.step({"a": 1, "b": 1})
+    with pytest.raises(NotImplementedError, match="speculation"):
+        drafts = {"method": "ngram", "num_speculative_tokens": 2}
+        ShardedEngine(folder, [Latent(2)], model=DEEPSEEK, speculative_config=drafts, **PARALLEL)
 
 
 with torch.inference_mode():

@@ -1,7 +1,6 @@
 """vLLM's whole engine on Rapt, a process for each run. Its logprobs are judged by those of transformers."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -41,13 +40,21 @@ def generate(tmp_path, device):
     if device != DEVICE:
         pytest.skip(f"vLLM's platform here is {DEVICE}")
 
-    def run(model, backend, prompts=PROMPTS, tokens=12, loses_a_page=False, **arguments):
+    def run(model, backend, prompts=PROMPTS, tokens=12, loses_a_page=False, spawns=False, **arguments):
         arguments = ARGUMENTS | {"model": str(model), "attention_backend": backend} | arguments
         job = tmp_path / "job.json"
         job.write_text(
-            json.dumps({"arguments": arguments, "prompts": prompts, "tokens": tokens, "loses_a_page": loses_a_page})
+            json.dumps(
+                {
+                    "arguments": arguments,
+                    "prompts": prompts,
+                    "tokens": tokens,
+                    "loses_a_page": loses_a_page,
+                    "spawns": spawns,
+                }
+            )
         )
-        subprocess.run([sys.executable, HERE / "generate.py", job], env=os.environ, check=True)
+        subprocess.run([sys.executable, HERE / "generate.py", job], check=True)
         return json.loads(job.read_text()) | {"prompts": prompts}
 
     return run
@@ -141,9 +148,10 @@ def test_full_graphs_for_mixed_steps(generate, tmp_path):
 
 
 def test_a_pretrained_model_answers(generate):
+    """From a process of its own, as under `vllm serve`."""
     skip_without_hub(PRETRAINED)
     tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    [output] = generate(PRETRAINED, "RAPT", [prompt], tokens=7)["outputs"]
+    [output] = generate(PRETRAINED, "RAPT", [prompt], tokens=7, spawns=True)["outputs"]
     assert tokenizer.decode(output["tokens"]) == "The capital of France is Paris."

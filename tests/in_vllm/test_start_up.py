@@ -1,6 +1,7 @@
 """How vLLM finds Rapt, and what Rapt declines before the first request."""
 
 import importlib
+import pickle
 import subprocess
 import sys
 
@@ -30,6 +31,12 @@ assert AttentionBackendEnum.RAPT and AttentionBackendEnum.RAPT_MLA and "rapt" no
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_new_process_can_unpickle_the_choice():
+    _rapt_plugins.register_with_vllm()
+    program = "import pickle, sys; assert pickle.load(sys.stdin.buffer).name == 'RAPT_MLA'"
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(AttentionBackendEnum.RAPT_MLA), check=True)
+
+
 def test_registering_twice_does_no_harm():
     for _ in range(2):
         _rapt_plugins.register_with_vllm()
@@ -56,7 +63,7 @@ def test_a_version_that_takes_no_new_names_only_gets_a_warning(monkeypatch):
 @over(
     {
         "an MLA model": (Latent, {"model": DEEPSEEK, "attention_backend": "RAPT"}, "--attention-backend RAPT_MLA"),
-        "another model": (Grouped, {"attention_backend": "RAPT_MLA"}, "--attention-backend RAPT'"),
+        "another model": (Grouped, {"attention_backend": "RAPT_MLA"}, "--attention-backend RAPT,"),
         "float32": (Grouped, {"dtype": "float32"}, "dtype not supported"),
         "scales per token": (Grouped, {"kv_cache_dtype": "fp8_per_token_head"}, "kv_cache_dtype not supported"),
         "MLA over e5m2": (Latent, {"model": DEEPSEEK, "kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),

@@ -37,7 +37,8 @@ class _Backend(AttentionBackend):
         *others: Any,
     ) -> str | None:
         if use_mla != cls.is_mla():
-            return f"Rapt serves this model with --attention-backend {'RAPT_MLA' if use_mla else 'RAPT'}"
+            name = "RAPT_MLA" if use_mla else "RAPT"
+            return f"this model needs --attention-backend {name}, or as a draft that name in --speculative-config"
         return None
 
 

@@ -37,6 +37,9 @@ class LatentBuilder(MLACommonMetadataBuilder[LatentMetadata]):
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device, LatentMetadata)
+        if self.dcp_world_size > 1 and vllm_config.speculative_config is not None:
+            # vLLM would run drafts as prompts, whose context it sizes by a length that may be too long.
+            raise NotImplementedError("Rapt does not serve MLA with speculation under decode context parallelism")
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         self.supports_draft_decode_metadata_update = True
         self._plan = StepPlan(
@@ -88,6 +91,9 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.supports_quant_query_input = False
+
+    def fused_output_quant_supported(self, quant_key: object) -> bool:
+        return False
 
     def do_kv_cache_update(
         self,
