@@ -104,7 +104,7 @@ def test_fp8_rounds_to_nearest_and_saturates(device, dtype, cache_dtype, scales)
 
 
 @pytest.mark.parametrize("cache_dtype", [E4M3, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("scales", [[0.25, 8.0], [0.5], 0.5], ids=str)
+@pytest.mark.parametrize("scales", [[0.25, 8.0], [[0.5]], 0.5], ids=str)
 def test_scales_may_be_tensors(device, cache_dtype, scales):
     rows, caches = new_rows(device), [new_cache(device, dtype=cache_dtype) for _ in "kv"]
     k_scale = torch.tensor(scales, device=device)

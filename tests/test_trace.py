@@ -44,6 +44,13 @@ def test_split_keys(every_backend):
     assert set(+items) == {"prefill", "reduction"} | (set() if every_backend == "latent-32" else {"decode"})
 
 
+def test_a_trace_changes_no_bit_under_a_scale_of_zero(every_backend):
+    problem = draw(UNSPLIT, every_backend)
+    assert_same_bits(
+        problem.attention(v_scale=0.0, trace=new_buffer(problem.device)).out, problem.attention(v_scale=0.0).out
+    )
+
+
 def test_unsplit_keys(every_backend):
     problem = draw(UNSPLIT, every_backend)
     items = verify_trace(problem, scratch=torch.empty(16, dtype=torch.uint8, device=problem.device))

@@ -1,5 +1,6 @@
 #include "core/check_append.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/check_batch.h"
@@ -37,7 +38,7 @@ ScaleView check_scale(const Named& head_scales, float scale, Device device, int6
   ScaleView view{.value = scale};
   if (!head_scales.tensor) return view;
   const Tensor& tensor = head_scales.on(device).typed({DType::kFloat32}).tensor;
-  const bool is_single = tensor.rank == 0 || (tensor.rank == 1 && tensor.shape[0] == 1);
+  const bool is_single = std::count(tensor.shape.begin(), tensor.shape.begin() + tensor.rank, 1) == tensor.rank;
   view.per_head = static_cast<const float*>(tensor.data);
   if (!is_single) view.head_stride = head_scales.shaped("[KV heads]", {heads}).narrow_stride(0);
   return view;

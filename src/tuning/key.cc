@@ -40,7 +40,7 @@ Key Key::of(const core::CheckedBatch& batch, const core::Problem& problem, int w
           .is_v_in_k = problem.cached.k.data != nullptr && problem.cached.v == problem.cached.k,
           .mask = masked_by(view.lookup),
           // A lone query sees the same keys either way, and callers differ in which they say.
-          .is_causal = view.lookup.right != core::kUnbounded || problem.q_rows <= view.requests,
+          .is_causal = view.lookup.right != core::kUnbounded || view.causal_flags || problem.q_rows <= view.requests,
           .has_sinks = static_cast<bool>(problem.score.sinks),
           .has_temperature = problem.score.temperature_length > 0,
           .requests = bucket_of(view.requests),

@@ -58,6 +58,15 @@ def test_append(layout, is_pair, dtype, index_dtype, device):
         assert_only_new_rows_written(side if layout == "NHD" else side.transpose(1, 2), rows)
 
 
+def test_append_needs_a_position_for_every_row():
+    new, cache = torch.randn(2, 8, 3, 64).bfloat16(), poisoned((8, 2, 4, 3, 64), torch.bfloat16, "cpu")
+    requests, positions, *pages = indices("cpu", REQUESTS, POSITIONS, INDICES, INDPTR, LAST_PAGE)
+    with pytest.raises(ValueError, match=r"positions must have the shape \[8\], not \[7\]"):
+        flashinfer.append_paged_kv_cache(*new, requests, positions, cache, *pages)
+    with pytest.raises(ValueError, match="positions must have"):
+        flashinfer.append_paged_mla_kv_cache(*new[:, :, 0], requests, positions, *cache[:, :, :, 0].unbind(1), *pages)
+
+
 def test_append_mla(device):
     new = torch.randn(7, 576, device=device).bfloat16()
     cache = poisoned((8, 4, 576), torch.bfloat16, device)

@@ -111,8 +111,11 @@ class Softmax {
 
   // From the accumulators to values under `final_state`.
   __device__ float output_unit() const {
-    const float unit = kIsSimple ? params_.problem.cached.v_scale.value : unit_of(job_.source_of(job_.steps() - 1));
-    return unit * kProbabilityUnbias<C::kType>;
+    if constexpr (kIsSimple) return params_.problem.cached.v_scale.value * kProbabilityUnbias<C::kType>;
+    // Where the unit never changes, a scale of 0 gives what it does in the simple form.
+    const Source last = job_.source_of(job_.steps() - 1);
+    const float v_scale = view_of(last).v_scale.at(job_.item.request.index, job_.item.kv_head);
+    return (unit_of(last) == unit_of(kCached) ? v_scale : unit_of(last)) * kProbabilityUnbias<C::kType>;
   }
 
  private:

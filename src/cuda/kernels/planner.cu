@@ -34,7 +34,7 @@ __device__ T sum_before(const T& own, T& total) {
   return before;
 }
 
-// In whole words, padding too, as read_block_plan reads it.
+// In whole words, padding too, as fetch_plan_word reads it.
 __device__ void store(BlockPlan* to, const BlockPlan& plan) {
   uint4 words[sizeof plan / sizeof(uint4)];
   memcpy(words, &plan, sizeof words);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     }
     __syncthreads();
   }
-  __threadfence();  // see read_block_plan
+  __threadfence();  // see fetch_plan_word
 }
 
 }  // namespace

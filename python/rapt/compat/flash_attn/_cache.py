@@ -74,7 +74,7 @@ def append(
 
 
 def _as_stored(rows: Tensor, cache: Tensor, descale: Tensor | None, owners: Tensor, requests: int) -> Tensor:
-    """`rapt.append` takes one scale for all, so those per request and head are applied here."""
+    """`rapt.append` takes no scale per request, so the descales are applied here."""
     if not is_fp8(cache) or is_fp8(rows) or descale is None:
         return rows
     limit = torch.finfo(cache.dtype).max

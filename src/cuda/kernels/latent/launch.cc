@@ -76,7 +76,8 @@ const Instance* find_instance_for(std::string_view family, core::Dims dims) {
   if (dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 || dims.v_dim > kMainChannels)
     return nullptr;
   dims.v_dim = 0;  // until a run shows that V is apart from K
-  return find_instance(family, dims);
+  const Instance* found = find_instance(family, dims);
+  return found != nullptr && found->v_dim == 0 ? found : nullptr;
 }
 
 const Instance& instance_for(const Instance& found, const core::Problem& problem) {
