@@ -141,6 +141,7 @@ void check_row(const Paged& paged, const Visibility& visibility, const Score& sc
   double sum = 0;
   for (int key = 0; key < keys; ++key) {
     if (visibility.causal && key > position) continue;
+    if (visibility.window_right >= 0 && key > position + visibility.window_right) continue;
     if (visibility.window_left >= 0 && key < position - visibility.window_left) continue;
     const int64_t kv_row = paged.row_of(request, key, head / (shape.num_q_heads / shape.num_kv_heads));
     const std::vector<double> k = read_row(paged.k, kv_row, shape.head_dim, key, score.rope);
