@@ -1,4 +1,4 @@
-"""How the decode kernel combines the splits of a split unit."""
+"""How the decode kernel passes from item to item, and combines the splits of a unit."""
 
 import pytest
 import torch
@@ -10,6 +10,28 @@ from traces import planned_items
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("kernel", ["decode"], indirect=True)]
 
 LONG = Case(q_lengths=(1,), key_lengths=(40_000,), kv_heads=1, group=8, causal=True)
+# No round, one, or a key more; and teams of 1, 2 and 4 warps, each after each.
+SHORT = LONG.but(
+    q_lengths=(1, 1, 2, 1, 4, 2, 2, 4, 4, 1, 1, 1, 1, 4),
+    key_lengths=(128, 0, 129, 1, 256, 257, 0, 5, 513, 0, 0, 64, 65, 127),
+    kv_heads=2,
+)
+
+
+@over(
+    {
+        "128": SHORT,
+        "64, a window": SHORT.but(dim=64, window_left=100),
+        "256, a mask": SHORT.but(dim=256, mask="bool"),
+        "e4m3": SHORT.but(kv_dtype=E4M3, kv_scales="request"),
+        "one key": SHORT.but(q_lengths=(1,), key_lengths=(1,), key_form="uniform"),
+    }
+)
+def test_short_items_in_turn(kernel, case):
+    """An item's first keys are requested under the last ones of the item before."""
+    problem = Problem(case, "cuda")
+    for max_sms in (1, 3):
+        problem.verify(problem.run(problem.plan(max_sms=max_sms)))
 
 
 @over(

@@ -204,7 +204,13 @@ def test_other_kernels_do_not_divide_their_blocks_by_kind(hopper, kernel):
 
 
 @pytest.mark.gpu
-@over({"decodes": DECODES.but(q_lengths=(1,) * 10, padding_rows=0), "small": MIX.but(key_lengths=(70,) * 10)})
+@over(
+    {
+        "decodes": DECODES.but(q_lengths=(1,) * 10, padding_rows=0),
+        "small": MIX.but(key_lengths=(70,) * 10),
+        "long drafts": LARGE.but(q_lengths=(8, 8, 8, 7), key_lengths=(4000,) * 4, group=8),
+    }
+)
 def test_other_batches_get_other_kernels(hopper, case):
     assert Problem(case, "cuda").kernel() != "mixed"
 

@@ -34,13 +34,7 @@ struct Job {
 
   template <int kKvBlockKeys>
   __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::WorkItem& next) {
-    // The scheduler has too few registers for a whole item.
-#pragma unroll
-    for (int word = 0; word < sizeof item / 8; ++word) {
-      if (word % 8 == 0) ptx::forget_memory();
-      reinterpret_cast<uint64_t*>(&item)[word] = reinterpret_cast<const uint64_t*>(&next)[word];
-    }
-    ptx::forget_memory();
+    copy_words(item, next);
     const core::KeyRange keys = item.keys, unmasked = unmasked_keys(lookup, item);
     const auto segment = [&](int first, int end) {
       const auto whole_steps_before = [&](int key) {

@@ -81,49 +81,50 @@ __device__ __forceinline__ bool is_only_reader(const core::Tiling& tiling, const
   return item.tokens == item.request.q_count && tiling.head_tiles_per_kv_head == 1;
 }
 
-// A shorter way to the usual keys of an item: cached ones, in a pool whose page ids and strides fit 32 bits. Each
-// thread follows keys of its own. A page id takes a trip to memory, so it is fetched a KV block ahead.
+// A shorter way to the usual keys of an item: cached ones, in a pool whose rows are numbered. Each thread follows keys
+// of its own. A page id takes a trip to memory, so it is fetched a KV block ahead.
 class PagedKv {
  public:
   using PageId = core::IndexArray::Fetched;
+  static constexpr uint32_t kNoRow = UINT32_MAX;
 
-  struct Place {
-    uint32_t page;
-    int slot;  // negative unless the key is a usual one
-
-    static __device__ Place unusual() { return {0, -1}; }
-    __device__ bool is_usual() const { return slot >= 0; }
+  // Their numbers, or kNoRow unless the key is a usual one.
+  struct Rows {
+    uint32_t k;
+    uint32_t v;
   };
 
+  PagedKv() = default;
   __device__ __forceinline__ PagedKv(const core::Lookup& lookup, const core::WorkItem& item)
-      : ids_(lookup.page_ids),
-        page_size_(lookup.page_size),
+      : ids_(lookup.page_ids ? lookup.page_ids.address(item.request.page_begin) : nullptr),
+        id_stride_(lookup.page_ids.stride),
+        id_words_(lookup.page_ids.wide ? 2 : 1),
         first_row_(static_cast<int>(item.request.page_begin)),
-        end_(min(item.keys.end, item.request.cached_count)) {
-    ids_.data = ids_ ? ids_.address(item.request.page_begin) : nullptr;
+        end_(min(item.keys.end, item.request.cached_count)) {}
+
+  __device__ __forceinline__ PageId fetch(const AttentionParams& params, int key) const {
+    const int* words = ids_ + int64_t{page_size(params).quotient(key) * id_words_} * id_stride_;
+    const bool is_listed = (ids_ != nullptr) & (key < end_);
+    return {ptx::ld_if(is_listed, words, first_row_ + key), ptx::ld_if(is_listed & (id_words_ > 1), words + 1, 0)};
   }
 
-  __device__ __forceinline__ PageId fetch(int key) const {
-    const int* words = ids_.address(int64_t{page_size_.quotient(key)} * ids_.stride);
-    const bool is_listed = static_cast<bool>(ids_) & (key < end_);
-    return {ptx::ld_if(is_listed, words, first_row_ + key), ptx::ld_if(is_listed & ids_.wide, words + 1, 0)};
-  }
-
-  __device__ __forceinline__ Place locate(const core::SourceView& cache, int key, PageId id) const {
-    const bool is_usual =
-        (key < end_) & (id.high == 0) & (static_cast<uint32_t>(id.low) < static_cast<uint32_t>(cache.pages));
-    return {static_cast<uint32_t>(id.low), is_usual ? page_size_.remainder(key) : -1};
-  }
-
-  // `head` is the item's KV head in slot 0 of page 0.
-  static __device__ __forceinline__ const char* row(const char* head, const core::RowsView& rows, Place place) {
-    return head + uint64_t{place.page} * static_cast<uint32_t>(rows.page_stride) +
-           uint64_t{static_cast<uint32_t>(place.slot)} * static_cast<uint32_t>(rows.slot_stride);
+  __device__ __forceinline__ Rows locate(const AttentionParams& params, int key, PageId id) const {
+    const auto page = static_cast<uint32_t>(id.low), pages = static_cast<uint32_t>(params.problem.cached.pages);
+    const bool is_usual = (key < end_) & (id.high == 0) & (page < pages);
+    const int slot = page_size(params).remainder(key);
+    const auto& [k, v] = params.cached_rows;
+    return {is_usual ? k.number(page, slot) : kNoRow, is_usual ? v.number(page, slot) : kNoRow};
   }
 
  private:
-  core::IndexArray ids_;  // the request's
-  core::Divisor page_size_;
+  // No update changes it.
+  static __device__ const core::Divisor& page_size(const AttentionParams& params) {
+    return params.batch.lookup.page_size;
+  }
+
+  const int* ids_;  // the request's
+  int id_stride_;
+  int id_words_;
   int first_row_;  // of ragged keys
   int end_;
 };

@@ -104,11 +104,42 @@ struct CounterSet {
   RAPT_HOST_DEVICE uint32_t* bank(int index) const { return words + kTicketWords + index * bank_size; }
 };
 
+// A cached row lies page * per_page + slot * per_slot units after the first of its head. Such a number takes one
+// shuffle.
+struct RowNumbering {
+  uint32_t unit_bytes;  // 0 if the numbers would not fit
+  uint32_t per_page;
+  uint32_t per_slot;
+
+  RAPT_HOST_DEVICE uint32_t number(uint32_t page, int slot) const { return page * per_page + slot * per_slot; }
+  RAPT_HOST_DEVICE uint64_t offset(uint32_t number) const { return uint64_t{number} * unit_bytes; }
+};
+
+struct CacheNumbering {
+  RowNumbering k;
+  RowNumbering v;
+
+  bool fits() const { return k.unit_bytes != 0 && v.unit_bytes != 0; }
+};
+
+// See key_notes.cuh. A note is the offset of a key's row in K, and in V.
+struct KeyNotes {
+  static constexpr int kPerBlock = 256;
+  static constexpr int kUnitBytes = 16;
+
+  int* rows;
+  uint32_t end;  // of the notes that lie in this run's cache
+  int keys;      // that a block notes; 0 if none are kept
+  int row_bytes;
+};
+
 inline constexpr int kNanRowBytes = 2 * core::kMaxDim;
 
 struct AttentionParams {
   const BlockPlan* block_plans;  // one per worker, or null to plan from `batch`
   int math_warps;                // of the decode program
+  CacheNumbering cached_rows;
+  KeyNotes key_notes;
   core::Tiling tiling;
   Partials partials;
   CounterSet counters;
@@ -145,7 +176,8 @@ struct PlannerParams {
   core::BatchView batch;
   core::Mix mix;
   int group;
-  core::Request* batch_requests;
+  core::Request* batch_requests;  // for the padding
+  bool lists_batch;               // unless that is some schedule's list
   Schedule schedules[kMaxSchedules];
 };
 

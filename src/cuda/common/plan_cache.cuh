@@ -69,13 +69,12 @@ class CachedWord {
   __device__ __forceinline__ bool restore(uint64_t word, int requests) const {
     ptx::griddepcontrol_wait();
     const uint64_t of_indices = digest_of_indices(cache_, requests);
-    if (thread() < kWords) memcpy(in_use_, &word, sizeof word);
+    if (thread() < kWords) *in_use_ = word;
     return checksum_of_block(of_indices ^ term(word), checksums_) == 0;
   }
 
   __device__ __forceinline__ void save(uint64_t of_indices) const {
-    uint64_t word = 0;
-    if (thread() < kWords) memcpy(&word, in_use_, sizeof word);
+    const uint64_t word = thread() < kWords ? *in_use_ : 0;
     const uint64_t checksum = checksum_of_block(of_indices ^ term(word), checksums_);
     if (thread() <= kWords) *stored_ = thread() < kWords ? word : checksum;
   }

@@ -106,7 +106,7 @@ class SharedCombine {
 
   // By one thread, some barrier before `run`.
   __device__ __forceinline__ void note(const AttentionParams& params, const core::WorkItem& item) {
-    if (item.splits > 1 && params.tiling.most_chunks == 0) units_[count_++].item = item;
+    if (item.splits > 1 && params.tiling.most_chunks == 0) copy_words(units_[count_++].item, item);
   }
 
   // Calls combine_share(item, nth) for the shares that fall to this block. A unit has as many as it has splits.

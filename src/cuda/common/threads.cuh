@@ -25,6 +25,19 @@ using ptx::lane_index;
 // Tells the compiler that all lanes have the same value, so that what follows from it can use the uniform datapath.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// For a structure of 128 bytes or more, which an assignment would copy in a loop over single bytes. It needs few
+// registers.
+template <class T>
+__device__ __forceinline__ void copy_words(T& to, const T& from) {
+  static_assert(alignof(T) % 8 == 0);
+#pragma unroll
+  for (int word = 0; word < sizeof(T) / 8; ++word) {
+    if (word % 8 == 0) ptx::forget_memory();
+    reinterpret_cast<uint64_t*>(&to)[word] = reinterpret_cast<const uint64_t*>(&from)[word];
+  }
+  ptx::forget_memory();
+}
+
 // Whole warps that meet at a named barrier.
 template <NamedBarrier kBarrier>
 struct Threads {

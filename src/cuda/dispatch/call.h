@@ -14,7 +14,8 @@ struct Call {
   const core::Problem& problem;
   bool has_plan;
   bool is_captured;  // and so may have to serve other lengths
-  Features features = features_of(batch, problem);
+  CacheNumbering numbering = number_cache(batch, problem);
+  Features features = features_of(batch, problem, numbering);
 
   int requests() const { return batch.view.requests; }
 

@@ -1,6 +1,6 @@
 #include "cuda/dispatch/features.h"
 
-#include <utility>
+#include <numeric>
 
 #include "cuda/runtime/tensor_map.h"
 
@@ -39,13 +39,25 @@ void add_output(Features& features, const core::Problem& problem) {
   features.add_if(!can_map_packed(problem, rows), kOutputNotForTma);
 }
 
-bool has_32_bit_strides(const core::RowsView& rows) {
-  return std::in_range<uint32_t>(rows.page_stride) && std::in_range<uint32_t>(rows.slot_stride);
+RowNumbering number_rows(const core::RowsView& rows, int64_t pages, int page_size) {
+  const int64_t page_stride = pages > 1 ? rows.page_stride : 0, slot_stride = page_size > 1 ? rows.slot_stride : 0;
+  // A copy of no bytes from no row needs an aligned address too.
+  const int64_t unit = page_stride == 0 && slot_stride == 0 ? 16 : std::gcd(page_stride, slot_stride);
+  const int64_t per_page = page_stride / unit, per_slot = slot_stride / unit;
+  const int64_t last = (pages - 1) * per_page + (page_size - 1) * per_slot;
+  if (std::min(per_page, per_slot) < 0 || std::max(unit, last) >= UINT32_MAX || pages > INT32_MAX) return {};
+  return {static_cast<uint32_t>(unit), static_cast<uint32_t>(per_page), static_cast<uint32_t>(per_slot)};
 }
 
 }  // namespace
 
-Features features_of(const core::CheckedBatch& batch, const core::Problem& problem) {
+CacheNumbering number_cache(const core::CheckedBatch& batch, const core::Problem& problem) {
+  const core::SourceView& cache = problem.cached;
+  return {number_rows(cache.k, cache.pages, batch.form.page_size),
+          number_rows(cache.v, cache.pages, batch.form.page_size)};
+}
+
+Features features_of(const core::CheckedBatch& batch, const core::Problem& problem, const CacheNumbering& numbering) {
   constexpr int kMlaMainDim = 512, kMlaTailDim = 64;
   const auto& [dims, main_dim, q_rows, q, q_tail, cached, fresh, score, out, trace, stand_ins] = problem;
   Features features;
@@ -56,9 +68,7 @@ Features features_of(const core::CheckedBatch& batch, const core::Problem& probl
   features.add_if(static_cast<bool>(trace), kTrace);
   features.add_if(!q.is_aligned_to(16), kUnalignedRows);
   features.add_if(!can_map_packed(problem, q), kQueriesNotForTma);
-  features.add_if(
-      !std::in_range<int32_t>(cached.pages) || !has_32_bit_strides(cached.k) || !has_32_bit_strides(cached.v),
-      kLargePool);
+  features.add_if(!numbering.fits(), kLargePool);
   if (batch.form.has_fresh) {
     add_source(features, fresh);
     features.add_if(true, kFreshKeys);

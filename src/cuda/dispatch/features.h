@@ -5,7 +5,7 @@
 #include <initializer_list>
 
 #include "core/check_batch.h"
-#include "core/problem.h"
+#include "cuda/common/params.h"
 
 namespace rapt::gpu {
 
@@ -24,7 +24,7 @@ enum class Feature : core::uint8_t {
   kUnlikeSources,  // fresh keys whose type or scales are not the cache's
   kUnalignedRows,  // of Q, K or V, to 16 bytes
   kUnusualOutput,  // of another type than Q, or not aligned to 16 bytes
-  kLargePool,      // whose page ids or strides exceed 32 bits
+  kLargePool,      // whose rows cannot be numbered in 32 bits
   kQueriesNotForTma,
   kOutputNotForTma,
 };
@@ -52,6 +52,8 @@ inline constexpr Features kCommonOptions = {Feature::kMask,          Feature::kF
                                             Feature::kAlibi,         Feature::kSinks,     Feature::kTemperature,
                                             Feature::kScalesPerHead, Feature::kTrace};
 
-Features features_of(const core::CheckedBatch& batch, const core::Problem& problem);
+CacheNumbering number_cache(const core::CheckedBatch& batch, const core::Problem& problem);
+
+Features features_of(const core::CheckedBatch& batch, const core::Problem& problem, const CacheNumbering& numbering);
 
 }  // namespace rapt::gpu

@@ -22,7 +22,9 @@ class StoredPlan final : public Plan {
         schedules_(dims, std::move(launches), resources.scratch, *arena_, stream),
         scratch_(resources, !schedules_.has_own_scratch()),
         tuned_(std::move(tuned)),
-        group_(dims.group) {}
+        group_(dims.group) {
+    schedules_.keep_key_notes(stream);
+  }
 
   void update(const core::CheckedBatch& batch, Stream given) override {
     const std::optional<core::Event> captured = captured_kind_;

@@ -28,6 +28,22 @@ float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
   return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
 }
 
+// One note serves K and V, so those must be laid out alike.
+KeyNotes key_notes_for(const Call& call, int* rows) {
+  constexpr int kNotedBytes = 32 << 10;  // half of what a block has in flight; more gains nothing
+  const core::Dims& dims = call.problem.dims;
+  const core::SourceView& cache = call.problem.cached;
+  core::RowsView values_as_keys = cache.v;
+  values_as_keys.data = cache.k.data;
+  if (rows == nullptr || cache.pages == 0 || dims.head_dim != dims.v_dim || values_as_keys != cache.k ||
+      cache.k.head_stride < 0 || call.features.has(Feature::kLargePool))
+    return {};
+  const int64_t last = cache.k.row({cache.pages - 1, call.batch.form.page_size - 1}, dims.kv_heads - 1) - cache.k.data;
+  const int row_bytes = dims.head_dim * core::size_of(dims.kv_dtype);
+  return {rows, static_cast<uint32_t>(std::min<int64_t>(last / KeyNotes::kUnitBytes + 1, UINT32_MAX)),
+          std::min(kNotedBytes / (2 * row_bytes), KeyNotes::kPerBlock), row_bytes};
+}
+
 // What is the same for a launch's programs.
 AttentionParams params_for(const Call& call, const core::BatchView& batch, const DeviceState& device) {
   const core::Problem& problem = call.problem;
@@ -35,7 +51,8 @@ AttentionParams params_for(const Call& call, const core::BatchView& batch, const
   const bool has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0;
   const bool output_is_aligned =
       core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0;
-  return {.fault_slot = device.fault_slot(),
+  return {.cached_rows = call.numbering,
+          .fault_slot = device.fault_slot(),
           .nan_row = device.nan_row(),
           .inputs_are_aligned = !call.features.has(Feature::kUnalignedRows),
           .output_is_aligned = output_is_aligned,
@@ -64,32 +81,41 @@ Schedules::Schedules(const core::Dims& dims, std::vector<Launch> launches, const
   if (has_own_scratch_) scratch_ = arena.take(wanted, stream);
 }
 
+void Schedules::keep_key_notes(const CudaStream& stream) {
+  if (std::ranges::none_of(launches_, [](const Launch& launch) { return launch.all_programs[0].notes_keys; })) return;
+  const size_t bytes = sizeof *key_notes_ * KeyNotes::kPerBlock * device_->limits().sms;
+  key_notes_ = reinterpret_cast<int*>(arena_->take(bytes, stream));
+  check_status(cudaMemsetAsync(key_notes_, 0xFF, bytes, stream.handle()), "clearing a plan's memory");
+}
+
 void Schedules::adopt(const core::CheckedBatch& batch, const CudaStream& stream) {
   planner_.batch = upload(batch, uploads_, *arena_, stream);
 }
 
 void Schedules::plan(const core::CheckedBatch& batch, const CudaStream& stream) {
   const size_t requests = batch.view.requests;
-  size_t workers = 0, programs = 0, lists = 1;
+  size_t workers = 0, programs = 0;
   for (const Launch& launch : launches_) {
     for (const Program& program : launch.programs()) workers += program.tiling.workers();
     programs += launch.programs().size();
-    lists += launch.is_mixed() ? 2 : 0;
   }
+  // No two schedules share a list, as they may see different lengths while another stream writes those.
+  planner_.lists_batch = launches_.front().is_mixed();
+  const size_t lists = programs + (planner_.lists_batch ? 1 : 0);
   auto* block_plans =
       reinterpret_cast<BlockPlan*>(block_plan_memory_.reserve(workers * sizeof(BlockPlan), *arena_, stream));
   const size_t sums = programs * (requests + 1);
-  auto* whole_list = reinterpret_cast<core::Request*>(request_memory_.reserve(
+  auto* list = reinterpret_cast<core::Request*>(request_memory_.reserve(
       lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)), *arena_, stream));
   adopt(batch, stream);
-  core::Request* last_list = planner_.batch_requests = whole_list;
-  auto* cost_before = reinterpret_cast<int64_t*>(whole_list + lists * requests);
+  auto* cost_before = reinterpret_cast<int64_t*>(list + lists * requests);
   auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
+  planner_.batch_requests = list;
+  if (planner_.lists_batch) list += requests;
   schedules_.clear();
   const auto add = [&](const Program& program, Role role) {
-    if (role != Role::kWhole) last_list += requests;
-    schedules_.push_back({program.tiling, role, role == Role::kWhole ? whole_list : last_list, cost_before,
-                          entries_before, block_plans});
+    schedules_.push_back({program.tiling, role, list, cost_before, entries_before, block_plans});
+    list += requests;
     cost_before += requests + 1;
     entries_before += requests + 1;
     block_plans += program.tiling.workers();
@@ -124,6 +150,7 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
   AttentionParams params = params_for(call, planner_.batch, *device_);
   params.partials.slots = static_cast<float*>(other_scratch != nullptr ? other_scratch : scratch);
   params.counters = device_->counters_for(sequence, stream.handle());
+  if (launch.all_programs[0].notes_keys) params.key_notes = key_notes_for(call, key_notes_);
   const auto set_program = [&](AttentionParams& own, size_t nth) {
     const Program& program = launch.all_programs.at(nth);
     own.block_plans = schedules_.empty() ? nullptr : schedules_of(index)[nth].block_plans;

@@ -18,6 +18,9 @@ class Schedules {
   const std::vector<Launch>& launches() const { return launches_; }
   bool has_own_scratch() const { return has_own_scratch_; }
 
+  // For a plan that runs again and again.
+  void keep_key_notes(const CudaStream& stream);
+
   // Leaves the planning to the blocks of the attention kernel.
   void adopt(const core::CheckedBatch& batch, const CudaStream& stream);
   void plan(const core::CheckedBatch& batch, const CudaStream& stream);
@@ -34,6 +37,7 @@ class Schedules {
   Arena* arena_;
   void* scratch_;
   bool has_own_scratch_;
+  int* key_notes_ = nullptr;
   Buffer uploads_;
   Buffer block_plan_memory_;
   Buffer request_memory_;

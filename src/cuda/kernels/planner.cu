@@ -1,4 +1,5 @@
-// The planner on the device: one block per schedule.
+// The planner on the device: one block per schedule. Each reads the index tensors for itself, and may see other values
+// than its neighbour if another stream writes them. So a schedule is whole by itself, and has a plan for every block.
 #include <cub/block/block_scan.cuh>
 
 #include "core/padding.h"
@@ -65,10 +66,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     tiling.parts = role == Role::kPrefill ? prefill_workers : tiling.parts - prefill_workers / tiling.team;
     tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
   }
-  if (tiling.parts == 0) {
-    if (thread == 0) store(block_plans, {});
-    return __threadfence();
-  }
+  for (int worker = tiling.workers() + thread; worker < full_tiling.workers(); worker += kPlannerThreads)
+    store(block_plans + worker, {{.dense_rows = INT32_MAX}});
+  if (tiling.parts == 0) return __threadfence();
   const bool takes_all = tiling.parts == full_tiling.parts;
 
   Sums total{};
@@ -81,9 +81,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     }
     own.rows = core::OwnedRows::of(request);
     const Sums before = sum_before(own, total);
-    // Blocks that share a list write the same to it, and so need nothing from each other.
     if (own.requests > 0) requests[before.requests] = request;
-    if (index < batch.requests && role != Role::kWhole) params.batch_requests[index] = request;
+    if (index < batch.requests && params.lists_batch) params.batch_requests[index] = request;
     if (own.requests > 0 || index == batch.requests)
       cost_before[before.requests] = before.cost, entries_before[before.requests] = before.entries;
   }

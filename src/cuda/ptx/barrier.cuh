@@ -24,6 +24,11 @@ __device__ __forceinline__ int unhoisted_value(int value) {
   return value;
 }
 
+__device__ __forceinline__ const char* unhoisted_value(const char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // ptxas moves waits and loads above all arithmetic, but not above a sleep. No result has the bits that start this one.
 __device__ __forceinline__ void compute_first(float result) {
   asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(__float_as_uint(result))

@@ -14,6 +14,13 @@ struct CachePolicy {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
     return {evict_first ? first : normal};
   }
+
+  // For a loop. Made before it, the policy would be moved to uniform registers anew for each copy.
+  static __device__ CachePolicy evict_first() {
+    uint64_t bits;
+    asm volatile("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(bits));
+    return {bits};
+  }
 };
 
 // Copies 16 bytes, or writes 16 zeros if `is_valid` is false.

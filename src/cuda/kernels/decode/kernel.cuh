@@ -32,32 +32,28 @@ class MathWarp {
         warp_(warp),
         threads_{static_cast<int>(ptx::thread_index()), params.math_warps * kWarpSize} {}
 
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(uint32_t key_note) {
     const core::WorkItem* item = &control_.scheduler.walk.item;
     WarpLoader<C> loader(params_, lookup_);
     WarpAttention<C> attention;
+    Lead lead{item};
     ptx::griddepcontrol_wait();
-    request_queries_and_page_id(*item, loader, attention);
+    lead.begin = uniform(item->keys.begin);
+    loader.turn_to(*item);
+    loader.look_up(own_key(lead.begin));
+    attention.load_queries(params_, *item, first_row(*item));
+    prefetch_noted_key(params_, key_note);
 #pragma unroll 1
     for (int number = 0;; ++number) {
       control_.tracer.begin(params_, keeps_trace(), *item);
-      attention.start(params_, lookup_, *item, first_row(*item));
-      attend(*item, number > 0, loader, attention);
-      bool is_final = C::kHasOneItem || uniform(item->is_final) != 0;
-      if (is_final) ptx::griddepcontrol_launch_dependents();
+      attend(*item, number > 0, lead, loader, attention);
+      item = next_item(*item, number);
+      if (item == nullptr) ptx::griddepcontrol_launch_dependents();
       if (!C::kHasOneItem) threads_.sync();  // the results of the item before have been read, and so have the stages
       attention.store(results_ + warp_ * kWarpRows * kRowFloats);
-      if (!is_final) {
-        item = &control_.jobs.wait_for(number + 1).item;
-        is_final = uniform(item->tokens) == 0 || ptx::timed_out();
-      }
-      // The next item's first loads are on their way while this one is completed.
-      if (!is_final) {
-        request_queries_and_page_id(*item, loader, attention);
-        request_keys(*item, loader, first_key(*item), 0);
-      }
+      if (item != nullptr) attention.load_queries(params_, *item, first_row(*item));
       complete(number);
-      if (is_final) return;
+      if (item == nullptr) return;
     }
   }
 
@@ -66,6 +62,15 @@ class MathWarp {
   static constexpr int kRowFloats = partial_row_floats(C::kDim), kSlotFloats = C::layout().slot_floats();
   static constexpr int kSplitsAtOnce = 8;
   static constexpr uint32_t kRowVectors = C::kDim / 4;
+
+  // The round whose keys are requested next. It passes from item to item ahead of the arithmetic, so that memory stays
+  // busy between them. An item has one round at least.
+  struct Lead {
+    const core::WorkItem* item;  // null after the last
+    int begin;
+    int number = 0;  // of the item
+    int parity = 0;  // of the stage that it fills
+  };
 
   static __device__ __forceinline__ int log2_team_size(const core::WorkItem& item) {
     const int rows = item.rows();
@@ -80,50 +85,53 @@ class MathWarp {
 
   __device__ __forceinline__ bool keeps_trace() const { return !C::kIsPlain && threads_.index == 0; }
 
-  __device__ __forceinline__ int first_key(const core::WorkItem& item) const {
-    return item.keys.begin + warp_ * C::kKvBlockKeys;
-  }
+  __device__ __forceinline__ int own_key(int round_begin) const { return round_begin + warp_ * C::kKvBlockKeys; }
   __device__ __forceinline__ int first_row(const core::WorkItem& item) const {
     return (warp_ & ((1 << log2_team_size(item)) - 1)) * kWarpRows;
   }
 
-  __device__ __forceinline__ void request_queries_and_page_id(const core::WorkItem& item, WarpLoader<C>& loader,
-                                                              WarpAttention<C>& attention) const {
-    loader.look_up(item, first_key(item));
-    attention.load_queries(params_, item, first_row(item));
+  __device__ __forceinline__ const core::WorkItem* next_item(const core::WorkItem& item, int number) const {
+    if (C::kHasOneItem || uniform(item.is_final) != 0) return nullptr;
+    const core::WorkItem* next = &control_.jobs.wait_for(number + 1).item;
+    return uniform(next->tokens) == 0 || ptx::timed_out() ? nullptr : next;
   }
 
-  __device__ __forceinline__ void request_keys(const core::WorkItem& item, WarpLoader<C>& loader, int key,
-                                               int parity) const {
-    loader.copy(item, key, stage(warp_, parity));
-    loader.look_up(item, key + round_keys());
+  // And then the page id of the round after.
+  __device__ __forceinline__ void request_keys(Lead& lead, WarpLoader<C>& loader) const {
+    const int end = uniform(lead.item->keys.end);
+    const bool has_keys = own_key(lead.begin) < end;
+    if (has_keys) loader.copy(*lead.item, own_key(lead.begin), stage(warp_, lead.parity));
+    lead.begin += round_keys();
+    if (!C::kHasOneItem && lead.begin >= end) {
+      lead.item = next_item(*lead.item, lead.number++);
+      if (lead.item == nullptr) return;
+      lead.begin = uniform(lead.item->keys.begin);
+      loader.turn_to(*lead.item);
+    }
+    loader.look_up(own_key(lead.begin));
   }
 
   // Without `has_keys_on_way`, a round before the first only requests them. A call so begins in the loop's own copy of
   // that code, and need not jump over a second one.
-  __device__ __forceinline__ void attend(const core::WorkItem& item, bool has_keys_on_way, WarpLoader<C>& loader,
-                                         WarpAttention<C>& attention) const {
+  __device__ __forceinline__ void attend(const core::WorkItem& item, bool has_keys_on_way, Lead& lead,
+                                         WarpLoader<C>& loader, WarpAttention<C>& attention) const {
     const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
     const int first_warp = warp_ & -team_size;
-    int begin = uniform(item.keys.begin) - (has_keys_on_way ? 0 : round_keys());
 #pragma unroll 1
-    for (int parity = !has_keys_on_way; begin + first_warp * C::kKvBlockKeys < end;
-         begin += round_keys(), parity ^= 1) {
+    for (int begin = uniform(item.keys.begin), is_first = true;; is_first = false) {
       ptx::cp_async_wait_all();
       ptx::bar_sync(kDecodeTeam + first_warp, team_size * kWarpSize);
-      if (const int next = begin + round_keys() + warp_ * C::kKvBlockKeys; next < end)
-        request_keys(item, loader, next, parity ^ 1);
-      if (!has_keys_on_way) {
-        has_keys_on_way = true;
-        continue;
+      if (C::kHasOneItem || lead.item != nullptr) request_keys(lead, loader);
+      lead.parity ^= 1;
+      if (is_first) {
+        attention.start(params_, lookup_, item, first_row(item));  // no sooner, as it waits for the queries
+        if (!has_keys_on_way) continue;
       }
-      int owner = first_warp;
 #pragma unroll 1
-      do {
-        attention.attend(params_, lookup_, item, stage(owner, parity), begin + owner * C::kKvBlockKeys);
-      } while (++owner < first_warp + team_size && begin + owner * C::kKvBlockKeys < end);
+      for (int owner = first_warp; owner < first_warp + team_size && begin + owner * C::kKvBlockKeys < end; ++owner)
+        attention.attend(params_, lookup_, item, stage(owner, lead.parity), begin + owner * C::kKvBlockKeys);
+      if ((begin += round_keys()) >= end) return;
     }
-    ptx::cp_async_wait_all();  // of zeros, if the team had no keys
   }
 
   // Combines the warps' results. Those of a split unit go to scratch, where the last block to arrive combines all
@@ -175,31 +183,33 @@ class MathWarp {
 };
 
 template <class C, bool kMovesRegisters>
-__device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp) {
-  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<232>();
-  if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item)) MathWarp<C>(params, memory, warp).run();
+__device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp, uint32_t key_note) {
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kDim == 64 ? 152 : 232>();
+  if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item))
+    MathWarp<C>(params, memory, warp).run(key_note);
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
 // By the whole block. Unless the program `kIsAlone` in its kernel, the block is the prefill program's: it may have more
-// warps, and above dim 128 its first warpgroup, of math warps, takes registers from the other two.
+// warps, and the math warps, which then are whole warpgroups, take from the other two what registers they lack.
 template <DType kCache, int kDim, bool kIsAlone = false>
 __device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
-  constexpr bool kMovesRegisters = !kIsAlone && kDim > 128;
+  constexpr bool kMovesRegisters = !kIsAlone && kDim != 128;
   Control& control = *reinterpret_cast<Control*>(memory);
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   const SchedulerState& scheduler = control.scheduler;
+  const uint32_t key_note = fetch_key_note(params.key_notes, ptx::thread_index());
   start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, [&] {
     if (warp == params.math_warps) init(params, control);
   });
   const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),
              does_math = warp < params.math_warps;
   if (kIsAlone && uniform(does_math & is_plain & scheduler.walk.item.is_final) != 0)
-    return run_math<Config<kCache, kDim, Form::kOneItem>, kMovesRegisters>(params, memory, warp);
+    return run_math<Config<kCache, kDim, Form::kOneItem>, kMovesRegisters>(params, memory, warp, key_note);
   if (uniform(does_math & is_plain) != 0)
-    return run_math<Config<kCache, kDim, Form::kPlain>, kMovesRegisters>(params, memory, warp);
-  if (does_math) return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp);
-  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<136>();
+    return run_math<Config<kCache, kDim, Form::kPlain>, kMovesRegisters>(params, memory, warp, key_note);
+  if (does_math) return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp, key_note);
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kDim == 64 ? 104 : 136>();
   if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }
 

@@ -7,12 +7,12 @@ namespace {
 // In SM clocks.
 core::Costs costs_of(const Layout& layout, bool is_fp8) {
   constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
-  return {.per_unit = 1000,
+  return {.per_unit = 2500,
           .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
           .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
           .rows_per_block = kWarpRows,
           .per_combine = 2500,
-          .per_split = 100,
+          .per_split = 400,
           .least_share = 2000,
           .slack_percent = 10};
 }
@@ -28,6 +28,7 @@ std::optional<Launch> configure(const Target& target) {
                                              target.sms, std::clamp(target.sms / 2, 1, kMaxTeam),
                                              costs_of(layout, core::is_fp8(dims.kv_dtype))),
                   .slot_floats = layout.slot_floats(),
+                  .notes_keys = true,
                   .math_warps = math_warps,
                   .alone = &kKernel};
   if (target.is_batch_invariant) program.cut_into_chunks(512);

@@ -9,40 +9,39 @@
 
 namespace rapt::gpu::decode {
 
-// It holds little in registers, and reads the item from shared memory at each use.
 template <class C>
 class WarpLoader {
  public:
-  __device__ WarpLoader(const AttentionParams& params, const core::Lookup& lookup)
-      : params_(params), cache_(params.problem.cached), lookup_(lookup) {}
+  __device__ WarpLoader(const AttentionParams& params, const core::Lookup& lookup) : params_(params), lookup_(lookup) {}
+
+  __device__ __forceinline__ void turn_to(const core::WorkItem& item) { keys_ = PagedKv(lookup_, item); }
 
   // Prepares the next copy. The page id takes a trip to memory.
-  __device__ __forceinline__ void look_up(const core::WorkItem& item, int first_key) {
-    page_id_ = PagedKv(lookup_, item).fetch(own_key(first_key));
-  }
+  __device__ __forceinline__ void look_up(int first_key) { page_id_ = keys_.fetch(params_, own_key(first_key)); }
 
   __device__ __forceinline__ void copy(const core::WorkItem& item, int first_key, uint32_t stage) const {
     constexpr Layout kLayout = C::layout();
-    const int key = own_key(first_key);
-    PagedKv::Place own = PagedKv(lookup_, item).locate(cache_, key, page_id_);
-    if (!C::kIsPlain && own.is_usual() && !item.sees(lookup_, key)) own = PagedKv::Place::unusual();
-    const bool is_unusual = !own.is_usual() & (key < item.keys.end);
-    const int own_row = lane_index() / kLanesPerRow, own_chunk = lane_index() % kLanesPerRow;
+    const core::SourceView& cache = params_.problem.cached;
+    const int key = own_key(first_key), own_row = lane_index() / kLanesPerRow, own_chunk = lane_index() % kLanesPerRow;
     const uint32_t to = ptx::hide_uniform_terms(stage + kLayout.chunk_offset(own_row, own_chunk), lane_index());
-    const char* k_head = cache_.k.row(0, item.kv_head) + 16 * own_chunk;
-    const char* v_head = cache_.v.row(0, item.kv_head) + 16 * own_chunk;
-    const auto policy = ptx::CachePolicy::of(true);
+    // Or the compiler would add the terms again for each row.
+    const char* k_head = ptx::unhoisted_value(cache.k.row(0, item.kv_head) + 16 * own_chunk);
+    const char* v_head = ptx::unhoisted_value(cache.v.row(0, item.kv_head) + 16 * own_chunk);
+    PagedKv::Rows own = keys_.locate(params_, key, page_id_);
+    if (!C::kIsPlain && own.k != PagedKv::kNoRow && !item.sees(lookup_, key)) own.k = PagedKv::kNoRow;
+    const bool is_unusual = (own.k == PagedKv::kNoRow) & (key < item.keys.end);
+    const auto policy = ptx::CachePolicy::evict_first();
 #pragma unroll
     for (int rows = 0; rows < C::kKvBlockKeys; rows += kWarpSize / kLanesPerRow) {
-      const PagedKv::Place place{__shfl_sync(kAllLanes, own.page, rows + own_row),
-                                 __shfl_sync(kAllLanes, own.slot, rows + own_row)};
-      const char *k = PagedKv::row(k_head, cache_.k, place), *v = PagedKv::row(v_head, cache_.v, place);
+      const uint32_t k_row = __shfl_sync(kAllLanes, own.k, rows + own_row);
+      const char* k = k_head + params_.cached_rows.k.offset(k_row);
+      const char* v = v_head + params_.cached_rows.v.offset(__shfl_sync(kAllLanes, own.v, rows + own_row));
 #pragma unroll
       for (int chunks = 0; chunks < C::kRowBytes / 16; chunks += kLanesPerRow) {
         // Other rows become zeros: a stale V row times a zero probability may be NaN.
         const uint32_t own_to = kLayout.moved(to, rows, chunks);
-        ptx::cp_async_16(own_to, k + 16 * chunks, place.is_usual(), policy);
-        ptx::cp_async_16(own_to + kLayout.values_offset(), v + 16 * chunks, place.is_usual(), policy);
+        ptx::cp_async_16(own_to, k + 16 * chunks, k_row != PagedKv::kNoRow, policy);
+        ptx::cp_async_16(own_to + kLayout.values_offset(), v + 16 * chunks, k_row != PagedKv::kNoRow, policy);
       }
     }
     if (!__any_sync(kAllLanes, is_unusual)) return;
@@ -74,8 +73,8 @@ class WarpLoader {
   }
 
   const AttentionParams& params_;
-  const core::SourceView& cache_;
   const core::Lookup& lookup_;
+  PagedKv keys_;
   PagedKv::PageId page_id_;
 };
 

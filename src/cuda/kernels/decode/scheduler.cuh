@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/key_notes.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/rows.cuh"
@@ -41,6 +42,13 @@ __device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, c
                         2 * params.problem.dims.head_dim);
 }
 
+// Nor should the walk wait for each request.
+__device__ __forceinline__ void prefetch_requests(const Assignment& assignment, const core::Walk& walk) {
+  const int index = walk.loaded + 1 + lane_index();
+  if (assignment.requests != nullptr && index <= min(assignment.part.end.request, assignment.request_count - 1))
+    ptx::prefetch_l2(assignment.requests + index);
+}
+
 // A lane for each row. The first access to a page of memory also waits for its translation, so this makes one.
 __device__ __forceinline__ void find_destinations(const AttentionParams& params, const core::WorkItem& item, float unit,
                                                   Job& job) {
@@ -59,7 +67,7 @@ __device__ __forceinline__ void find_destinations(const AttentionParams& params,
 __device__ __forceinline__ bool find_next_item(const AttentionParams& params, Control& control, int worker,
                                                bool is_first) {
   const Assignment& assignment = control.scheduler.assignment;
-  if (is_first && lane_index() == 0) control.walk = control.scheduler.walk;
+  if (is_first && lane_index() == 0) copy_words(control.walk, control.scheduler.walk);
   const bool has_item = __any_sync(kAllLanes, lane_index() == 0 && advance(params, assignment, worker, control.walk));
   __syncwarp();
   if (has_item) prefetch_inputs(params, assignment.lookup, control.walk.item);
@@ -85,8 +93,10 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
   bool has_item = scheduler.has_first_item;
 #pragma unroll 1
   for (bool is_first = true;; is_first = false) {
-    const core::WorkItem& item = is_first ? scheduler.walk.item : control.walk.item;
+    const core::Walk& walk = is_first ? scheduler.walk : control.walk;
+    const core::WorkItem& item = walk.item;
     if (has_item) {
+      prefetch_requests(scheduler.assignment, walk);
       Job& job = control.jobs.acquire(slot);
       find_destinations(params, item, unit, job);
       if (lane_index() < sizeof item / 8)
@@ -108,6 +118,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
   }
   if (lane_index() == 0) scheduler.report_first_fault(params);
   __syncwarp();
+  if (scheduler.has_first_item) note_first_keys(params, scheduler.assignment.lookup, scheduler.walk.item);
   if (scheduler.assignment.dense_rows < params.problem.q_rows) fill_padding(params, scheduler.assignment);
 }
 

@@ -16,7 +16,7 @@ __device__ __forceinline__ void fill_job(Job& job, const SchedulerState& schedul
 // The scheduler has no warp of its own: one lane of a loader does this between jobs.
 __device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared& shared) {
   shared.combine.note(params, job.item);
-  const bool has_item = shared.scheduler.advance(params, blockIdx.x);
+  const bool has_item = !job.item.is_final && shared.scheduler.advance(params, blockIdx.x);
   ptx::forget_memory();  // the loader has too few registers to hold the item meanwhile
   decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
   shared.jobs.push(
@@ -62,11 +62,12 @@ class Loader {
       const core::KeyPlace place = locate(job, step, id);
       id = fetch_page_id(job, step + 1);
       const bool is_mapped = !kHasOwnValues && step < count_mapped_steps(maps_, job);
-      if (is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages))) {
-        load_boxes(job, step, place);
-      } else {
+      const bool has_boxes =
+          is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages));
+      if (has_boxes) load_boxes(job, step, place);
+      // As an else, this would come first in the code.
+      if (kHasOwnValues || !ptx::unhoisted_value(has_boxes))
         load_rows(job, step, place, kHasOwnValues ? kValues : kKeys, is_mapped);
-      }
       tail_.advance(1, kTailSlots);
       if (step == 0 && !is_first(job)) load_rest_of_queries(job);
     }

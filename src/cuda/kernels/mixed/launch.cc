@@ -17,7 +17,6 @@ std::optional<Launch> configure(const Target& target) {
   auto& [long_queries, short_queries] = launch->all_programs;
   long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too
   short_queries = decodes->all_programs[0];
-  short_queries.tiling.costs.per_unit = 2500;     // other SMs' reads lengthen the pause between two items
   short_queries.tiling.costs.per_combine = 2000;  // it overlaps the other program
   short_queries.tiling.costs.slack_percent = 2;   // with fewer SMs, an idle one is missed
   return launch;
@@ -39,7 +38,11 @@ Estimate estimate(const Launch& launch, const Call& call) {
   const double cached_keys = std::min(core::most_cached_keys(batch.view, problem), call.most_keys());
   const bool is_prompts_alone = !batch.form.is_paged && !batch.form.has_fresh && cached_keys <= problem.q_rows;
   const bool is_large = cached_keys * key_bytes(problem.dims) > (call.has_plan ? 8e6 : 50e6);
-  return {is_large && !is_uniform && !is_all_decode && !is_prompts_alone ? Estimate::kBest : Estimate::kPoor};
+  // The prefill program alone keeps up with memory if no request has more than two tiles, and none are dequantised.
+  const bool is_short = call.typical_rows() > core::kMostDecodeRows && longest <= 2 * launch.tiling().tile_tokens &&
+                        !core::is_fp8(problem.dims.kv_dtype);
+  const bool may_gain = is_large && !is_uniform && !is_all_decode && !is_prompts_alone && !is_short;
+  return {may_gain ? Estimate::kBest : Estimate::kPoor};
 }
 
 }  // namespace

@@ -36,22 +36,14 @@ struct Layout {
   constexpr int partial_floats() const { return 4 * partial_vectors() * groups() * kGroupThreads; }
 };
 
-// A cached row lies page * per_page + slot * per_slot units from the first. Such a number takes one shuffle.
-struct RowNumbering {
-  uint32_t unit_bytes;
-  uint32_t per_page;
-  uint32_t per_slot;
-};
-
 // A map's box is one panel. Paged K and V have the axes (channel, slot, head, page), and a box of kPageRun keys.
 // The others are clipped, as common/tile.h describes.
 struct TensorMaps {
   CUtensorMap q;
   CUtensorMap out;
-  CUtensorMap keys[2][2];       // by source and side
-  bool has_keys[2];             // if not, threads copy that source's rows
-  bool streams_cached_rows;     // and if those are 16-bit and can be numbered, without waiting for the copies
-  RowNumbering cached_rows[2];  // by side
+  CUtensorMap keys[2][2];    // by source and side
+  bool has_keys[2];          // if not, threads copy that source's rows
+  bool streams_cached_rows;  // and if those are 16-bit and can be numbered, without waiting for the copies
 };
 
 }  // namespace rapt::gpu::prefill

@@ -65,6 +65,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
     if (threadIdx.x == kWarpSize) prefetch_maps<C>(maps);
     if (threadIdx.x >= kGroupThreads && params.tiling.tile_rows() % kGroupRows != 0) clear_queries(shared);
+    prefetch_noted_key(params, fetch_key_note(params.key_notes, ptx::thread_index() - kGroupThreads));
   };
   // Planning comes first, while the scheduler still has the registers for it.
   static_assert(sizeof shared.entries_before % alignof(Job) == 0);

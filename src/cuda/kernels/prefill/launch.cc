@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "cuda/kernels/registry.h"
 #include "cuda/runtime/tensor_map.h"
 
@@ -24,6 +22,7 @@ std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
                           .least_share = 4000};
   Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
                   .slot_floats = layout.partial_floats(),
+                  .notes_keys = true,
                   .alone = &kKernel};
   if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
   constexpr int kSectionBytes = 32 << 20;
@@ -63,15 +62,6 @@ bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const co
   return true;
 }
 
-bool number_rows(RowNumbering& numbering, const core::RowsView& rows, int64_t pages, int page_size) {
-  const int64_t page_stride = pages > 1 ? rows.page_stride : 0, slot_stride = page_size > 1 ? rows.slot_stride : 0;
-  const int64_t unit = std::max<int64_t>(std::gcd(page_stride, slot_stride), 1);
-  numbering = {static_cast<uint32_t>(unit), static_cast<uint32_t>(page_stride / unit),
-               static_cast<uint32_t>(slot_stride / unit)};
-  const int64_t last = ((pages - 1) * page_stride + (page_size - 1) * slot_stride) / unit;
-  return pages > 0 && page_stride >= 0 && slot_stride >= 0 && std::max(unit, last) <= UINT32_MAX;
-}
-
 }  // namespace
 
 TensorMaps make_maps(const Start& start) {
@@ -88,9 +78,7 @@ TensorMaps make_maps(const Start& start) {
   maps.has_keys[kFresh] =
       form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, problem.dims, {}, tiling.kv_block_keys);
   maps.streams_cached_rows =
-      !maps.has_keys[kCached] && !core::is_fp8(dims.kv_dtype) && form.is_paged &&
-      number_rows(maps.cached_rows[kKeys], problem.cached.k, problem.cached.pages, form.page_size) &&
-      number_rows(maps.cached_rows[kValues], problem.cached.v, problem.cached.pages, form.page_size);
+      !maps.has_keys[kCached] && !core::is_fp8(dims.kv_dtype) && form.is_paged && start.params.cached_rows.fits();
   return maps;
 }
 

@@ -191,7 +191,7 @@ class KeyLoader {
     };
     fetch(key_);
     const auto policy = policy_for(item);
-    const RowNumbering numbering = maps_.cached_rows[side_];
+    const RowNumbering numbering = side_ == kKeys ? params_.cached_rows.k : params_.cached_rows.v;
     const char* first_chunk = rows_of(cache).row(0, item.kv_head) + own_lane() % 8 * 16;
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
@@ -203,8 +203,7 @@ class KeyLoader {
       for (int block = 0; block < kBlocks; ++block) {
         const int64_t page = pages.page_ids.value_of(ids[block]);
         is_bad |= !core::is_in_pool(page, cache.pages);
-        numbers[block] = static_cast<uint32_t>(page) * numbering.per_page +
-                         pages.page_size.remainder(key_of(key_, block)) * numbering.per_slot;
+        numbers[block] = numbering.number(page, pages.page_size.remainder(key_of(key_, block)));
       }
       if (__any_sync(kAllLanes, is_bad)) return;
       if (key_ + C::kKvBlockKeys < end_) fetch(key_ + C::kKvBlockKeys);
@@ -220,8 +219,8 @@ class KeyLoader {
         for (int row = 0; row < kWarpSize; row += 4) {
           if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
           copy_four_rows<16>(
-              first_chunk + uint64_t{own[row / 4]} * numbering.unit_bytes, to, row,
-              [&](int) { return row < rows - first - lane / 8; }, policy);
+              first_chunk + numbering.offset(own[row / 4]), to, row, [&](int) { return row < rows - first - lane / 8; },
+              policy);
         }
         to += kWarpSize * kPanelRowBytes;
 #pragma unroll

@@ -23,7 +23,7 @@ struct Job {
   int step_count;  // at least one, which spares an item without keys a case of its own
 
   __device__ void lay_out(const core::WorkItem& next) {
-    item = next;
+    copy_words(item, next);
     step_count = max(core::ceil_div<uint32_t>(next.keys.size(), kKvBlockKeys), 1U);
   }
   __device__ int steps() const { return step_count; }
