@@ -42,7 +42,7 @@ void add_output(Features& features, const core::Problem& problem) {
 RowNumbering number_rows(const core::RowsView& rows, int64_t pages, int page_size) {
   const int64_t page_stride = pages > 1 ? rows.page_stride : 0, slot_stride = page_size > 1 ? rows.slot_stride : 0;
   // A copy of no bytes from no row needs an aligned address too.
-  const int64_t unit = page_stride == 0 && slot_stride == 0 ? 16 : std::gcd(page_stride, slot_stride);
+  const int64_t divisor = std::gcd(page_stride, slot_stride), unit = divisor == 0 ? 16 : divisor;
   const int64_t per_page = page_stride / unit, per_slot = slot_stride / unit;
   const int64_t last = (pages - 1) * per_page + (page_size - 1) * per_slot;
   if (std::min(per_page, per_slot) < 0 || std::max(unit, last) >= UINT32_MAX || pages > INT32_MAX) return {};

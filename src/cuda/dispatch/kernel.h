@@ -73,7 +73,7 @@ struct Estimate {
   Fit fit;
   double clocks = 0;  // to tell launches of one fit apart
 
-  auto operator<=>(const Estimate&) const = default;
+  auto operator<=>(const Estimate&) const = default;  // NOLINT(modernize-use-nullptr): of the implied 0
 };
 
 // One launch that is about to be made.

@@ -14,7 +14,7 @@ struct Sequence {
   unsigned long long capture;  // 0 for none
   unsigned long long stream;
 
-  auto operator<=>(const Sequence&) const = default;
+  auto operator<=>(const Sequence&) const = default;  // NOLINT(modernize-use-nullptr): of the implied 0
 };
 
 void check_status(cudaError_t status, const char* action);
