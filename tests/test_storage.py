@@ -97,6 +97,16 @@ def test_strided_views_give_the_same_bits(backend, case):
         assert_same_bits(got, want)
 
 
+def test_a_subclass_of_tensor_gives_the_same_bits(device):
+    """Its layout is read from its attributes, as that of any tensor is before torch 2.10."""
+    problem = Problem(VIEWED["paged"].but(views="strided"), device)
+    plain = problem.attention()
+    problem.q, problem.k, problem.v = (torch.nn.Parameter(x, False) for x in (problem.q, problem.k, problem.v))
+    for got, want in zip(problem.attention(), plain, strict=True):
+        assert_same_bits(got, want)
+    problem.verify(plain)
+
+
 @over(VIEWED)
 def test_unaligned_views(device, case):
     verify_case(case.but(views="unaligned"), device)

@@ -4,6 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "dlpack.h"
+
 namespace rapt::binding {
 namespace {
 
@@ -11,6 +13,7 @@ namespace {
 struct Torch {
   nb::handle module = nb::module_::import_("torch").release();
   nb::handle tensor_type = member("Tensor");
+  DlpackReader dlpack{tensor_type};
   nb::handle empty = member("empty");
   nb::handle is_grad_enabled = member("is_grad_enabled");
   nb::handle increment_version = nb::getattr(module.attr("autograd").attr("graph"), "increment_version").release();
@@ -122,6 +125,7 @@ Tensor to_tensor(nb::handle object, const char* name) {
   if (!is_tensor(object)) fail_type(name, "a tensor", object);
   const Torch& names = torch();
   Tensor tensor{.dtype = to_dtype(get(names.dtype, object), name)};
+  if (names.dlpack.read(object, tensor)) return tensor;
   if (get(names.is_cuda, object).is(Py_True)) {
     tensor.device.cuda_index = nb::cast<int>(names.get_device(object));
   } else if (!is_on_cpu(object)) {
