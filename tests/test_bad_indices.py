@@ -97,12 +97,12 @@ FAULTS = {
 both_ways = pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
 
 
-def run_spoilt(problem: Problem, fault: Fault, planned: bool) -> Result:
+def run_spoilt(problem: Problem, fault: Fault, planned: bool, **resources) -> Result:
     result = problem.new_result()
     fault.spoil(problem)
     rows = Result(*(part[: len(problem.q)] for part in result))
     if planned:
-        problem.run(problem.plan(), rows)
+        problem.run(problem.plan(**resources), rows)
     else:
         problem.attention(rows)
     return result
@@ -125,6 +125,17 @@ def test_the_gpu_spoils_only_the_rows_concerned(kernel, fault, planned):
         rapt.check()
     problem.verify(result, faulty=fault.requests)
     assert is_poisoned(result.out[len(problem.q) :])
+
+
+@over(FAULTS, "fault")
+def test_a_fault_is_found_in_any_of_a_blocks_items(kernel, fault):
+    """A block's first two come ready from the planner, which has not seen the run's tensors."""
+    for max_sms in (1, 2, 3):
+        problem = Problem(fault.case.but(kv_heads=1), "cuda")
+        result = run_spoilt(problem, fault, True, max_sms=max_sms)
+        with pytest.raises(ValueError, match=fault.message):
+            rapt.check()
+        problem.verify(result, faulty=fault.requests)
 
 
 @pytest.mark.gpu

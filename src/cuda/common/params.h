@@ -37,12 +37,24 @@ struct Assignment {
   int dense_rows;          // of the whole batch: a Q of up to this many rows has no padding
 };
 
-// The ready record that the planner leaves a block: its assignment, walked as far as the first item.
-struct alignas(16) BlockPlan {
+// An assignment, walked as far as the first item.
+struct alignas(16) BlockStart {
   Assignment assignment;
   core::Walk walk;
   core::Fault first_fault;  // of a request on the way, which every call must report
   bool has_first_item;
+};
+
+// One step further. A block that took it itself would have to fetch the walk's code while memory is at its busiest.
+struct SecondItem {
+  core::Walk walk;
+  bool is_known;  // only if it is of the first item's request, or of the next
+};
+
+// The ready record that the planner leaves a block.
+struct BlockPlan {
+  BlockStart start;
+  SecondItem second;
 };
 
 inline constexpr int kMaxBlockWarps = 16;
@@ -122,7 +134,7 @@ struct CacheNumbering {
   bool fits() const { return k.unit_bytes != 0 && v.unit_bytes != 0; }
 };
 
-// See key_notes.cuh. A note is the offset of a key's row in K, and in V.
+// See decode/key_notes.cuh. A note is the offset of a key's row in K, and in V.
 struct KeyNotes {
   static constexpr int kPerBlock = 256;
   static constexpr int kUnitBytes = 16;

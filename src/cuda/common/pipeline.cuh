@@ -84,7 +84,7 @@ class JobPipeline {
   }
   __device__ void publish(Position at) { pipeline_.publish(at); }
 
-  // The block may fill the first job before its warps part ways. The scheduler then starts at position 1.
+  // The Starters may fill the first job. The scheduler then starts at position 1.
   __device__ Job& first() { return slots_[0].job; }  // at the pipeline's own address
   __device__ void publish_first() {
     slots_[0].at = {};

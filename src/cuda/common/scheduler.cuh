@@ -46,7 +46,7 @@ __device__ __forceinline__ bool advance(const AttentionParams& params, const Ass
 }
 
 // A block's way through the batch, in shared memory.
-struct SchedulerState : BlockPlan {
+struct SchedulerState : BlockStart {
   uint2 checksums[kMaxBlockWarps];
 
   // By one thread, after `start_block`.
@@ -71,26 +71,26 @@ __device__ __forceinline__ bool is_simple(const AttentionParams& params, const S
   return uniform(params.simple_scale > 0 && scheduler.assignment.lookup.mask == nullptr && !params.problem.trace) != 0;
 }
 
-inline constexpr int kBlockPlanWords = sizeof(BlockPlan) / sizeof(uint64_t);
+inline constexpr int kBlockStartWords = sizeof(BlockStart) / sizeof(uint64_t);
 
 // A stored plan is read without waiting for the previous kernel. That is safe because only the planner kernel writes
 // it, and that kernel fences its writes and never lets the next one start before it has exited.
-__device__ __forceinline__ uint64_t fetch_plan_word(const AttentionParams& params, int worker) {
-  const uint32_t word = ptx::thread_index();
-  return word < kBlockPlanWords ? __ldcg(reinterpret_cast<const uint64_t*>(params.block_plans + worker) + word) : 0;
+__device__ __forceinline__ uint64_t fetch_plan_word(const AttentionParams& params, int worker, uint32_t word) {
+  return word < kBlockStartWords ? __ldcg(reinterpret_cast<const uint64_t*>(params.block_plans + worker) + word) : 0;
 }
 
-// By the whole block, which meets here. Returns whether the first item holds for this run's tensors.
-__device__ __forceinline__ bool take_block_plan(const AttentionParams& params, uint64_t bits, BlockPlan& plan) {
-  if (const uint32_t word = ptx::thread_index(); word < kBlockPlanWords) {
+// Returns whether the first item holds for this run's tensors.
+template <class Group>
+__device__ __forceinline__ bool take_block_plan(const AttentionParams& params, uint64_t bits, BlockStart& plan) {
+  if (const uint32_t word = Group::index(); word < kBlockStartWords) {
     const core::StandInView& stand_ins = params.problem.stand_ins;
     const void* stand_in = nullptr;
-    if (word == offsetof(BlockPlan, assignment.lookup.page_ids.data) / sizeof bits) stand_in = stand_ins.page_ids;
-    if (word == offsetof(BlockPlan, assignment.lookup.mask) / sizeof bits) stand_in = stand_ins.mask;
+    if (word == offsetof(BlockStart, assignment.lookup.page_ids.data) / sizeof bits) stand_in = stand_ins.page_ids;
+    if (word == offsetof(BlockStart, assignment.lookup.mask) / sizeof bits) stand_in = stand_ins.mask;
     if (stand_in != nullptr && bits != 0) bits = reinterpret_cast<uint64_t>(stand_in);
     memcpy(reinterpret_cast<uint64_t*>(&plan) + word, &bits, sizeof bits);
   }
-  __syncthreads();
+  Group::sync();
   // A request that the planner has walked past may not fit either.
   const core::Walk& walk = plan.walk;
   if (!plan.has_first_item) return walk.loaded < 0;
@@ -99,29 +99,29 @@ __device__ __forceinline__ bool take_block_plan(const AttentionParams& params, u
 }
 
 // The thread's word of what a plan cache holds for its block.
-template <int kBlocksPerSm, int kExtraBytes>
+template <class Group, int kBlocksPerSm, int kExtraBytes>
 __device__ __forceinline__ auto own_cached_word(const AttentionParams& params, int worker, SchedulerState& scheduler,
                                                 AlsoCached<kExtraBytes> extra) {
-  constexpr int kOwnWords = (sizeof(BlockPlan) - offsetof(Assignment, part)) / 8;
+  constexpr int kOwnWords = (sizeof(BlockStart) - offsetof(BlockStart, assignment.part)) / 8;
   constexpr int kWords = kOwnWords + kExtraBytes / 8, kEntryWords = kPlanCacheWords / kBlocksPerSm;
   static_assert(kExtraBytes % 8 == 0 && kWords < kEntryWords);
-  const int thread = ptx::thread_index();
-  return CachedWord<kWords>(params.plan_cache, worker * kEntryWords,
-                            thread < kOwnWords ? reinterpret_cast<uint64_t*>(&scheduler.assignment.part) + thread
-                                               : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords),
-                            scheduler.checksums);
+  const int thread = Group::index();
+  return CachedWord<Group, kWords>(params.plan_cache, worker * kEntryWords,
+                                   thread < kOwnWords ? reinterpret_cast<uint64_t*>(&scheduler.assignment.part) + thread
+                                                      : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords),
+                                   scheduler.checksums);
 }
 
 // For a block whose first item is neither in a stored plan nor in the plan cache. A call, since the compiler would
 // otherwise leave all this code in the way of the others.
-template <int kBlocksPerSm, class Prepare, int kExtraBytes, class Entries>
+template <class Group, int kBlocksPerSm, class Prepare, int kExtraBytes, class Entries>
 __device__ __noinline__ void find_first_item(const AttentionParams& params, bool plans, int worker,
                                              PlanningSpace& planning, SchedulerState& scheduler, Prepare prepare,
                                              AlsoCached<kExtraBytes> extra, Entries entries_before) {
   Assignment& assignment = scheduler.assignment;
-  const uint64_t of_indices = plans ? resolve_requests(params, planning.requests) : 0;
-  __syncthreads();
-  if (ptx::thread_index() < kWarpSize) {
+  const uint64_t of_indices = plans ? resolve_requests<Group>(params, planning.requests) : 0;
+  Group::sync();
+  if (Group::index() < kWarpSize) {
     if (plans) plan_own_part(params, params.tiling.by_team.quotient(worker), planning, assignment, entries_before);
     __syncwarp();
     if (lane_index() == 0) {
@@ -134,41 +134,51 @@ __device__ __noinline__ void find_first_item(const AttentionParams& params, bool
     }
   }
   if (plans) ptx::fence_proxy_async();  // TMA copies may overwrite the planning space
-  __syncthreads();
-  if (plans) own_cached_word<kBlocksPerSm>(params, worker, scheduler, extra).save(of_indices);
+  Group::sync();
+  if (plans) own_cached_word<Group, kBlocksPerSm>(params, worker, scheduler, extra).save(of_indices);
 }
 
-// By the whole block, which meets at the end. It calls init() while the plan is on its way. One thread calls prepare()
-// once the scheduler is at its first item, unless the plan cache has what that would leave in `extra`. See
-// plan_own_part for `entries_before`, which `extra` must then cover.
-template <int kBlocksPerSm = 1, class Init, class Prepare = std::nullptr_t, int kExtraBytes = 0,
-          class Entries = std::nullptr_t>
+// By the `Group` of Starters, which meets at the end. It calls init() while the plan is on its way. One thread calls
+// prepare() once the scheduler is at its first item, unless the plan cache has what that would leave in `extra`, and
+// then publish(). See plan_own_part for `entries_before`, which `extra` must then cover.
+template <class Group = Starters<0>, int kBlocksPerSm = 1, class Init, class Prepare = std::nullptr_t,
+          class Publish = std::nullptr_t, int kExtraBytes = 0, class Entries = std::nullptr_t>
 __device__ __forceinline__ void start_block(const AttentionParams& params, int worker, PlanningSpace& planning,
                                             SchedulerState& scheduler, Init init, Prepare prepare = nullptr,
-                                            AlsoCached<kExtraBytes> extra = {}, Entries entries_before = nullptr) {
+                                            Publish publish = nullptr, AlsoCached<kExtraBytes> extra = {},
+                                            Entries entries_before = nullptr) {
   const bool plans = params.block_plans == nullptr;
-  const auto cached = own_cached_word<kBlocksPerSm>(params, worker, scheduler, extra);
-  const uint64_t word = plans ? cached.fetch() : fetch_plan_word(params, worker);
+  const auto cached = own_cached_word<Group, kBlocksPerSm>(params, worker, scheduler, extra);
+  const uint64_t word = plans ? cached.fetch() : fetch_plan_word(params, worker, Group::index());
   init();
   bool is_ready = false;
+  // On each way by itself, since they join only after a jump.
+  const auto publish_if = [&](bool is_due) {
+    if constexpr (!std::is_null_pointer_v<Publish>) {
+      if (is_due && Group::index() == 0) publish();
+    }
+  };
   if (plans) {
-    if (ptx::thread_index() == blockDim.x - kWarpSize - 1) {
+    if (Group::index() == Group::count() - kWarpSize - 1) {
       scheduler.assignment.lookup = params.batch.lookup;
       scheduler.assignment.requests = nullptr;
       scheduler.assignment.entries_before = entries_before;
     }
     is_ready = cached.restore(word, params.batch.requests);
+    publish_if(is_ready);
   }
   // Not an else, which might come first: the jump over the code above is free while the plan is on its way.
   if (!ptx::unhoisted_value(plans)) {
-    is_ready = take_block_plan(params, word, scheduler);
+    is_ready = take_block_plan<Group>(params, word, scheduler);
     if constexpr (!std::is_null_pointer_v<Prepare>) {
-      if (is_ready && ptx::thread_index() == 0) prepare();
-      __syncthreads();
+      if (is_ready && Group::index() == 0) prepare();
+      Group::sync();
     }
+    publish_if(is_ready);
   }
-  if (!is_ready)
-    find_first_item<kBlocksPerSm>(params, plans, worker, planning, scheduler, prepare, extra, entries_before);
+  if (is_ready) return;
+  find_first_item<Group, kBlocksPerSm>(params, plans, worker, planning, scheduler, prepare, extra, entries_before);
+  publish_if(true);
 }
 
 }  // namespace rapt::gpu

@@ -17,7 +17,8 @@ enum NamedBarrier {
   kLatentCombine,
   kStripedMath,
   kPingPong,
-  kPrefillGroup = kPingPong + 3
+  kPrefillGroup = kPingPong + 3,
+  kBlockStart = kPrefillGroup + 3
 };
 
 using ptx::lane_index;
@@ -45,6 +46,20 @@ struct Threads {
   int count;
 
   __device__ void sync() const { ptx::bar_sync(kBarrier, count); }
+};
+
+// The threads that find a block's first work item: all from kFirst on.
+template <int kFirst>
+struct Starters {
+  static __device__ uint32_t index() { return ptx::thread_index() - kFirst; }
+  static __device__ uint32_t count() { return blockDim.x - kFirst; }
+  static __device__ void sync() { kFirst == 0 ? __syncthreads() : ptx::bar_sync(kBlockStart, count()); }
+
+  // The threads before them wait until the first of them has set up the mbarriers.
+  static __device__ void release_others() {
+    if (uniform(index()) < kWarpSize) ptx::bar_arrive(kWholeBlock, kFirst + kWarpSize);
+  }
+  static __device__ void wait_for_release() { ptx::bar_sync(kWholeBlock, kFirst + kWarpSize); }
 };
 
 // Reduces over the lanes whose indices differ only in the bits from kFirst to kLast.

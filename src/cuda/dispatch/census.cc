@@ -25,7 +25,7 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
   for (const PlannerParams::Schedule& schedule : schedules) {
     const core::Tiling& tiling = schedule.tiling;
     const std::vector plans = download(schedule.block_plans, tiling.workers(), stream);
-    const Assignment& first = plans.front().assignment;
+    const Assignment& first = plans.front().start.assignment;
     if (first.workers == 0) continue;
     const std::vector requests = download(first.requests, first.request_count, stream);
     const bool splits_share_combine = launch.all_programs.at(&schedule - schedules.data()).shares_combine;
@@ -34,7 +34,7 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
                       splits_share_combine);
     };
     if (first.queue_entries == 0) {
-      for (int worker = 0; worker < first.workers; ++worker) add(plans[worker].assignment.part, worker);
+      for (int worker = 0; worker < first.workers; ++worker) add(plans[worker].start.assignment.part, worker);
       continue;
     }
     const std::vector entries_before = download(first.entries_before, first.request_count + 1, stream);

@@ -82,7 +82,10 @@ Schedules::Schedules(const core::Dims& dims, std::vector<Launch> launches, const
 }
 
 void Schedules::keep_key_notes(const CudaStream& stream) {
-  if (std::ranges::none_of(launches_, [](const Launch& launch) { return launch.all_programs[0].notes_keys; })) return;
+  const auto notes_keys = [](const Launch& launch) {
+    return std::ranges::any_of(launch.programs(), &Program::notes_keys);
+  };
+  if (std::ranges::none_of(launches_, notes_keys)) return;
   const size_t bytes = sizeof *key_notes_ * KeyNotes::kPerBlock * device_->limits().sms;
   key_notes_ = reinterpret_cast<int*>(arena_->take(bytes, stream));
   check_status(cudaMemsetAsync(key_notes_, 0xFF, bytes, stream.handle()), "clearing a plan's memory");
@@ -150,10 +153,10 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
   AttentionParams params = params_for(call, planner_.batch, *device_);
   params.partials.slots = static_cast<float*>(other_scratch != nullptr ? other_scratch : scratch);
   params.counters = device_->counters_for(sequence, stream.handle());
-  if (launch.all_programs[0].notes_keys) params.key_notes = key_notes_for(call, key_notes_);
   const auto set_program = [&](AttentionParams& own, size_t nth) {
     const Program& program = launch.all_programs.at(nth);
     own.block_plans = schedules_.empty() ? nullptr : schedules_of(index)[nth].block_plans;
+    if (program.notes_keys) own.key_notes = key_notes_for(call, key_notes_);
     own.math_warps = program.math_warps;
     own.tiling = program.tiling;
     own.partials.slot_floats = program.slot_floats;

@@ -43,6 +43,21 @@ __device__ void store(BlockPlan* to, const BlockPlan& plan) {
   for (const uint4 word : words) __stcg(next++, word);
 }
 
+__device__ BlockPlan walk_ahead(const Assignment& assignment, const core::Tiling& tiling, int group, int worker) {
+  const auto advance = [&](core::Walk& walk, auto report) {
+    return walk.advance(core::Extents::unbounded(group), tiling, assignment.lookup, assignment.requests,
+                        assignment.part, worker, report);
+  };
+  BlockPlan plan{{assignment}};
+  auto& [start, second] = plan;
+  start.walk.start(assignment.part);
+  start.has_first_item = advance(start.walk, [&](core::Fault fault) { plan.start.first_fault = fault; });
+  if (!start.has_first_item || start.walk.item.is_final) return plan;
+  second.walk = start.walk;
+  second.is_known = advance(second.walk, [](core::Fault) {}) && second.walk.loaded <= assignment.part.begin.request + 1;
+  return plan;
+}
+
 // The blocks of both programs work this out, each for itself.
 __device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch) {
   core::MixLoad own{}, total{};
@@ -67,7 +82,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
   }
   for (int worker = tiling.workers() + thread; worker < full_tiling.workers(); worker += kPlannerThreads)
-    store(block_plans + worker, {{.dense_rows = INT32_MAX}});
+    store(block_plans + worker, {{{.dense_rows = INT32_MAX}}});
   if (tiling.parts == 0) return __threadfence();
   const bool takes_all = tiling.parts == full_tiling.parts;
 
@@ -100,22 +115,19 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     __syncthreads();
     const int nth = tiling.by_team.quotient(thread), worker = first_part * tiling.team + thread;
     if (nth < round_parts && worker < tiling.workers()) {
-      BlockPlan plan{{.lookup = batch.lookup,
-                      .batch_requests = params.batch_requests,
-                      .batch_size = batch.requests,
-                      .requests = costed.requests,
-                      .entries_before = entries_before,
-                      .part = is_queued ? core::find_queued_part(tiling, batch.lookup, costed, entries_before, worker)
-                                        : core::make_part(costed, cuts[nth], cuts[nth + 1]),
-                      .workers = tiling.workers(),
-                      .request_count = total.requests,
-                      .queue_entries = is_queued ? static_cast<uint32_t>(total.entries) : 0,
-                      .dense_rows = total.rows.dense_rows()}};
-      plan.walk.start(plan.assignment.part);
-      plan.has_first_item =
-          plan.walk.advance(core::Extents::unbounded(params.group), full_tiling, batch.lookup, costed.requests,
-                            plan.assignment.part, worker, [&](core::Fault fault) { plan.first_fault = fault; });
-      store(block_plans + worker, plan);
+      const core::Part part = is_queued ? core::find_queued_part(tiling, batch.lookup, costed, entries_before, worker)
+                                        : core::make_part(costed, cuts[nth], cuts[nth + 1]);
+      const Assignment assignment{.lookup = batch.lookup,
+                                  .batch_requests = params.batch_requests,
+                                  .batch_size = batch.requests,
+                                  .requests = costed.requests,
+                                  .entries_before = entries_before,
+                                  .part = part,
+                                  .workers = tiling.workers(),
+                                  .request_count = total.requests,
+                                  .queue_entries = is_queued ? static_cast<uint32_t>(total.entries) : 0,
+                                  .dense_rows = total.rows.dense_rows()};
+      store(block_plans + worker, walk_ahead(assignment, full_tiling, params.group, worker));
     }
     __syncthreads();
   }

@@ -29,7 +29,7 @@ __device__ __forceinline__ const char* unhoisted_value(const char* address) {
   return address;
 }
 
-// ptxas moves waits and loads above all arithmetic, but not above a sleep. No result has the bits that start this one.
+// ptxas moves waits and loads above all arithmetic, but not above a sleep. No usual value starts this one.
 __device__ __forceinline__ void compute_first(float result) {
   asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(__float_as_uint(result))
                : "memory");

@@ -117,6 +117,7 @@ class MathWarp {
                                          WarpLoader<C>& loader, WarpAttention<C>& attention) const {
     const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
     const int first_warp = warp_ & -team_size;
+    attention.wait_for_queries();
 #pragma unroll 1
     for (int begin = uniform(item.keys.begin), is_first = true;; is_first = false) {
       ptx::cp_async_wait_all();
@@ -124,7 +125,7 @@ class MathWarp {
       if (C::kHasOneItem || lead.item != nullptr) request_keys(lead, loader);
       lead.parity ^= 1;
       if (is_first) {
-        attention.start(params_, lookup_, item, first_row(item));  // no sooner, as it waits for the queries
+        attention.start(params_, lookup_, item, first_row(item));  // no sooner, or the copies would wait for its code
         if (!has_keys_on_way) continue;
       }
 #pragma unroll 1
@@ -200,7 +201,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const SchedulerState& scheduler = control.scheduler;
   const uint32_t key_note = fetch_key_note(params.key_notes, ptx::thread_index());
   start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, [&] {
-    if (warp == params.math_warps) init(params, control);
+    if (warp == params.math_warps) init(params, control, worker);
   });
   const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),
              does_math = warp < params.math_warps;

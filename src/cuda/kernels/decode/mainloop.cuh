@@ -53,6 +53,12 @@ class WarpAttention {
     dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head);
   }
 
+  // ptxas gives the loads of Q and of page ids one scoreboard. Were Q first awaited in the main loop, every round's
+  // products would wait for the next page id, and so for the copies before that.
+  __device__ __forceinline__ void wait_for_queries() const {
+    ptx::compute_first(__uint_as_float(q_[kChannelBlocks - 1].y));
+  }
+
   __device__ __forceinline__ void start(const AttentionParams& params, const core::Lookup& lookup,
                                         const core::WorkItem& item, int first_row) {
     has_rare_rules_ = !C::kIsPlain && uniform(!params.has_linear_scores || lookup.mask != nullptr) != 0;

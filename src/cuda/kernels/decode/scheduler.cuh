@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/common/key_notes.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/rows.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/common/trace.cuh"
 #include "cuda/kernels/decode/config.h"
+#include "cuda/kernels/decode/key_notes.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
@@ -23,12 +23,12 @@ struct Job {
 
 struct Control {
   SchedulerState scheduler;  // stays at the first item
-  core::Walk walk;
+  SecondItem later;          // goes on from there
   JobPipeline<Job, 4> jobs;
   Counters counters;
   Tracer tracer;
 };
-static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
+static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0 && sizeof(SecondItem) <= 8 * kWarpSize);
 
 // Under load a trip to DRAM takes over a microsecond, which the math warps should not wait for at every item.
 __device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, const core::Lookup& lookup,
@@ -64,27 +64,42 @@ __device__ __forceinline__ void find_destinations(const AttentionParams& params,
   if (item.splits > 1) ptx::prefetch_l2(params.partials.slot(item, item.split));
 }
 
-__device__ __forceinline__ bool find_next_item(const AttentionParams& params, Control& control, int worker,
-                                               bool is_first) {
-  const Assignment& assignment = control.scheduler.assignment;
-  if (is_first && lane_index() == 0) copy_words(control.walk, control.scheduler.walk);
-  const bool has_item = __any_sync(kAllLanes, lane_index() == 0 && advance(params, assignment, worker, control.walk));
+__device__ __forceinline__ bool walk_on(const AttentionParams& params, Control& control, int worker, bool is_at_first) {
+  const SchedulerState& scheduler = control.scheduler;
+  core::Walk& walk = control.later.walk;
+  __syncwarp();  // other lanes have looked at it
+  if (is_at_first && lane_index() == 0) copy_words(walk, scheduler.walk);
+  const bool has_item = __any_sync(kAllLanes, lane_index() == 0 && advance(params, scheduler.assignment, worker, walk));
   __syncwarp();
-  if (has_item) prefetch_inputs(params, assignment.lookup, control.walk.item);
   return has_item;
 }
 
-__device__ __forceinline__ void init(const AttentionParams& params, Control& control) {
-  if (lane_index() > 0) return;
-  control.jobs.init(params.math_warps);
-  control.counters.init();
-  control.tracer.init();
+// The planner has not seen this run's tensors, and its walk holds only if the requests on the way fit them.
+__device__ __forceinline__ bool knows_second_item(const AttentionParams& params, const Control& control) {
+  const Assignment& assignment = control.scheduler.assignment;
+  const core::Walk& first = control.scheduler.walk;
+  return control.later.is_known && first.loaded == assignment.part.begin.request && !first.item.request.fault &&
+         core::fits(params.extents, assignment.lookup, control.later.walk.item.request);
+}
+
+__device__ __forceinline__ void init(const AttentionParams& params, Control& control, int worker) {
+  const bool has_word = lane_index() < sizeof control.later / 8;
+  uint64_t word = 0;
+  if (has_word && params.block_plans != nullptr)
+    word = __ldcg(reinterpret_cast<const uint64_t*>(&params.block_plans[worker].second) + lane_index());
+  if (lane_index() == 0) {
+    control.jobs.init(params.math_warps);
+    control.counters.init();
+    control.tracer.init();
+  }
+  if (has_word) reinterpret_cast<uint64_t*>(&control.later)[lane_index()] = word;
 }
 
 // The math warps begin the first item by themselves, and need its job only to store the result.
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, char* memory, int worker) {
   Control& control = *reinterpret_cast<Control*>(memory);
   const SchedulerState& scheduler = control.scheduler;
+  const core::Lookup& lookup = scheduler.assignment.lookup;
   const bool has_float16_weights = params.problem.dims.kv_dtype != DType::kBFloat16;
   const float unit = has_float16_weights ? kProbabilityUnbias<DType::kFloat16> : 1;
   ptx::griddepcontrol_wait();
@@ -93,9 +108,10 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
   bool has_item = scheduler.has_first_item;
 #pragma unroll 1
   for (bool is_first = true;; is_first = false) {
-    const core::Walk& walk = is_first ? scheduler.walk : control.walk;
+    const core::Walk& walk = is_first ? scheduler.walk : control.later.walk;
     const core::WorkItem& item = walk.item;
     if (has_item) {
+      if (!is_first) prefetch_inputs(params, lookup, item);
       prefetch_requests(scheduler.assignment, walk);
       Job& job = control.jobs.acquire(slot);
       find_destinations(params, item, unit, job);
@@ -114,11 +130,11 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
     }
     if (is_final) break;
     ++slot;
-    has_item = find_next_item(params, control, worker, is_first);
+    if (!(is_first && knows_second_item(params, control))) has_item = walk_on(params, control, worker, is_first);
   }
   if (lane_index() == 0) scheduler.report_first_fault(params);
   __syncwarp();
-  if (scheduler.has_first_item) note_first_keys(params, scheduler.assignment.lookup, scheduler.walk.item);
+  if (scheduler.has_first_item) note_first_keys(params, lookup, scheduler.walk.item);
   if (scheduler.assignment.dense_rows < params.problem.q_rows) fill_padding(params, scheduler.assignment);
 }
 

@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   static_assert(kVDim == kDim && sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   SchedulerState& scheduler = shared.scheduler;
-  start_block<Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, shared.planning, scheduler, [&] {
+  start_block<Starters<0>, Layout{kDim}.blocks_per_sm()>(params, blockIdx.x, shared.planning, scheduler, [&] {
     if (threadIdx.x > 0) return;
     shared.counters.init();
     shared.combine.init();

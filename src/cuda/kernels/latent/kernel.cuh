@@ -7,7 +7,8 @@
 //            left half runs beside the next step's scores, and the right half under that step's softmax.
 //
 // Barrier        arrivals            from                             awaited by
-// job full       1                   the first loader warp            all warps
+// start (named)  five warps          the scorer's first warp          the loaders, before any other
+// job full       1                   a loader; first the scorer       all warps
 // job empty      one per warp        all warps                        the first loader warp
 // half full      128, and the bytes  the loaders' lanes               its first readers, and the loaders for pacing
 // half empty     4                   the warps that read it last      the loaders
@@ -32,7 +33,6 @@ inline constexpr int kScorerRegisters = 512 - kProducerRegisters - 2 * kOutputRe
 __device__ __forceinline__ void prepare_block(Shared& shared) {
   shared.jobs.init(kThreads / kWarpSize);
   for (int slot = 0; slot < kHalfSlots; ++slot) shared.halves.init_stage(slot, kGroupThreads, kGroupWarps);
-  shared.jobs.publish_first();
   shared.queries.init_stage(0, kGroupWarps, kGroupWarps);
   for (auto& barriers : shared.has_probabilities) {
     for (ptx::MBarrier& barrier : barriers) barrier.init(kGroupWarps);
@@ -52,7 +52,7 @@ __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
 // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
 __device__ __forceinline__ void clear_queries(Tiles& tiles) {
 #pragma unroll 1
-  for (int chunk = threadIdx.x; chunk < sizeof tiles.q_rest / 16; chunk += kThreads)
+  for (int chunk = Place::own().thread; chunk < sizeof tiles.q_rest / 16; chunk += kMathThreads)
     reinterpret_cast<uint4*>(tiles.q_rest)[chunk] = {};
   ptx::fence_proxy_async();
 }
@@ -64,21 +64,25 @@ __global__ void __launch_bounds__(kThreads, 1)
   static_assert(kDim == kMainChannels + kTailChannels);
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  const auto init = [&] {
-    if (threadIdx.x == kThreads - 1) prepare_block(shared);
-    if (threadIdx.x == kThreads / 2) prefetch_maps(maps);
-    if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
-  };
-  start_block(
-      params, blockIdx.x, ptx::unhoisted(shared.planning), shared.scheduler, init,
-      [&shared] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); },
-      AlsoCached<sizeof(Job)>{&shared.jobs.first()});
-
+  using Group = Starters<kGroupThreads>;
+  // The loaders fetch their code while the others find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
+    if (threadIdx.x == 0) prefetch_maps(maps);
+    __syncwarp();
+    Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();
     Loader<kType, kHasOwnValues>(params, maps, shared, warp).run();
   } else {
+    start_block<Group>(
+        params, blockIdx.x, ptx::unhoisted(shared.planning), shared.scheduler,
+        [&] {
+          if (Group::index() == 0) prepare_block(shared);
+          Group::release_others();
+          if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
+        },
+        [&shared] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); },
+        [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&shared.jobs.first()});
     // The loaders begin with Q, and a short call would leave memory idle meanwhile.
     const int nth = kThreads - 1 - ptx::thread_index();
     if (!kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {

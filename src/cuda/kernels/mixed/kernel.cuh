@@ -21,7 +21,7 @@ __global__ void __launch_bounds__((prefill::Layout{kDim, kVDim}).threads(), 1)
       ptx::prefetch_l2(reinterpret_cast<const char*>(params->block_plans) + byte);
   }
   const auto [is_prefill, worker] =
-      core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->assignment.workers)));
+      core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->start.assignment.workers)));
   if (is_prefill) return prefill::run<prefill::Config<kType, kDim, kVDim>>(prefill_params, maps, worker, block_memory);
   if constexpr (kCache == kAnyType) {
     const DType cache = decode_params.problem.dims.kv_dtype;

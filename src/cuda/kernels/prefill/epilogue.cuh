@@ -12,17 +12,23 @@ template <class C>
 class Epilogue {
  public:
   using Output = float[C::kVDim / 2];
+  // A job without keys then skips `prepare`, a second copy of which would lie in the way of the others.
+  static constexpr bool kFinishesEmptyLate = C::kHasSpareRegisters;
 
   __device__ Epilogue(const AttentionParams& params, const Job& job) : params_(params), job_(job), item_(job.item) {}
 
-  // What can be done while the last product is in flight. `unit` leads from the accumulators to values under `states`.
-  __device__ __forceinline__ void prepare(const core::SoftmaxState (&states)[2], float unit, bool is_staged) {
+  // `unit` leads from the accumulators to values under `states`.
+  __device__ __forceinline__ void take(const core::SoftmaxState (&states)[2], float unit) {
     place_ = Place::own();
     states_[0] = states[0], states_[1] = states[1];
     factors_[0] = factors_[1] = unit;
     // ptxas keeps a register that some path leaves unset alive from the kernel's first instruction on.
     to_[0] = to_[1] = nullptr;
     vectors_[0] = vectors_[1] = 0;
+  }
+
+  // What can be done while the last product is in flight, if there is one.
+  __device__ __forceinline__ void prepare(bool is_staged) {
     if (is_staged && core::rows_only_normalise(params_.problem)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) apply(r, states_[r].normaliser());
@@ -47,7 +53,8 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void run(Output& o, const Counters& counters, Tracer& tracer) {
-    if (__builtin_expect(item_.splits > 1, false)) {
+    const bool is_split = item_.splits > 1;
+    if (__builtin_expect(is_split, false)) {
       // Each warpgroup counts for itself, as each has its own rows.
       const int group = place_.thread / kGroupThreads;
       if (has_row(0)) store_partial(o, states_, factors_[0]);
@@ -57,8 +64,8 @@ class Epilogue {
       tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
       if (has_row(0)) combine_partials(o, states_);
       factors_[0] = factors_[1] = 1;
-      finish_rows();
     }
+    if (is_split || (kFinishesEmptyLate && job_.steps() == 0)) finish_rows();
     __syncwarp();
 #pragma unroll
     for (int r = 0; r < 2; ++r) store_row<C::kType>(o, r, factors_[r], to_[r], vectors_[r]);

@@ -5,7 +5,8 @@
 // Memory     see config.h: up to 224 KB of Q, K and V tiles.
 //
 // Barrier       arrivals               from                              awaited by
-// job full      1                      the scheduler                     all other warps
+// start (named) five warps             the first consumer warp           the producers, before any other
+// job full      1                      the scheduler; first a consumer   all other warps
 // job empty     one per other warp     those warps                       the scheduler
 // first keys    1                      the K loader, once                the V loader
 // Q full        1, and the bytes       the Q loader                      the consumers
@@ -24,7 +25,6 @@ namespace rapt::gpu::prefill {
 template <class C>
 __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   shared.jobs.init(3 + C::kConsumerWarps);
-  shared.jobs.publish_first();
   shared.has_first_keys_on_way.init(1);
   shared.loaded_steps = 0;
   shared.counters.init();
@@ -61,21 +61,13 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   static_assert(sizeof(Shared<C>) <= Layout{C::kDim, C::kVDim}.total_bytes());
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  const auto init = [&] {
-    if (threadIdx.x == blockDim.x - 1) init_barriers(shared);
-    if (threadIdx.x == kWarpSize) prefetch_maps<C>(maps);
-    if (threadIdx.x >= kGroupThreads && params.tiling.tile_rows() % kGroupRows != 0) clear_queries(shared);
-    prefetch_noted_key(params, fetch_key_note(params.key_notes, ptx::thread_index() - kGroupThreads));
-  };
-  // Planning comes first, while the scheduler still has the registers for it.
-  static_assert(sizeof shared.entries_before % alignof(Job) == 0);
-  constexpr int kCachedBytes = sizeof shared.entries_before + sizeof(Job);
-  start_block(
-      params, worker, ptx::unhoisted(shared.planning), shared.scheduler, init, [&shared] { fill_first_job(shared); },
-      AlsoCached<kCachedBytes>{shared.entries_before}, +shared.entries_before);
-
+  using Group = Starters<kGroupThreads>;
+  // The producers fetch their code while the consumers find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
+    if (threadIdx.x == 0) prefetch_maps<C>(maps);
+    __syncwarp();
+    Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp >= 2) {
       KeyLoader<C>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
@@ -85,6 +77,16 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       run_scheduler(params, shared, worker);
     }
   } else {
+    static_assert(sizeof shared.entries_before % alignof(Job) == 0);
+    start_block<Group>(
+        params, worker, ptx::unhoisted(shared.planning), shared.scheduler,
+        [&] {
+          if (Group::index() == 0) init_barriers(shared);
+          Group::release_others();
+          if (params.tiling.tile_rows() % kGroupRows != 0) clear_queries(shared);
+        },
+        [&shared] { fill_first_job(shared); }, [&] { shared.jobs.publish_first(); },
+        AlsoCached<sizeof shared.entries_before + sizeof(Job)>{shared.entries_before}, +shared.entries_before);
     ptx::setmaxnreg_inc<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
     if (is_simple(params, shared.scheduler)) {
       Consumer<C, true>(params, maps, shared, warp / 4 - 1).run();

@@ -168,9 +168,8 @@ class Consumer {
   __device__ __forceinline__ void attend(const Job& job) {
     Softmax softmax(params_, shared_.scheduler.assignment.lookup, job);
     Epilogue<C> epilogue(params_, job);
-    const auto prepare_epilogue = [&](bool is_staged) {
-      epilogue.prepare({softmax.final_state(0), softmax.final_state(1)}, softmax.output_unit(), is_staged);
-      if (kLooksAheadEarly) look_past(job);
+    const auto end_softmax = [&] {
+      epilogue.take({softmax.final_state(0), softmax.final_state(1)}, softmax.output_unit());
     };
     Output o;
     ptx::clear(o);
@@ -187,7 +186,9 @@ class Consumer {
       const Outline outline = job.outline;
       const bool is_staged = C::kStagesOutput && outline.is_whole;
       const PipelineState q_stage = QueryStage{outline.q_count};
-      prepare_epilogue(is_staged);
+      end_softmax();
+      epilogue.prepare(is_staged);
+      if (kLooksAheadEarly) look_past(job);
       finish_output(o, p, at_);
       ++at_;
       if (is_staged) epilogue.stage(o, shared_.q[q_stage.stage]);
@@ -195,7 +196,9 @@ class Consumer {
       if (is_staged) return;
     } else {
       ptx::griddepcontrol_wait();  // other jobs have waited for their Q
-      prepare_epilogue(false);
+      end_softmax();
+      if (!Epilogue<C>::kFinishesEmptyLate) epilogue.prepare(false);
+      if (kLooksAheadEarly) look_past(job);
     }
     epilogue.run(o, shared_.counters, shared_.tracer);
     if (!kLooksAheadEarly) look_past(job);

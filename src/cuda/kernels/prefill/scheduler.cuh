@@ -61,7 +61,9 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   constexpr uint32_t kStepsAhead = 6, kStepsAheadNearEnd = 3;
   Assignment& assignment = shared.scheduler.assignment;
   typename decltype(shared.jobs)::Position slot{1};
-  uint32_t queued_steps = shared.jobs.first().steps();
+  uint32_t queued_steps = shared.jobs.wait_for(0).steps();
+  __syncwarp();
+  if (ptx::timed_out()) return;
   uint32_t q_count = queued_steps > 0;
   if (lane_index() == 0) shared.scheduler.report_first_fault(params);
   for (int entries_left = assignment.queue_entries - assignment.workers;;) {

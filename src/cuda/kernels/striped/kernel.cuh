@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
   const auto init = [&] {
     if (threadIdx.x < kThreads - 1) return;
     shared.jobs.init(kMathWarps);
-    shared.jobs.publish_first();
     shared.counters.init();
     shared.combine.init();
     shared.tracer.init();
@@ -67,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
   Job& first = shared.jobs.first();
   start_block(
       params, blockIdx.x, shared.planning, shared.scheduler, init, [&] { first.lay_out(scheduler.walk.item); },
-      AlsoCached<sizeof(Job)>{&first});
+      [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&first});
   if (uniform(ptx::thread_index()) == 0) {
     if (scheduler.has_first_item)
       prefetch_key(params.problem, scheduler.assignment.lookup, scheduler.walk.item,

@@ -6,7 +6,7 @@
 #include "cuda/common/paged_kv.cuh"
 #include "cuda/common/threads.cuh"
 
-namespace rapt::gpu {
+namespace rapt::gpu::decode {
 
 inline constexpr int kNoNote = -1;
 
@@ -53,4 +53,4 @@ __device__ __forceinline__ void note_first_keys(const AttentionParams& params, c
   }
 }
 
-}  // namespace rapt::gpu
+}  // namespace rapt::gpu::decode
