@@ -15,11 +15,6 @@ struct PipelineState {
     stage += steps;
     if (stage >= stages) stage -= stages, parity ^= 1;
   }
-
-  __device__ PipelineState far_ahead(int steps, int stages) const {
-    const int unwrapped = stage + steps;
-    return {unwrapped % stages, parity ^ (unwrapped / stages & 1)};
-  }
 };
 
 // A position in one register, for a pipeline that is walked a stage at a time.

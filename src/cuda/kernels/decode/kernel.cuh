@@ -92,8 +92,8 @@ class MathWarp {
 
   __device__ __forceinline__ const core::WorkItem* next_item(const core::WorkItem& item, int number) const {
     if (C::kHasOneItem || uniform(item.is_final) != 0) return nullptr;
-    const core::WorkItem* next = &control_.jobs.wait_for(number + 1).item;
-    return uniform(next->tokens) == 0 || ptx::timed_out() ? nullptr : next;
+    const Job& next = control_.jobs.wait_for(number + 1);
+    return uniform(next.is_end()) != 0 || ptx::timed_out() ? nullptr : &next.item;
   }
 
   // And then the page id of the round after.
