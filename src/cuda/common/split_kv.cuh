@@ -95,6 +95,12 @@ __device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, co
   return ptx::bar_red_or(barrier, threads, is_last);
 }
 
+// Of a unit's rows. A unit has as many as it has splits.
+struct Share {
+  int index;
+  bool has_no_other_reader;
+};
+
 // For partial results that are too large for one SM to read. A block notes its split units, in shared memory, and
 // meets their other blocks after its last item.
 class SharedCombine {
@@ -109,7 +115,7 @@ class SharedCombine {
     if (item.splits > 1 && params.tiling.most_chunks == 0) copy_words(units_[count_++].item, item);
   }
 
-  // Calls combine_share(item, nth) for the shares that fall to this block. A unit has as many as it has splits.
+  // Calls combine_share(item, share) for the shares that fall to this block.
   template <NamedBarrier kBarrier, class CombineShare>
   __device__ __forceinline__ void run(const AttentionParams& params, const Counters& counters, Tracer& tracer,
                                       Threads<kBarrier> threads, CombineShare combine_share) {
@@ -126,7 +132,8 @@ class SharedCombine {
       const SplitUnit& unit = units_[index];
       tracer.begin(params, threads.index == 0, core::Event::kReduction);
 #pragma unroll 1
-      for (int share = unit.first_share; share < unit.end_share; ++share) combine_share(unit.item, share);
+      for (int share = unit.first_share; share < unit.end_share; ++share)
+        combine_share(unit.item, Share{share, unit.has_nobody_given_up});
       tracer.end(params, threads.index == 0);
     }
   }
@@ -136,6 +143,7 @@ class SharedCombine {
     core::WorkItem item;
     int first_share;
     int end_share;
+    bool has_nobody_given_up;  // before the last arrived, so each share is combined once
   };
 
   // A block that has not started may be waiting for this one's SM, and one that saw other lengths never comes. So a
@@ -155,6 +163,7 @@ class SharedCombine {
       if (late > kStartClocks && (late > kPatienceClocks || !Counters::have_all_blocks_started(params))) break;
     }
     if (!have_all_come()) seen = ptx::atom_add_acq_rel(counter, kGivenUp);
+    unit.has_nobody_given_up = seen < kGivenUp;
     unit.first_share = takes_all ? 0 : unit.item.split;
     unit.end_share = takes_all ? splits : unit.item.split + have_all_come();
   }

@@ -5,14 +5,17 @@
 
 namespace rapt::gpu::ptx {
 
+inline constexpr int kLineBytes = 128;
+
 struct CachePolicy {
   uint64_t bits;
 
+  // Not evict_normal, which is no absence of a hint: with it, prefill takes up to 12% longer.
   static __device__ CachePolicy of(bool evict_first) {
-    uint64_t first, normal;
+    uint64_t first, unchanged;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    return {evict_first ? first : normal};
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(unchanged));
+    return {evict_first ? first : unchanged};
   }
 
   // For a loop. Made before it, the policy would be moved to uniform registers anew for each copy.
@@ -60,9 +63,18 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ __forceinline__ bool begins_line(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kLineBytes == 0;
+}
+
+// The line's contents become undefined, and need not be written back.
+__device__ __forceinline__ void discard_l2(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
 __device__ __forceinline__ void prefetch_bytes(const char* first, int count) {
 #pragma unroll 1
-  for (int byte = 0; byte < count; byte += 128) prefetch_l2(first + byte);
+  for (int byte = 0; byte < count; byte += kLineBytes) prefetch_l2(first + byte);
 }
 
 __device__ __forceinline__ void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

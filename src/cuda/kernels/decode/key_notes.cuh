@@ -28,7 +28,7 @@ __device__ __forceinline__ void prefetch_noted_key(const AttentionParams& params
   do {
     const uint64_t offset = uint64_t{note} * KeyNotes::kUnitBytes + byte;
     ptx::prefetch_l2(cache.k.data + offset), ptx::prefetch_l2(cache.v.data + offset);
-  } while ((byte += 128) < notes.row_bytes);
+  } while ((byte += ptx::kLineBytes) < notes.row_bytes);
 }
 
 // By one warp, after griddepcontrol_wait. `item` is the block's first.

@@ -242,7 +242,7 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
   }
   shared.combine.run(
       params, shared.counters, shared.tracer, Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads},
-      [&](const core::WorkItem& item, int share) { combine_share<C>(params, item, share, item.splits); });
+      [&](const core::WorkItem& item, Share share) { combine_share<C>(params, item, share.index, item.splits); });
   if (threadIdx.x < kWarpSize) fill_padding(params, scheduler.assignment);
 }
 

@@ -27,16 +27,15 @@ inline constexpr int kThreads = kGroupThreads + kMathThreads;
 inline constexpr int kTileBytes = ((kHalfSlots + 1) * kHalfPanels + kTailSlots + 1) * kPanelBytes;
 inline constexpr int kSharedBytes = kTileBytes + 3072;
 
-// A row of a partial result is vectors of 8 channels in float16, and then a record for each stretch of
-// `stretch_vectors`: the row's state, and the unit in which that stretch counts. Its vectors are as threads hold them:
-// number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
+// A partial result is its rows' vectors of 8 channels in float16, and then a record for each stretch of
+// `stretch_vectors`: the row's state, and the unit in which that stretch counts. A row's vectors are as threads hold
+// them: number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
 inline constexpr int kRowVectors = kMainChannels / 8;
 struct SlotShape {
   int rows;
   int stretch_vectors;
 
-  RAPT_HOST_DEVICE constexpr int row_pitch() const { return kRowVectors + kRowVectors / stretch_vectors; }
-  RAPT_HOST_DEVICE constexpr int floats() const { return 4 * rows * row_pitch(); }
+  RAPT_HOST_DEVICE constexpr int floats() const { return 4 * rows * (kRowVectors + kRowVectors / stretch_vectors); }
 };
 inline constexpr SlotShape kSlotShape{kRows, kRowVectors / 2};
 inline constexpr int kMaxSplits = 192;

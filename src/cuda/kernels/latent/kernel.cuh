@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
     const Threads<kLatentCombine> math{Place::own().thread, kMathThreads};
-    shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, int share) {
+    shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, Share share) {
       Slots(params, item).combine_share<kType>(share, math, shared.combine_space);
     });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);

@@ -72,6 +72,7 @@ class Scorer {
       q[4 * j] = x.x, q[4 * j + 1] = x.y, q[4 * j + 2] = x.z, q[4 * j + 3] = x.w;
     }
     ptx::pin(q);
+    __syncwarp();
     shared_.halves.release_if(ptx::elect_sync(), slot);
     shared_.queries.wait_until_full(query_stage(job));
   }

@@ -54,6 +54,7 @@ class OutputHalf {
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin(o[0]), ptx::pin(o[1]);
+    __syncwarp();  // every lane has read its factors
     if (ptx::elect_sync()) shared_.halves.release(slot);
     if (++steps_ == 2 * kTailSlots) steps_ = 0;
     halves_ = (halves_ + (kHasOwnValues ? 4 : 2)) % (2 * kHalfSlots);
@@ -69,8 +70,8 @@ class OutputHalf {
     };
     const int excess = excess_of_stretch<kSlotShape.stretch_vectors>(own);
     if (const int row = first_row() + 8 * r; row < job.outline.rows) {
-      store_stretch<kSlotShape.stretch_vectors>(Slots(params_, job.item).own_row(row), own_half(),
-                                                shared_.row_ends[row].state, shared_.final_factors[row], excess, own);
+      Slots(params_, job.item)
+          .store_stretch(row, own_half(), shared_.row_ends[row].state, shared_.final_factors[row], excess, own);
     }
     __syncwarp();
   }

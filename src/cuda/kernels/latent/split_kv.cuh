@@ -24,21 +24,6 @@ __device__ __forceinline__ int excess_of_stretch(Own own) {
   return max(exponent - 14, -100);  // a smaller unit, times a split's weight, would be flushed to zero
 }
 
-// `unit` leads from own(nth, k) to values under `state`.
-template <int kStretchVectors, class Own>
-__device__ __forceinline__ void store_stretch(uint4* row, int stretch, core::SoftmaxState state, float unit, int excess,
-                                              Own own) {
-  const int c = ptx::thread_index() % 4;
-  const float4 record{state.reference, state.sum, unit * __int_as_float((127 + excess) << 23), 0};
-  if (c == 0) __stcg(reinterpret_cast<float4*>(row + kRowVectors + stretch), record);
-  const float factor = __int_as_float((127 - excess) << 23);
-#pragma unroll
-  for (int nth = 0; nth < kStretchVectors / 4; ++nth) {
-    const auto pair = [&](int k) { return ptx::pack<DType::kFloat16>(own(nth, k) * factor, own(nth, k + 1) * factor); };
-    __stcg(row + stretch * kStretchVectors + 4 * nth + c, {pair(0), pair(2), pair(4), pair(6)});
-  }
-}
-
 struct HalfVector {
   core::SoftmaxState state = core::SoftmaxState::empty();
   float unit = 0;
@@ -83,17 +68,30 @@ class SplitUnit {
         item_(item),
         first_slot_(reinterpret_cast<uint4*>(params.partials.slots) + item.first_slot * kSlotPitch) {}
 
-  __device__ __forceinline__ uint4* own_row(int row) const {
-    return first_slot_ + item_.split * kSlotPitch + row * kRowPitch;
+  // `unit` leads from own(nth, k) to values under `state`.
+  template <class Own>
+  __device__ __forceinline__ void store_stretch(int row, int stretch, core::SoftmaxState state, float unit, int excess,
+                                                Own own) const {
+    const uint32_t c = ptx::thread_index() % 4, first = row * kRowVectors + stretch * kStretchVectors;
+    const float4 record{state.reference, state.sum, unit * __int_as_float((127 + excess) << 23), 0};
+    if (c == 0) __stcg(reinterpret_cast<float4*>(record_at(item_.split, first)), record);
+    const float factor = __int_as_float((127 - excess) << 23);
+#pragma unroll
+    for (int nth = 0; nth < kStretchVectors / 4; ++nth) {
+      const auto pair = [&](int k) {
+        return ptx::pack<DType::kFloat16>(own(nth, k) * factor, own(nth, k + 1) * factor);
+      };
+      __stcg(vector_at(item_.split, first + c) + 4 * nth, {pair(0), pair(2), pair(4), pair(6)});
+    }
   }
 
   // All of the share is copied to shared memory first, so it takes one trip to L2. If it has few vectors, several lanes
   // divide the splits of each among them.
   template <DType kType, NamedBarrier kBarrier>
-  __device__ __forceinline__ void combine_share(int share, Threads<kBarrier> threads, Space& space) const {
+  __device__ __forceinline__ void combine_share(Share share, Threads<kBarrier> threads, Space& space) const {
     const uint32_t splits = item_.splits, all = item_.rows() * kRowVectors;
     const uint32_t size = 2 * core::ceil_div(all, 2 * splits);  // whole sectors of 32 bytes
-    const uint32_t begin = share * size, end = min(begin + size, all), record_pitch = size / kStretchVectors + 2;
+    const uint32_t begin = share.index * size, end = min(begin + size, all), record_pitch = size / kStretchVectors + 2;
     const int log2_sharers = min(31 - __clz(max(threads.count / size, 1U)), 4);
     const uint32_t warp_vectors = kWarpSize >> log2_sharers, own_offset = lane_index() & (warp_vectors - 1);
     const uint32_t warp_begin = begin + threads.index / kWarpSize * warp_vectors,
@@ -137,6 +135,9 @@ class SplitUnit {
         for (float& value : sum.values) value += __shfl_xor_sync(kAllLanes, value, bit);
       }
       if (vector < end && first_split == 0) finish<kType>(vector, sum);
+      // Or L2 would write them to DRAM, under the model's next product.
+      if (share.has_no_other_reader && vector + kLineVectors <= end && ptx::begins_line(vector_at(0, vector)))
+        for_own_splits(vector, [&](uint32_t split, uint4&, uint4&) { ptx::discard_l2(vector_at(split, vector)); });
     }
     threads.sync();  // the next share has the same space
   }
@@ -166,17 +167,15 @@ class SplitUnit {
   }
 
  private:
-  static constexpr int kRowPitch = SlotShape{kSlotRows, kStretchVectors}.row_pitch();
-  static constexpr int kSlotPitch = kSlotRows * kRowPitch;
+  static constexpr int kSlotPitch = SlotShape{kSlotRows, kStretchVectors}.floats() / 4;
+  static constexpr int kLineVectors = ptx::kLineBytes / sizeof(uint4);
+  static_assert(kSlotPitch % kLineVectors == 0);
 
-  __device__ __forceinline__ const uint4* row_at(uint32_t split, uint32_t vector) const {
-    return first_slot_ + (split * kSlotPitch + vector / kRowVectors * kRowPitch);
+  __device__ __forceinline__ uint4* vector_at(uint32_t split, uint32_t vector) const {
+    return first_slot_ + (split * kSlotPitch + vector);
   }
-  __device__ __forceinline__ const uint4* vector_at(uint32_t split, uint32_t vector) const {
-    return row_at(split, vector) + vector % kRowVectors;
-  }
-  __device__ __forceinline__ const uint4* record_at(uint32_t split, uint32_t vector) const {
-    return row_at(split, vector) + kRowVectors + vector % kRowVectors / kStretchVectors;
+  __device__ __forceinline__ uint4* record_at(uint32_t split, uint32_t vector) const {
+    return vector_at(split, kSlotRows * kRowVectors + vector / kStretchVectors);
   }
 
   template <DType kType>

@@ -44,7 +44,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     if (job.item.is_final) break;
     shared.jobs.release(number, lane_index() == 0);
   }
-  shared.combine.run(params, shared.counters, shared.tracer, threads, [&](const core::WorkItem& item, int share) {
+  shared.combine.run(params, shared.counters, shared.tracer, threads, [&](const core::WorkItem& item, Share share) {
     Slots(params, item).combine_share<kType>(share, threads, shared.combine_space);
   });
 }

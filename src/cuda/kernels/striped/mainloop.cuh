@@ -193,8 +193,7 @@ class Math {
     const auto own = [&](int nth, int k) { return output(r, nth, k); };
     const int excess = latent::excess_of_stretch<kSlotShape.stretch_vectors>(own);
     if (const int row = row_of(r); row < item_.rows()) {
-      latent::store_stretch<kSlotShape.stretch_vectors>(Slots(params_, item_).own_row(row), thread_ / kWarpSize,
-                                                        shared_.states[row], unit, excess, own);
+      Slots(params_, item_).store_stretch(row, thread_ / kWarpSize, shared_.states[row], unit, excess, own);
     }
     __syncwarp();
   }
