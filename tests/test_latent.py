@@ -322,6 +322,15 @@ def test_little_scratch_is_enough_and_never_exceeded(latent_kernel, size):
     assert is_poisoned(memory[size:])
 
 
+@pytest.mark.parametrize("offset", [16, 112])
+def test_scratch_need_not_begin_a_cache_line(latent_kernel, offset):
+    """Partial results are discarded by whole lines, which must hold nothing of the caller's or of another block's."""
+    problem = draw(SPLIT, latent_kernel)
+    memory = poisoned((40 << 20,), torch.uint8, problem.device)
+    problem.verify(problem.attention(scratch=memory[offset:]))
+    assert is_poisoned(memory[:offset])
+
+
 def test_scratch_and_lse_may_be_absent(latent_kernel):
     problem = draw(SPLIT, latent_kernel)
     problem.verify(problem.attention(problem.new_result()._replace(lse=None), scratch=None))

@@ -41,7 +41,7 @@ foreach(name IN LISTS instantiations)
   list(APPEND kernel_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
   set(options --ftz=true --prec-div=false --prec-sqrt=false)
   if(NOT family STREQUAL "general")
-    list(APPEND options -Xptxas=--verbose)  # for report_ptxas.sh
+    list(APPEND options -Xptxas=--verbose)  # for compile_kernel.sh
   endif()
   if(family MATCHES "decode|striped|general")
     list(APPEND options ${portable})
@@ -65,7 +65,9 @@ target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PRO
 target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)
 set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})
 if(NOT RAPT_BOUNDED_WAITS)  # those take registers of their own
-  list(PREPEND launcher sh ${CMAKE_CURRENT_SOURCE_DIR}/report_ptxas.sh)
+  add_executable(finish_kernel tools/finish_kernel.cc)
+  set_source_files_properties(${kernel_sources} PROPERTIES OBJECT_DEPENDS finish_kernel)
+  list(PREPEND launcher sh ${CMAKE_CURRENT_SOURCE_DIR}/tools/compile_kernel.sh ${CMAKE_CURRENT_BINARY_DIR}/finish_kernel)
 endif()
 set_target_properties(rapt_cuda PROPERTIES CUDA_STANDARD 20 CUDA_COMPILER_LAUNCHER "${launcher}")
 if(RAPT_HOPPER)

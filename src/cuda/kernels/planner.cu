@@ -3,6 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/padding.h"
+#include "cuda/common/prefetch.cuh"
 #include "cuda/dispatch/instances.h"
 
 namespace rapt::gpu {
@@ -70,6 +71,7 @@ __device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView
 
 __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ PlannerParams params) {
   __shared__ core::Cut cuts[kPlannerThreads];
+  prefetch_code();
   const core::BatchView& batch = params.batch;
   const PlannerParams::Schedule& schedule = params.schedules[blockIdx.x];
   const auto& [full_tiling, role, requests, cost_before, entries_before, block_plans] = schedule;

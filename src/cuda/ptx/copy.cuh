@@ -63,10 +63,6 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__device__ __forceinline__ bool begins_line(const void* address) {
-  return reinterpret_cast<uintptr_t>(address) % kLineBytes == 0;
-}
-
 // The line's contents become undefined, and need not be written back.
 __device__ __forceinline__ void discard_l2(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
@@ -75,6 +71,21 @@ __device__ __forceinline__ void discard_l2(const void* line) {
 __device__ __forceinline__ void prefetch_bytes(const char* first, int count) {
 #pragma unroll 1
   for (int byte = 0; byte < count; byte += kLineBytes) prefetch_l2(first + byte);
+}
+
+// From here to the end of the kernel, once tools/finish_kernel.cc has seen it. At most once in a kernel, which must
+// use all 64 bits of both.
+struct CodeRange {
+  const char* begin = nullptr;
+  const char* end = nullptr;
+};
+
+__device__ __forceinline__ CodeRange own_code() {
+  CodeRange code;
+#if __CUDA_ARCH__ == 900
+  asm volatile("mov.u64 %0, %%pm7_64; mov.u64 %1, %%pm7_64;" : "=l"(code.begin), "=l"(code.end));
+#endif
+  return code;
 }
 
 __device__ __forceinline__ void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

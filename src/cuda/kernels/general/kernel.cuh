@@ -209,6 +209,7 @@ template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_per_sm())
     kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
+  prefetch_code();
   using C = Config<kType, kDim>;
   static_assert(kVDim == kDim && sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);

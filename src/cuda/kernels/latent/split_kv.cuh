@@ -135,10 +135,8 @@ class SplitUnit {
         for (float& value : sum.values) value += __shfl_xor_sync(kAllLanes, value, bit);
       }
       if (vector < end && first_split == 0) finish<kType>(vector, sum);
-      // Or L2 would write them to DRAM, under the model's next product.
-      if (share.has_no_other_reader && vector + kLineVectors <= end && ptx::begins_line(vector_at(0, vector)))
-        for_own_splits(vector, [&](uint32_t split, uint4&, uint4&) { ptx::discard_l2(vector_at(split, vector)); });
     }
+    if (share.has_no_other_reader) discard(begin, end, threads);
     threads.sync();  // the next share has the same space
   }
 
@@ -176,6 +174,17 @@ class SplitUnit {
   }
   __device__ __forceinline__ uint4* record_at(uint32_t split, uint32_t vector) const {
     return vector_at(split, kSlotRows * kRowVectors + vector / kStretchVectors);
+  }
+
+  // The lines that lie within these vectors of each split. Or L2 would write them to DRAM, under the next product.
+  template <NamedBarrier kBarrier>
+  __device__ __forceinline__ void discard(uint32_t begin, uint32_t end, Threads<kBarrier> threads) const {
+    const uint32_t splits = item_.splits;
+    begin += -reinterpret_cast<uintptr_t>(vector_at(0, begin)) / sizeof(uint4) % kLineVectors;
+    const uint32_t lines = begin < end ? (end - begin) / kLineVectors : 0;
+#pragma unroll 1
+    for (uint32_t nth = threads.count - 1 - threads.index; nth < splits * lines; nth += threads.count)
+      ptx::discard_l2(vector_at(nth / lines, begin + nth % lines * kLineVectors));
   }
 
   template <DType kType>

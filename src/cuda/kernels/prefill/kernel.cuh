@@ -62,10 +62,10 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   using Group = Starters<kGroupThreads>;
-  // The producers fetch their code while the consumers find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     if (threadIdx.x == 0) prefetch_maps<C>(maps);
+    prefetch_noted_key(params, fetch_key_note(params.key_notes, ptx::thread_index()));
     __syncwarp();
     Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -101,6 +101,7 @@ template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__((Layout{kDim, kVDim}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];
+  prefetch_code();
   run<Config<kType, kDim, kVDim>>(params, maps, blockIdx.x, block_memory);
 }
 

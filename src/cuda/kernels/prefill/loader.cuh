@@ -30,7 +30,6 @@ class KeyLoader {
         const bool may_hide = side_ == kValues && job.first_masked_step <= (source == kCached ? 0 : job.cached_steps);
         if (maps_.has_keys[source] && !is_paged && !may_hide) load_tiles(job, source);
         if (ptx::unhoisted_value(key_) >= end_) continue;  // as an else, the rest would come first in the code
-        if (kPrefetchesPages && at_.count == 0 && is_paged && maps_.has_keys[kCached]) prefetch_page_runs(job);
         ptx::griddepcontrol_wait();
         if (is_paged && !may_hide && maps_.has_keys[kCached]) load_page_runs(job);
         if (is_paged && !may_hide && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
@@ -43,9 +42,6 @@ class KeyLoader {
   }
 
  private:
-  // At dims 64 and 192 that code made calls 2% to 7% slower that never ran it.
-  static constexpr bool kPrefetchesPages = C::kDim == 128;
-
   static constexpr int kPanels = C::kDim / kPanelChannels;
   static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);  // of a key per lane
 
@@ -113,20 +109,6 @@ class KeyLoader {
       }
       __syncwarp();
       pipeline().publish(at_);
-    }
-  }
-
-  // The first step's. Until the previous kernel has ended the page ids are a guess, but TMA clips a wrong one.
-  __device__ void prefetch_page_runs(const Job& job) const {
-    const int key = key_ + own_lane() * kPageRun;
-    if (key >= min(end_, key_ + C::kKvBlockKeys)) return;
-    const core::KeyPlace place =
-        core::locate_key(lookup(), 0, key, core::fetch_page_id(lookup(), job.item.request.page_begin, key));
-#pragma unroll 1
-    for (int channel = 0; channel < C::kDim; channel += kPanelChannels) {
-      const int4 corner{channel, place.slot, job.item.kv_head, static_cast<int>(place.page)};
-      ptx::tma_prefetch(&maps_.keys[kCached][kKeys], corner);
-      if (channel < C::kVDim) ptx::tma_prefetch(&maps_.keys[kCached][kValues], corner);
     }
   }
 
