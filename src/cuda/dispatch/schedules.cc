@@ -28,15 +28,15 @@ float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
   return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
 }
 
-PageIdLines page_id_lines(const core::BatchView& batch) {
+PageIdLines page_id_lines(const core::BatchView& batch, const void* stand_in) {
   constexpr int64_t kLineBytes = 128, kMostLines = 1024;
   const core::IndexArray& ids = batch.lookup.page_ids;
   const core::Spans& spans = batch.cached;
   const int64_t id_bytes = ids.wide ? 8 : 4;
   const int rows = spans.indptr ? 1 : std::max(batch.requests, 1);
   const int64_t lines = core::ceil_div((spans.indptr ? ids.size : spans.pages) * ids.stride * id_bytes, kLineBytes);
-  return {static_cast<const char*>(ids.data), spans.stride * id_bytes, core::Divisor::of(rows),
-          ids ? static_cast<int>(std::min(rows * lines, kMostLines)) : 0};
+  return {static_cast<const char*>(stand_in != nullptr ? stand_in : ids.data), spans.stride * id_bytes,
+          core::Divisor::of(rows), ids ? static_cast<int>(std::min(rows * lines, kMostLines)) : 0};
 }
 
 KeyNotes key_notes_for(const Call& call, const Program& program, int* rows) {
@@ -62,7 +62,7 @@ AttentionParams params_for(const Call& call, const core::BatchView& batch, const
   const bool has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0;
   const bool output_is_aligned =
       core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0;
-  return {.page_id_lines = page_id_lines(batch),
+  return {.page_id_lines = page_id_lines(batch, problem.stand_ins.page_ids),
           .cached_rows = call.numbering,
           .fault_slot = device.fault_slot(),
           .nan_row = device.nan_row(),

@@ -60,10 +60,10 @@ void fill_placeholders(std::span<char> code) {
   if (count != 0 && count != 2) throw std::runtime_error("ptxas has not kept both reads of ptx::own_code whole");
 }
 
-// There is one ELF file for each GPU, and in it a section of code for each kernel.
-void finish_file(char* file, const std::string& name) {
+// There is one ELF file for each GPU, and in it a section of code for each kernel. Returns whether this is such a file.
+bool finish_file(char* file, const std::string& name) {
   const auto header = read_at<Elf64_Ehdr>(file);
-  if (header.e_machine != EM_CUDA) return;
+  if (header.e_machine != EM_CUDA) return false;
   const unsigned gpu = header.e_flags >> (header.e_ident[EI_ABIVERSION] >= 8 ? 8 : 0) & 0xFF;
   for (size_t index = 0; index < header.e_shnum; ++index) {
     const auto section = read_at<Elf64_Shdr>(file + header.e_shoff + index * header.e_shentsize);
@@ -71,6 +71,7 @@ void finish_file(char* file, const std::string& name) {
     std::cout << "code size: " << name << " for sm_" << gpu << ", " << (section.sh_size + 512) / 1024 << " KB\n";
     if (gpu == 90) fill_placeholders({file + section.sh_offset, section.sh_size});
   }
+  return true;
 }
 
 }  // namespace
@@ -79,9 +80,12 @@ int main(int argc, char** argv) try {
   const std::filesystem::path path = argc == 2 ? argv[1] : "";
   std::ifstream in(path, std::ios::binary);
   std::string object(std::istreambuf_iterator<char>(in), {});
+  bool has_code = false;
   for (size_t at = 0; (at = object.find(ELFMAG, at + 1)) != std::string::npos;)
-    finish_file(&object[at], path.stem().stem());
-  if (!in || !(std::ofstream(path, std::ios::binary) << object).flush())
+    has_code |= finish_file(&object[at], path.stem().stem());
+  if (!has_code) std::cout << "warning: " << path << " has its code compressed, which makes short calls slower\n";
+  // A compiler cache may have a hard link to the old file.
+  if (!in || !std::filesystem::remove(path) || !(std::ofstream(path, std::ios::binary) << object).flush())
     throw std::runtime_error("cannot rewrite the object '" + path.string() + "'");
 } catch (const std::exception& error) {
   std::cerr << "finish_kernel: " << error.what() << '\n';
