@@ -88,26 +88,6 @@ def test_a_graph_would_not_follow_page_ids_that_have_moved():
 
 
 @pytest.mark.gpu
-def test_a_graph_outlives_the_memory_of_the_page_ids_that_it_was_captured_with():
-    """It still prefetches from there."""
-    problem, size = Problem(BASE, "cuda"), 256 << 20
-    indices = problem.keys.indices
-    first = indices.new_empty(size // indices.itemsize)[: len(indices)].copy_(indices)
-    plan = problem.plan(keys=rapt.PageList(problem.keys.indptr, first, problem.keys.lengths, 16))
-    result = problem.new_result()
-    graph = captured(lambda: problem.run(plan, result))
-    problem.update(plan)
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    reserved = torch.cuda.memory_reserved()
-    del first
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= reserved - size
-    graph.replay()
-    problem.verify(result)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("place", ["device", "host"])
 @pytest.mark.parametrize("made_there", ["the plan", "only its page ids"])
 def test_a_plan_may_be_dropped_while_its_run_is_queued_on_another_stream(place, made_there):

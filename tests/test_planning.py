@@ -70,6 +70,13 @@ def test_little_scratch_is_enough_and_never_exceeded(backend, case, size):
     assert is_poisoned(memory[size:])
 
 
+def test_scratch_need_not_begin_a_cache_line(backend):
+    problem = Problem(SPLIT, backend)
+    memory = poisoned((40 << 20,), torch.uint8, backend)
+    problem.verify(problem.attention(scratch=memory[112:]))
+    assert is_poisoned(memory[:112])
+
+
 def test_scratch_is_allocated_unless_given(backend):
     problem = Problem(SPLIT, backend)
     problem.verify(problem.attention(scratch=None))

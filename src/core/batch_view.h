@@ -33,7 +33,7 @@ struct IndexArray {
   RAPT_HOST_DEVICE Fetched fetch(int64_t offset) const {
     const int* words = address(offset);
 #ifdef __CUDA_ARCH__
-    // Past L1: a block that starts early shares that with the previous kernel, which may have read older values.
+    // Past L1, which may hold what was read, for prefetching, before the previous kernel had ended.
     return {__ldcg(words), wide ? __ldcg(words + 1) : 0};
 #else
     return {words[0], wide ? words[1] : 0};

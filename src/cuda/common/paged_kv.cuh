@@ -65,6 +65,17 @@ class KeyRows {
   bool is_hidden_ = false;
 };
 
+// Brings a row of K into L2. Safe on page ids that the previous kernel may yet write.
+__device__ __forceinline__ void prefetch_key(const core::Problem& problem, const core::Lookup& lookup,
+                                             const core::WorkItem& item, int key) {
+  if (key >= min(item.keys.end, item.request.cached_count)) return;
+  const core::KeyPlace place = core::locate_key(lookup, item.request.page_begin, key);
+  if (!core::is_in_pool(place.page, problem.cached.pages)) return;
+  ptx::prefetch_bytes(problem.cached.k.row(place, item.kv_head),
+                      problem.main_dim * core::size_of(problem.dims.kv_dtype));
+  ptx::prefetch_l2(problem.cached.k_tail.row(place, item.kv_head));
+}
+
 // Keys that another tile of rows will read should stay in L2, and others should leave first.
 __device__ __forceinline__ bool is_only_reader(const core::Tiling& tiling, const core::WorkItem& item) {
   return item.tokens == item.request.q_count && tiling.head_tiles_per_kv_head == 1;

@@ -62,6 +62,7 @@ inline constexpr int kPlanCacheWords = 208;  // of 8 bytes, per block
 
 // Where blocks that plan for themselves keep the result for the next call of the same kind.
 struct PlanCache {
+  uint64_t* entries;
   uint64_t key;  // of all that the plan follows from, except for what these hold:
   struct Watched {
     core::IndexArray array;
@@ -133,15 +134,7 @@ struct CacheNumbering {
   bool fits() const { return k.unit_bytes != 0 && v.unit_bytes != 0; }
 };
 
-// Lines of memory with the requests' first page ids: the first line of every row, then the second, and so on.
-struct PageIdLines {
-  const char* first;
-  int64_t row_bytes;
-  core::Divisor rows;
-  int count;
-};
-
-// See key_notes.cuh. A note is the offset of a key's row in K.
+// See decode/key_notes.cuh. A note is the offset of a key's row in K, and in V.
 struct KeyNotes {
   static constexpr int kPerBlock = 256;
   static constexpr int kUnitBytes = 16;
@@ -150,19 +143,15 @@ struct KeyNotes {
   uint32_t end;  // of the notes that lie in this run's cache
   int keys;      // that a block notes; 0 if none are kept
   int row_bytes;
-  bool covers_values;  // V is apart, and laid out like K
 };
 
 inline constexpr int kNanRowBytes = 2 * core::kMaxDim;
 
-// What a block needs to make its first loads comes first, since each line of parameters misses the constant cache.
 struct AttentionParams {
   const BlockPlan* block_plans;  // one per worker, or null to plan from `batch`
-  uint64_t* cached_plans;        // the plan cache's entries
-  KeyNotes key_notes;
-  int math_warps;  // of the decode program
-  PageIdLines page_id_lines;
+  int math_warps;                // of the decode program
   CacheNumbering cached_rows;
+  KeyNotes key_notes;
   core::Tiling tiling;
   Partials partials;
   CounterSet counters;

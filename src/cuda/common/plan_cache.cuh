@@ -30,9 +30,8 @@ template <class Group>
 __device__ __forceinline__ uint64_t digest_of_indices(const PlanCache& cache, int requests) {
   const uint32_t end = cache.watched_count << cache.log2_pitch;
   uint64_t digest = 0;
-  // From the last thread down, since the first ones wait for other loads.
 #pragma unroll 1
-  for (uint32_t place = Group::count() - 1 - Group::index(); place < end; place += Group::count()) {
+  for (uint32_t place = Group::index(); place < end; place += Group::count()) {
     const auto& [array, shift, tag] = cache.watched[place >> cache.log2_pitch];
     const int request = place & ((1 << cache.log2_pitch) - 1);
     if (request < requests) digest ^= digest_of_entry(cache, request, tag, array[request + shift]);
@@ -64,12 +63,8 @@ class CachedWord {
   using Checksums = uint2[kMaxBlockWarps];
 
   // `in_use` is the word's place in shared memory.
-  __device__ __forceinline__ CachedWord(const AttentionParams& params, int first_word, uint64_t* in_use,
-                                        Checksums& checksums)
-      : cache_(params.plan_cache),
-        stored_(params.cached_plans + (first_word + thread())),
-        in_use_(in_use),
-        checksums_(checksums) {}
+  __device__ __forceinline__ CachedWord(const PlanCache& cache, int first_word, uint64_t* in_use, Checksums& checksums)
+      : cache_(cache), stored_(cache.entries + (first_word + thread())), in_use_(in_use), checksums_(checksums) {}
 
   __device__ __forceinline__ uint64_t fetch() const { return thread() <= kWords ? __ldcg(stored_) : 0; }
 

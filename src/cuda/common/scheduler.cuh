@@ -2,9 +2,9 @@
 // everything else waits for, and how it walks on from there.
 #pragma once
 
+#include "cuda/common/code.cuh"
 #include "cuda/common/faults.cuh"
 #include "cuda/common/plan_cache.cuh"
-#include "cuda/common/prefetch.cuh"
 #include "cuda/common/self_plan.cuh"
 
 namespace rapt::gpu {
@@ -107,7 +107,7 @@ __device__ __forceinline__ auto own_cached_word(const AttentionParams& params, i
   constexpr int kWords = kOwnWords + kExtraBytes / 8, kEntryWords = kPlanCacheWords / kBlocksPerSm;
   static_assert(kExtraBytes % 8 == 0 && kWords < kEntryWords);
   const int thread = Group::index();
-  return CachedWord<Group, kWords>(params, worker * kEntryWords,
+  return CachedWord<Group, kWords>(params.plan_cache, worker * kEntryWords,
                                    thread < kOwnWords ? reinterpret_cast<uint64_t*>(&scheduler.assignment.part) + thread
                                                       : static_cast<uint64_t*>(extra.data) + (thread - kOwnWords),
                                    scheduler.checksums);
@@ -151,7 +151,6 @@ __device__ __forceinline__ void start_block(const AttentionParams& params, int w
   const bool plans = params.block_plans == nullptr;
   const auto cached = own_cached_word<Group, kBlocksPerSm>(params, worker, scheduler, extra);
   const uint64_t word = plans ? cached.fetch() : fetch_plan_word(params, worker, Group::index());
-  prefetch_page_ids(params.page_id_lines, Group::index());
   init();
   bool is_ready = false;
   // On each way by itself, since they join only after a jump.

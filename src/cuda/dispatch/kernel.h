@@ -31,7 +31,7 @@ struct Program {
   core::Tiling tiling;
   int slot_floats;
   bool shares_combine;  // see split_kv.cuh
-  int noted_bytes;      // of a block's first keys: see key_notes.cuh
+  bool notes_keys;      // see decode/key_notes.cuh
   int math_warps;       // where the kernel lets the host choose
   const Kernel* alone;  // of a mixed launch's program: the kernel that runs it by itself
 

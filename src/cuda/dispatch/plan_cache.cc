@@ -45,10 +45,10 @@ class PlanCacheMaker {
   }
 
   // Batches of one shape that take turns are in different tensors, and so likely get different places.
-  void finish(const DeviceState& device, AttentionParams& params) {
+  PlanCache finish(const DeviceState& device) {
     cache_.key = sum_;
-    params.plan_cache = cache_;
-    params.cached_plans = device.plan_cache_entries(digest_of(sum_, addresses_, 0));
+    cache_.entries = device.plan_cache_entries(digest_of(sum_, addresses_, 0));
+    return cache_;
   }
 
  private:
@@ -67,13 +67,13 @@ class PlanCacheMaker {
 
 }  // namespace
 
-void attach_plan_cache(const DeviceState& device, AttentionParams& params, const void* kernel) {
+PlanCache plan_cache_for(const DeviceState& device, const AttentionParams& params, const void* kernel) {
   PlanCacheMaker maker(params.batch.requests);
   maker.add_numbers(reinterpret_cast<std::uintptr_t>(kernel));
   maker.add_words(params.tiling);
   maker.add_words(params.extents);
   maker.add(params.batch);
-  maker.finish(device, params);
+  return maker.finish(device);
 }
 
 }  // namespace rapt::gpu

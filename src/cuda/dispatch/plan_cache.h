@@ -1,4 +1,4 @@
-// The host's side of the plan cache. See common/plan_cache.cuh.
+// The host's side of the plan cache of plans. See common/scheduler.cuh.
 #pragma once
 
 #include "cuda/runtime/device.h"
@@ -6,6 +6,6 @@
 namespace rapt::gpu {
 
 // For a launch that is complete but for this.
-void attach_plan_cache(const DeviceState& device, AttentionParams& params, const void* kernel);
+PlanCache plan_cache_for(const DeviceState& device, const AttentionParams& params, const void* kernel);
 
 }  // namespace rapt::gpu

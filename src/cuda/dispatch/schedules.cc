@@ -28,31 +28,20 @@ float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
   return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
 }
 
-PageIdLines page_id_lines(const core::BatchView& batch, const void* stand_in) {
-  constexpr int64_t kLineBytes = 128, kMostLines = 1024;
-  const core::IndexArray& ids = batch.lookup.page_ids;
-  const core::Spans& spans = batch.cached;
-  const int64_t id_bytes = ids.wide ? 8 : 4;
-  const int rows = spans.indptr ? 1 : std::max(batch.requests, 1);
-  const int64_t lines = core::ceil_div((spans.indptr ? ids.size : spans.pages) * ids.stride * id_bytes, kLineBytes);
-  return {static_cast<const char*>(stand_in != nullptr ? stand_in : ids.data), spans.stride * id_bytes,
-          core::Divisor::of(rows), ids ? static_cast<int>(std::min(rows * lines, kMostLines)) : 0};
-}
-
-KeyNotes key_notes_for(const Call& call, const Program& program, int* rows) {
+// One note serves K and V, so those must be laid out alike.
+KeyNotes key_notes_for(const Call& call, int* rows) {
+  constexpr int kNotedBytes = 32 << 10;  // half of what a block has in flight; more gains nothing
   const core::Dims& dims = call.problem.dims;
   const core::SourceView& cache = call.problem.cached;
-  if (rows == nullptr || !call.batch.form.is_paged || cache.pages == 0 || cache.k.head_stride < 0 ||
-      call.features.has(Feature::kLargePool))
-    return {};
   core::RowsView values_as_keys = cache.v;
   values_as_keys.data = cache.k.data;
-  const bool covers_values = cache.v != cache.k && values_as_keys == cache.k && dims.v_dim == call.problem.main_dim;
+  if (rows == nullptr || cache.pages == 0 || dims.head_dim != dims.v_dim || values_as_keys != cache.k ||
+      cache.k.head_stride < 0 || call.features.has(Feature::kLargePool))
+    return {};
   const int64_t last = cache.k.row({cache.pages - 1, call.batch.form.page_size - 1}, dims.kv_heads - 1) - cache.k.data;
-  const int row_bytes = call.problem.main_dim * core::size_of(dims.kv_dtype);
+  const int row_bytes = dims.head_dim * core::size_of(dims.kv_dtype);
   return {rows, static_cast<uint32_t>(std::min<int64_t>(last / KeyNotes::kUnitBytes + 1, UINT32_MAX)),
-          std::min(program.noted_bytes / (covers_values ? 2 : 1) / row_bytes, KeyNotes::kPerBlock), row_bytes,
-          covers_values};
+          std::min(kNotedBytes / (2 * row_bytes), KeyNotes::kPerBlock), row_bytes};
 }
 
 // What is the same for a launch's programs.
@@ -62,8 +51,7 @@ AttentionParams params_for(const Call& call, const core::BatchView& batch, const
   const bool has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0;
   const bool output_is_aligned =
       core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0;
-  return {.page_id_lines = page_id_lines(batch, problem.stand_ins.page_ids),
-          .cached_rows = call.numbering,
+  return {.cached_rows = call.numbering,
           .fault_slot = device.fault_slot(),
           .nan_row = device.nan_row(),
           .inputs_are_aligned = !call.features.has(Feature::kUnalignedRows),
@@ -94,6 +82,10 @@ Schedules::Schedules(const core::Dims& dims, std::vector<Launch> launches, const
 }
 
 void Schedules::keep_key_notes(const CudaStream& stream) {
+  const auto notes_keys = [](const Launch& launch) {
+    return std::ranges::any_of(launch.programs(), &Program::notes_keys);
+  };
+  if (std::ranges::none_of(launches_, notes_keys)) return;
   const size_t bytes = sizeof *key_notes_ * KeyNotes::kPerBlock * device_->limits().sms;
   key_notes_ = reinterpret_cast<int*>(arena_->take(bytes, stream));
   check_status(cudaMemsetAsync(key_notes_, 0xFF, bytes, stream.handle()), "clearing a plan's memory");
@@ -164,17 +156,14 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
   const auto set_program = [&](AttentionParams& own, size_t nth) {
     const Program& program = launch.all_programs.at(nth);
     own.block_plans = schedules_.empty() ? nullptr : schedules_of(index)[nth].block_plans;
-    own.key_notes = key_notes_for(call, program, key_notes_);
+    if (program.notes_keys) own.key_notes = key_notes_for(call, key_notes_);
     own.math_warps = program.math_warps;
     own.tiling = program.tiling;
     own.partials.slot_floats = program.slot_floats;
   };
   set_program(params, 0);
   const void* function = launch.instance_for(problem).function;
-  if (schedules_.empty()) {
-    attach_plan_cache(*device_, params, function);
-    params.key_notes = key_notes_for(call, launch.all_programs[0], device_->key_notes_beside(params.cached_plans));
-  }
+  if (schedules_.empty()) params.plan_cache = plan_cache_for(*device_, params, function);
   if (!launch.is_mixed()) return launch.kernel->start({stream, launch, function, call.batch.form, params});
   // Its scratch and counters follow the first one's.
   AttentionParams second = params;

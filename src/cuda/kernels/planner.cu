@@ -3,7 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/padding.h"
-#include "cuda/common/prefetch.cuh"
+#include "cuda/common/code.cuh"
 #include "cuda/dispatch/instances.h"
 
 namespace rapt::gpu {

@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kMaxDevices = 64;
 constexpr size_t kPlanCacheSets = 16;
-constexpr size_t kSetWordsPerSm = kPlanCacheWords + KeyNotes::kPerBlock * sizeof(int) / sizeof(uint64_t);
 constexpr int kReservedSharedBytesPerBlock = 1024;
 
 std::array<std::atomic<DeviceState*>, kMaxDevices>& devices() {
@@ -53,7 +52,7 @@ DeviceState::DeviceState(int index) : index_(index) {
   fill_now(rows, 0xFF, kNanRowBytes);
   nan_row_ = static_cast<const char*>(rows);
   plan_caches_ =
-      static_cast<uint64_t*>(allocate_zeros(kPlanCacheSets * limits_.sms * kSetWordsPerSm * sizeof(uint64_t)));
+      static_cast<uint64_t*>(allocate_zeros(kPlanCacheSets * limits_.sms * kPlanCacheWords * sizeof(uint64_t)));
   counters_ = std::make_unique<CounterPool>(CounterSet::kTicketWords + 2 * CounterSet::bank_size_for(limits_.sms));
 }
 
@@ -62,11 +61,7 @@ CounterSet DeviceState::counters_for(Sequence sequence, cudaStream_t stream) con
 }
 
 uint64_t* DeviceState::plan_cache_entries(uint64_t choice) const {
-  return plan_caches_ + choice % kPlanCacheSets * limits_.sms * kSetWordsPerSm;
-}
-
-int* DeviceState::key_notes_beside(uint64_t* entries) const {
-  return reinterpret_cast<int*>(entries + size_t{kPlanCacheWords} * limits_.sms);
+  return plan_caches_ + choice % kPlanCacheSets * limits_.sms * kPlanCacheWords;
 }
 
 int GpuLimits::shared_bytes_for_blocks_per_sm(int blocks) const {

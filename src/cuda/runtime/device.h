@@ -38,7 +38,6 @@ class DeviceState {
   CounterSet counters_for(Sequence sequence, cudaStream_t stream) const;
   // One of several sets, each with an entry per SM.
   uint64_t* plan_cache_entries(uint64_t choice) const;
-  int* key_notes_beside(uint64_t* entries) const;
 
  private:
   friend class CudaStream;

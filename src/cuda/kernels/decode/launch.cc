@@ -28,7 +28,7 @@ std::optional<Launch> configure(const Target& target) {
                                              target.sms, std::clamp(target.sms / 2, 1, kMaxTeam),
                                              costs_of(layout, core::is_fp8(dims.kv_dtype))),
                   .slot_floats = layout.slot_floats(),
-                  .noted_bytes = 32 << 10,
+                  .notes_keys = true,
                   .math_warps = math_warps,
                   .alone = &kKernel};
   if (target.is_batch_invariant) program.cut_into_chunks(512);

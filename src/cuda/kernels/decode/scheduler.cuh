@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/common/key_notes.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/rows.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/common/trace.cuh"
 #include "cuda/kernels/decode/config.h"
+#include "cuda/kernels/decode/key_notes.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace rapt::gpu::decode {
@@ -134,7 +134,11 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
   }
   if (lane_index() == 0) scheduler.report_first_fault(params);
   __syncwarp();
-  note_first_keys(params, lookup, scheduler.walk.item, scheduler.has_first_item);
+  if (scheduler.has_first_item) {
+    note_first_keys(params, lookup, scheduler.walk.item);
+  } else {
+    drop_key_notes(params.key_notes);
+  }
   if (scheduler.assignment.dense_rows < params.problem.q_rows) fill_padding(params, scheduler.assignment);
 }
 

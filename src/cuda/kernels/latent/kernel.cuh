@@ -19,7 +19,6 @@
 // ending empty   8                   the outputs' warps               the scorer
 #pragma once
 
-#include "cuda/common/key_notes.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/kernels/latent/loader.cuh"
 #include "cuda/kernels/latent/mainloop.cuh"
@@ -67,10 +66,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   prefetch_code();
   auto& shared = *reinterpret_cast<Shared*>(memory);
   using Group = Starters<kGroupThreads>;
+  // The loaders fetch their code while the others find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     if (threadIdx.x == 0) prefetch_maps(maps);
-    prefetch_noted_key(params, fetch_key_note(params.key_notes, ptx::thread_index()));
     __syncwarp();
     Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -85,13 +84,15 @@ __global__ void __launch_bounds__(kThreads, 1)
         },
         [&shared] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); },
         [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&shared.jobs.first()});
+    // The loaders begin with Q, and a short call would leave memory idle meanwhile.
+    const int nth = kThreads - 1 - ptx::thread_index();
+    if (!kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {
+      const core::WorkItem& item = shared.jobs.first().item;
+      prefetch_key(params.problem, shared.scheduler.assignment.lookup, item, item.keys.begin + nth);
+    }
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
-    // The output warps have time until the first probabilities.
-    if (warp == 3 * kGroupWarps)
-      note_first_keys(params, shared.scheduler.assignment.lookup, shared.jobs.first().item,
-                      shared.scheduler.has_first_item);
-    if (ptx::thread_index() == 2 * kGroupThreads) shared.counters.open(params, Counters::take_ticket(params));
+    if (nth == kGroupThreads) shared.counters.open(params, Counters::take_ticket(params));
     __syncwarp();
     if (warp < 2 * kGroupWarps) {
       ptx::setmaxnreg_inc<kScorerRegisters>();

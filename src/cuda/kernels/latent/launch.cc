@@ -23,8 +23,7 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
   if (target.is_batch_invariant) tiling = tiling.in_chunks(kMostChunks, 512);
   // Blocks that read the same keys gain 3% by being on the same side of L2. Sharing their copies as well gains nothing.
   const bool is_in_pairs = tiling.team % 2 == 0 && tiling.head_tiles_per_kv_head % 2 == 0;
-  const Program program{
-      .tiling = tiling, .slot_floats = kSlotShape.floats(), .shares_combine = true, .noted_bytes = 72 << 10};
+  const Program program{.tiling = tiling, .slot_floats = kSlotShape.floats(), .shares_combine = true};
   return Launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
 }
 

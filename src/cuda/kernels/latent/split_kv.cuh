@@ -92,7 +92,7 @@ class SplitUnit {
     const uint32_t splits = item_.splits, all = item_.rows() * kRowVectors;
     const uint32_t size = 2 * core::ceil_div(all, 2 * splits);  // whole sectors of 32 bytes
     const uint32_t begin = share.index * size, end = min(begin + size, all), record_pitch = size / kStretchVectors + 2;
-    const int log2_sharers = min(31 - __clz(max(threads.count / size, 1U)), 4);
+    const int log2_sharers = min(31 - __clz(max(threads.count / size, 1U)), 5);
     const uint32_t warp_vectors = kWarpSize >> log2_sharers, own_offset = lane_index() & (warp_vectors - 1);
     const uint32_t warp_begin = begin + threads.index / kWarpSize * warp_vectors,
                    stride = threads.count >> log2_sharers;
@@ -115,6 +115,7 @@ class SplitUnit {
     }
     ptx::cp_async_wait_all();
     threads.sync();
+    if (share.has_no_other_reader) discard(begin, end, threads);
 
 #pragma unroll 1
     for (uint32_t vector = warp_begin + own_offset; vector - own_offset < end; vector += stride) {
@@ -136,7 +137,6 @@ class SplitUnit {
       }
       if (vector < end && first_split == 0) finish<kType>(vector, sum);
     }
-    if (share.has_no_other_reader) discard(begin, end, threads);
     threads.sync();  // the next share has the same space
   }
 

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__((prefill::Layout{kDim, kVDim}).threads(), 1)
   __builtin_assume(prefill_params.block_plans != nullptr && decode_params.block_plans != nullptr);
   prefetch_code();
   // Whichever the block turns out to need.
-  const int byte = index_across_blocks() * ptx::kLineBytes;
+  const int byte = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * ptx::kLineBytes;
   for (const AttentionParams* params : {&prefill_params, &decode_params}) {
     if (byte < params->tiling.workers() * sizeof(BlockPlan))
       ptx::prefetch_l2(reinterpret_cast<const char*>(params->block_plans) + byte);

@@ -64,6 +64,7 @@ class Epilogue {
       tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
       if (has_row(0)) combine_partials(o, states_);
       factors_[0] = factors_[1] = 1;
+      discard_partials();
     }
     if (is_split || (kFinishesEmptyLate && job_.steps() == 0)) finish_rows();
     __syncwarp();
@@ -112,6 +113,20 @@ class Epilogue {
 #pragma unroll
         for (int i = 0; i < 4; ++i) o[4 * v + i] = fmaf(weight[i / 2], values[i], keep[i / 2] * o[4 * v + i]);
       }
+    }
+  }
+
+  // The warp's, which L2 would write to DRAM under the next product. Those of chunks are soon overwritten anyway.
+  __device__ __forceinline__ void discard_partials() const {
+    constexpr uint32_t kLineVectors = ptx::kLineBytes / sizeof(float4), kWarpLines = kWarpSize / kLineVectors;
+    constexpr uint32_t kLines = (kVectors + 1) * kWarpLines;
+    if (params_.tiling.most_chunks > 0 || reinterpret_cast<uintptr_t>(params_.partials.slots) % ptx::kLineBytes != 0)
+      return;
+    __syncwarp();
+#pragma unroll 1
+    for (uint32_t nth = lane_index(); nth < item_.splits * kLines; nth += kWarpSize) {
+      const float4* of_warp = partial(nth / kLines) - lane_index();
+      ptx::discard_l2(of_warp + nth % kLines / kWarpLines * kStride + nth % kWarpLines * kLineVectors);
     }
   }
 

@@ -62,10 +62,10 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   using Group = Starters<kGroupThreads>;
+  // The producers fetch their code while the consumers find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     if (threadIdx.x == 0) prefetch_maps<C>(maps);
-    prefetch_noted_key(params, fetch_key_note(params.key_notes, ptx::thread_index()));
     __syncwarp();
     Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();

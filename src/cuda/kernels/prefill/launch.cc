@@ -22,7 +22,6 @@ std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
                           .least_share = 4000};
   Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
                   .slot_floats = layout.partial_floats(),
-                  .noted_bytes = 64 << 10,
                   .alone = &kKernel};
   if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
   constexpr int kSectionBytes = 32 << 20;

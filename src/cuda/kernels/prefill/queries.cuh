@@ -1,7 +1,6 @@
 // The prefill kernel's warp for Q. With two stages it also stores the output, which the consumers leave in Q's place.
 #pragma once
 
-#include "cuda/common/key_notes.cuh"
 #include "cuda/kernels/prefill/shared.cuh"
 #include "cuda/ptx/hopper.cuh"
 
@@ -59,12 +58,10 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
 
   shared.jobs.for_each([&](const Job& job) {
     if (job.steps() > 0) load(job);
-    if (shared.jobs.number_of(job) > 0) return;
-    // This warp has time for trips to memory. Every block has a first job.
+    if (shared.jobs.number_of(job) > 0 || !is_elected) return;
+    // This warp has time for the trip to memory. Every block has a first job.
     ptx::griddepcontrol_wait();
-    if (is_elected) shared.counters.open(params, Counters::take_ticket(params));
-    __syncwarp();
-    note_first_keys(params, shared.scheduler.assignment.lookup, job.item, job.steps() > 0);
+    shared.counters.open(params, Counters::take_ticket(params));
   });
   if (C::kStagesOutput) finish_previous();
 }

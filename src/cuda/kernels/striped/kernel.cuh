@@ -9,7 +9,6 @@
 // job empty  one per math warp  those warps    the scheduler
 #pragma once
 
-#include "cuda/common/key_notes.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/kernels/striped/mainloop.cuh"
 
@@ -59,23 +58,22 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const SchedulerState& scheduler = shared.scheduler;
   const auto init = [&] {
-    const uint32_t key_note = fetch_key_note(params.key_notes, ptx::thread_index());
-    if (threadIdx.x == 0) {
-      shared.jobs.init(kMathWarps);
-      shared.counters.init();
-      shared.combine.init();
-      shared.tracer.init();
-    }
-    prefetch_noted_key(params, key_note);
+    if (threadIdx.x < kThreads - 1) return;
+    shared.jobs.init(kMathWarps);
+    shared.counters.init();
+    shared.combine.init();
+    shared.tracer.init();
   };
   Job& first = shared.jobs.first();
   start_block(
       params, blockIdx.x, shared.planning, shared.scheduler, init, [&] { first.lay_out(scheduler.walk.item); },
       [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&first});
   if (uniform(ptx::thread_index()) == 0) {
-    ptx::griddepcontrol_wait();
-    note_first_keys(params, scheduler.assignment.lookup, scheduler.walk.item, scheduler.has_first_item);
+    if (scheduler.has_first_item)
+      prefetch_key(params.problem, scheduler.assignment.lookup, scheduler.walk.item,
+                   scheduler.walk.item.keys.begin + lane_index());
     __syncwarp();
+    ptx::griddepcontrol_wait();
     if (lane_index() == 0) run_scheduler(params, shared);
     __syncwarp();
     fill_padding(params, scheduler.assignment);

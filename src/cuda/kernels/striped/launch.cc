@@ -21,8 +21,7 @@ std::optional<Launch> configure(const Target& target) {
   const int workers = std::min(target.sms, latent::kMaxSplits);
   const Program program{.tiling = core::Tiling::of(target.dims, kRows, kKvBlockKeys, workers, kMaxTeam, costs),
                         .slot_floats = kSlotShape.floats(),
-                        .shares_combine = true,
-                        .noted_bytes = 144 << 10};
+                        .shares_combine = true};
   return Launch{instance, {program.tiling.workers(), kThreads, kSharedBytes}, {program}};
 }
 

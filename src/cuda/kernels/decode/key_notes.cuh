@@ -1,12 +1,12 @@
-// Memory idles while a block fetches its plan and its page ids, one after the other. But a step's calls, one for each
-// layer, read the same places of different caches. So a block notes where its first keys were, and in the next call
-// prefetches from there at once. A stale note costs only time.
+// Memory idles while a block fetches its plan, its code and its page ids, one after the other. But the runs of a plan,
+// one for each layer, read the same places of different caches. So a block notes where its first keys were, and in the
+// next run prefetches from there at once. A stale note costs only time.
 #pragma once
 
 #include "cuda/common/paged_kv.cuh"
 #include "cuda/common/threads.cuh"
 
-namespace rapt::gpu {
+namespace rapt::gpu::decode {
 
 inline constexpr int kNoNote = -1;
 
@@ -27,32 +27,36 @@ __device__ __forceinline__ void prefetch_noted_key(const AttentionParams& params
 #pragma unroll 1
   do {
     const uint64_t offset = uint64_t{note} * KeyNotes::kUnitBytes + byte;
-    ptx::prefetch_l2(cache.k.data + offset);
-    if (notes.covers_values) ptx::prefetch_l2(cache.v.data + offset);
+    ptx::prefetch_l2(cache.k.data + offset), ptx::prefetch_l2(cache.v.data + offset);
   } while ((byte += ptx::kLineBytes) < notes.row_bytes);
 }
 
-// By one warp. `item` is the block's first. A block without one must drop its old notes, or it would prefetch for ever.
+// By one warp of a block without work, which would otherwise go on prefetching what an earlier batch read.
+__device__ __forceinline__ void drop_key_notes(const KeyNotes& notes) {
+#pragma unroll 1
+  for (int key = lane_index(); key < notes.keys; key += kWarpSize) own_notes(notes)[key] = kNoNote;
+}
+
+// By one warp, after griddepcontrol_wait. `item` is the block's first.
 __device__ __forceinline__ void note_first_keys(const AttentionParams& params, const core::Lookup& lookup,
-                                                const core::WorkItem& item, bool has_item) {
+                                                const core::WorkItem& item) {
   constexpr int kAtOnce = 2;
   const KeyNotes& notes = params.key_notes;
-  const int64_t head_offset = has_item ? item.kv_head * params.problem.cached.k.head_stride : 0;
-  const int begin = has_item ? item.keys.begin : 0;
-  const PagedKv keys = has_item ? PagedKv(lookup, item) : PagedKv{};
+  const int64_t head_offset = item.kv_head * params.problem.cached.k.head_stride;
+  const PagedKv keys(lookup, item);
 #pragma unroll 1
   for (int first = lane_index(); first < notes.keys; first += kAtOnce * kWarpSize) {
+    const auto key = [&](int nth) { return item.keys.begin + first + nth * kWarpSize; };
     PagedKv::PageId ids[kAtOnce];
 #pragma unroll
-    for (int nth = 0; nth < kAtOnce; ++nth) ids[nth] = keys.fetch(params, begin + first + nth * kWarpSize);
+    for (int nth = 0; nth < kAtOnce; ++nth) ids[nth] = keys.fetch(params, key(nth));
 #pragma unroll
     for (int nth = 0; nth < kAtOnce; ++nth) {
-      const int index = first + nth * kWarpSize;
-      const uint32_t row = keys.locate(params, begin + index, ids[nth]).k;
+      const uint32_t row = keys.locate(params, key(nth), ids[nth]).k;
       const auto note = static_cast<int>((head_offset + params.cached_rows.k.offset(row)) / KeyNotes::kUnitBytes);
-      if (index < notes.keys) own_notes(notes)[index] = row == PagedKv::kNoRow ? kNoNote : note;
+      own_notes(notes)[first + nth * kWarpSize] = row == PagedKv::kNoRow ? kNoNote : note;
     }
   }
 }
 
-}  // namespace rapt::gpu
+}  // namespace rapt::gpu::decode
