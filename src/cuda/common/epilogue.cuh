@@ -3,6 +3,7 @@
 
 #include "cuda/common/rows.cuh"
 #include "cuda/common/split_kv.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu {
@@ -15,6 +16,15 @@ __device__ __forceinline__ float finish_row(const core::Problem& problem, const 
   if (problem.out.lse != nullptr && stores_lse)
     problem.out.lse_at(item.request.q_begin + row.token, row.head) = result.lse;
   return result.factor;
+}
+
+// By one thread. An SM's first access to a page of memory waits for its translation, which should not be at the end.
+__device__ __forceinline__ void touch_destinations(const AttentionParams& params, const core::WorkItem& item) {
+  const core::OutputView& out = params.problem.out;
+  const int row = item.request.q_begin + item.first_token;
+  ptx::prefetch_l2(out.rows.row(row, item.first_head));
+  if (out.lse != nullptr) ptx::prefetch_l2(&out.lse_at(row, item.first_head));
+  if (item.splits > 1) ptx::prefetch_l2(params.partials.slot(item, item.split));
 }
 
 // Into a row of the output, as far as V's dim reaches.

@@ -201,6 +201,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const SchedulerState& scheduler = control.scheduler;
   const uint32_t key_note = fetch_key_note(params.key_notes, ptx::thread_index());
   start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, [&] {
+    if (kIsAlone) prefetch_code();  // here, it does not hold up the plan
     if (warp == params.math_warps) init(params, control, worker);
   });
   const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),

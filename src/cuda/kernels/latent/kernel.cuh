@@ -92,7 +92,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
-    if (nth == kGroupThreads) shared.counters.open(params, Counters::take_ticket(params));
+    if (nth == kGroupThreads) {
+      shared.counters.open(params, Counters::take_ticket(params));
+      if (shared.scheduler.has_first_item) touch_destinations(params, shared.jobs.first().item);
+    }
     __syncwarp();
     if (warp < 2 * kGroupWarps) {
       ptx::setmaxnreg_inc<kScorerRegisters>();

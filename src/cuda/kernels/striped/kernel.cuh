@@ -20,6 +20,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   const core::WorkItem& item = scheduler.walk.item;
   shared.counters.open(params, Counters::take_ticket(params));
   scheduler.report_first_fault(params);
+  if (scheduler.has_first_item) touch_destinations(params, item);
   decltype(shared.jobs)::Position slot{1};
   for (bool has_item = scheduler.has_first_item; has_item && !item.is_final;) {
     has_item = scheduler.advance(params, blockIdx.x);

@@ -70,17 +70,19 @@ class Loader {
   }
 
   __device__ __forceinline__ void copy_queries() const {
-    copy_main<kRows>(queries(), shared_.query_rows.main, problem_.main_dim);
-    if (lane_ < kRows) copy_tail(queries(), shared_.query_rows.tail);
+    copy_main<kRows>(queries(), shared_.query_rows.main, item_.rows(), problem_.main_dim);
+    if (lane_ < kRows) copy_tail(queries(), shared_.query_rows.tail, item_.rows());
   }
 
   __device__ __forceinline__ void copy_keys(uint32_t step) const {
-    copy_main<kKvBlockKeys>(keys(step), shared_.key_rows.main + step % kBatchSteps * kKvBlockKeys, problem_.main_dim);
-    copy_tail(keys(step), shared_.key_rows.tail + step % kBatchSteps * kKvBlockKeys);
+    copy_main<kKvBlockKeys>(keys(step), shared_.key_rows.main + step % kBatchSteps * kKvBlockKeys, keys_from(step),
+                            problem_.main_dim);
+    copy_tail(keys(step), shared_.key_rows.tail + step % kBatchSteps * kKvBlockKeys, keys_from(step));
   }
 
   __device__ __forceinline__ void copy_values(uint32_t step) const {
-    copy_main<kKvBlockKeys>(values(step), shared_.value_rows + step % kBatchSteps * kKvBlockKeys, problem_.dims.v_dim);
+    copy_main<kKvBlockKeys>(values(step), shared_.value_rows + step % kBatchSteps * kKvBlockKeys, keys_from(step),
+                            problem_.dims.v_dim);
   }
 
   // With V apart, K has one stage and V the other.
@@ -93,18 +95,20 @@ class Loader {
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ const char* zeros() const { return KeyRows::zeros(params_); }
   __device__ int tail_dim() const { return problem_.dims.head_dim - problem_.main_dim; }
+  __device__ uint32_t keys_from(uint32_t step) const { return item_.keys.size() - step * kKvBlockKeys; }
   __device__ int own_key(int first_step) const {
     return item_.keys.begin + first_step * kKvBlockKeys + static_cast<int>(math_thread());
   }
 
   static __device__ void prefetch(const char* row, int channels) { ptx::prefetch_bytes(row, 2 * channels); }
 
-  // A lane takes the same chunk of consecutive rows. Channels from `dim` on become zeros.
+  // A lane takes the same chunk of consecutive rows. Rows from `count` on and channels from `dim` on become zeros.
   template <int kCount>
-  __device__ __forceinline__ void copy_main(uint32_t to, const char* const* rows, int dim) const {
+  __device__ __forceinline__ void copy_main(uint32_t to, const char* const* rows, uint32_t count, int dim) const {
     constexpr uint32_t kLanesPerRow = kStripeChannels / 8, kOwnRows = kCount * kLanesPerRow / kWarpSize;
     const uint32_t first_row = lane_ / kLanesPerRow * kOwnRows, own_byte = lane_ % kLanesPerRow * 16;
     const uint32_t byte = warp_ * kTailOffset + own_byte;
+    const int own_count = byte < 2 * dim ? count - first_row : 0;
     struct alignas(16) Four {
       const char* rows[4];
     };
@@ -114,13 +118,14 @@ class Loader {
 #pragma unroll
       for (uint32_t k = 0; k < 4; ++k)
         ptx::cp_async_16(to + (first_row * kRowBytes + own_byte) + (first + k) * kRowBytes, four.rows[k] + byte,
-                         byte < 2 * dim);
+                         static_cast<int>(first + k) < own_count);
     }
   }
 
-  __device__ __forceinline__ void copy_tail(uint32_t to, const char* const* rows) const {
+  __device__ __forceinline__ void copy_tail(uint32_t to, const char* const* rows, uint32_t count) const {
     const uint32_t channel = warp_ * kTailStripeChannels;
-    ptx::cp_async_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 2 * channel, channel < tail_dim());
+    ptx::cp_async_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 2 * channel,
+                     channel < tail_dim() && lane_ < count);
   }
 
   const AttentionParams& params_;
