@@ -3,6 +3,7 @@
 import pytest
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
+pytest.importorskip("huggingface_hub.constants")  # the package does not load it by itself
 
 
 def why_unreachable(endpoint, seconds):

@@ -16,6 +16,11 @@ import vllm.platforms  # noqa: E402
 from triton.runtime.interpreter import InterpretedFunction  # noqa: E402
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum  # noqa: E402
 
+# For a whole engine.
+ENVIRONMENT = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ENVIRONMENT |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
+WITHOUT_GPU = {"worker_cls": "cpu_worker.Worker", "enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+
 
 class CpuAsHopper(Platform):
     _enum = PlatformEnum.CPU

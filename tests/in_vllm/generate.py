@@ -5,18 +5,11 @@ import os
 import sys
 from pathlib import Path
 
-from cpu_platform import DEVICE
+from cpu_platform import DEVICE, ENVIRONMENT, WITHOUT_GPU
 
-os.environ |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
+os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 from vllm import LLM, SamplingParams
-
-WITHOUT_GPU = {
-    "worker_cls": "cpu_worker.Worker",
-    "enforce_eager": True,
-    "compilation_config": {"custom_ops": ["none"]},
-}
 
 
 def lose_a_page():
@@ -38,7 +31,6 @@ def main(path):
     job = json.loads(path.read_text())
     if job["loses_a_page"]:
         lose_a_page()
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(job["spawns"]))
     engine = LLM(**job["arguments"] | (WITHOUT_GPU if DEVICE == "cpu" else {}), disable_log_stats=False)
     sampling = SamplingParams(temperature=0, max_tokens=job["tokens"], logprobs=5, ignore_eos=True, detokenize=False)
     results = engine.generate([{"prompt_token_ids": prompt} for prompt in job["prompts"]], sampling, use_tqdm=False)

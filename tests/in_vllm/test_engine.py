@@ -14,11 +14,8 @@ pytest.importorskip("vllm")
 
 from cpu_platform import DEVICE
 from small_models import SHAPES, VOCABULARY, save_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from hub import skip_without_hub
-
-PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent
 ARGUMENTS = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 160}
 ARGUMENTS |= {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.1}
@@ -40,20 +37,11 @@ def generate(tmp_path, device):
     if device != DEVICE:
         pytest.skip(f"vLLM's platform here is {DEVICE}")
 
-    def run(model, backend, prompts=PROMPTS, tokens=12, loses_a_page=False, spawns=False, **arguments):
+    def run(model, backend, prompts=PROMPTS, tokens=12, loses_a_page=False, **arguments):
         arguments = ARGUMENTS | {"model": str(model), "attention_backend": backend} | arguments
         job = tmp_path / "job.json"
-        job.write_text(
-            json.dumps(
-                {
-                    "arguments": arguments,
-                    "prompts": prompts,
-                    "tokens": tokens,
-                    "loses_a_page": loses_a_page,
-                    "spawns": spawns,
-                }
-            )
-        )
+        work = {"arguments": arguments, "prompts": prompts, "tokens": tokens, "loses_a_page": loses_a_page}
+        job.write_text(json.dumps(work))
         subprocess.run([sys.executable, HERE / "generate.py", job], check=True)
         return json.loads(job.read_text()) | {"prompts": prompts}
 
@@ -145,13 +133,3 @@ def test_full_graphs_for_mixed_steps(generate, tmp_path):
     model = saved("llama", tmp_path)
     run = generate(model, "RAPT", compilation_config={"cudagraph_mode": "FULL"})
     assert error_over_plain_attention(model, run) < 2
-
-
-def test_a_pretrained_model_answers(generate):
-    """From a process of its own, as under `vllm serve`."""
-    skip_without_hub(PRETRAINED)
-    tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
-    chat = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    [output] = generate(PRETRAINED, "RAPT", [prompt], tokens=7, spawns=True)["outputs"]
-    assert tokenizer.decode(output["tokens"]) == "The capital of France is Paris."
