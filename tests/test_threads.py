@@ -99,9 +99,38 @@ def use_while_another_thread_updates(device: str, method: str) -> None:
         assert all(user.result() > 1 for user in users)
 
 
+def describe_while_another_thread_replaces_a_large_batch() -> None:
+    """Both calls then take milliseconds, so they meet."""
+    q, cache = torch.zeros(300_000, 1, 8), torch.zeros(1, 16, 1, 8)
+    table, lengths = torch.zeros(len(q), 1, dtype=torch.int32), torch.full((len(q),), 16)
+    steps = [(rapt.Uniform(n, 1), rapt.BlockTable(table[:n], lengths[:n], 16)) for n in (len(q), len(q) // 2)]
+    plans = [rapt.Plan(*step, num_q_heads=1, num_kv_heads=1, head_dim=8, dtype=q.dtype) for step in steps]
+    descriptions = {plan.describe(q, cache, cache) for plan in plans}
+
+    def update():
+        for step in steps * 50:
+            plans[0].update(*step)
+
+    with ThreadPoolExecutor(1) as pool:
+        updates = pool.submit(update)
+        while not updates.done():
+            assert plans[0].describe(q, cache, cache) in descriptions
+        updates.result()
+
+
+def run_apart(call: str, **variables: str) -> None:
+    """In a process of its own, since the failures are a crash and a deadlock that holds the interpreter's lock."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    code = f"import test_threads; test_threads.{call}"
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=90)
+
+
 @pytest.mark.parametrize("method", ["run", "describe"])
 def test_one_plan_may_be_used_while_another_thread_updates_it(device, method):
-    """In a process of its own, since the failures are a crash and a deadlock that holds the interpreter's lock."""
-    code = f"import test_threads; test_threads.use_while_another_thread_updates({device!r}, {method!r})"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=90)
+    run_apart(f"use_while_another_thread_updates({device!r}, {method!r})")
+
+
+def test_describe_never_reads_a_batch_that_an_update_has_freed():
+    """With these settings glibc unmaps or overwrites what is freed."""
+    call = "describe_while_another_thread_replaces_a_large_batch()"
+    run_apart(call, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_PERTURB_="165")
