@@ -65,6 +65,8 @@ class Case:
     causal_flags: Sequence[int] | None = None
     window_left: int = -1
     window_right: int = -1
+    left_windows: Sequence[int] | None = None
+    right_windows: Sequence[int] | None = None
     first_keys: Sequence[int] | None = None
     end_keys: Sequence[int] | None = None
     mask: str | None = None  # "bool", "bytes" or "bits"
@@ -82,8 +84,15 @@ class Case:
     kv_scales: str | None = None  # one of SCALE_FORMS
     fresh_scales: bool = True  # whether fresh keys have `kv_scales` too
 
-    def is_causal(self, request: int) -> bool:
-        return bool(self.causal or (self.causal_flags and self.causal_flags[request]))
+    def visibility_of(self, request: int) -> dict:
+        def narrower(shared: int, own: Sequence[int] | None) -> int:
+            return min((bound for bound in (shared, own[request] if own else -1) if bound >= 0), default=-1)
+
+        return {
+            "causal": bool(self.causal or (self.causal_flags and self.causal_flags[request])),
+            "window_left": narrower(self.window_left, self.left_windows),
+            "window_right": narrower(self.window_right, self.right_windows),
+        }
 
     def but(self, **changes) -> "Case":
         return dataclasses.replace(self, **changes)
@@ -215,7 +224,7 @@ class Problem:
         self._sources = [self._draw_cache()]
         if case.fresh_lengths is not None:
             self._sources.append(self._draw_fresh())
-        for name in ("first_keys", "end_keys", "causal_flags"):
+        for name in ("first_keys", "end_keys", "causal_flags", "left_windows", "right_windows"):
             if (bounds := getattr(case, name)) is not None:
                 self.batch_options[name] = self.index(bounds)
         self._score = self._draw_score()
@@ -307,28 +316,38 @@ class Problem:
         return _Source(k, v, *factors, offsets_of(lengths))
 
     def _store_shown(self, source: _Source, placement: _Placement, keys_before: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """K and V, with NaN in place of the keys that `first_keys`, `end_keys` or a mask hide from every query."""
+        """K and V, with NaN in place of the keys that are hidden from every query."""
         k, v = placement.store(source.k), placement.store(source.v)
-        if self.case.first_keys or self.case.end_keys:
+        case = self.case
+        if case.first_keys or case.end_keys or case.window_left >= 0 or case.left_windows:
             lengths = torch.tensor(source.offsets).diff()
             keys = _ranges(keys_before, lengths.tolist())
-            first = torch.tensor(self.case.first_keys or 0).expand_as(lengths).repeat_interleave(lengths)
-            end = torch.tensor(self.case.end_keys or WILD_ID).expand_as(lengths).repeat_interleave(lengths)
-            hidden = placement.places[(keys < first) | (keys >= end)].to(self.device)
+            first = torch.tensor([self._first_seen(request) for request in range(len(lengths))]).long()
+            end = torch.tensor(case.end_keys or WILD_ID).expand_as(lengths).repeat_interleave(lengths)
+            hidden = placement.places[(keys < first.repeat_interleave(lengths)) | (keys >= end)].to(self.device)
             bits_of(k)[hidden] = bits_of(v)[hidden] = -1
         if self._masks:
-            stretches = zip(self._masks, keys_before, itertools.pairwise(source.offsets), strict=True)
-            is_seen = [self._seen_keys(mask)[before:][: end - begin] for mask, before, (begin, end) in stretches]
+            stretches = enumerate(zip(keys_before, itertools.pairwise(source.offsets), strict=True))
+            is_seen = [
+                self._seen_keys(request)[before:][: end - begin] for request, (before, (begin, end)) in stretches
+            ]
             hidden = placement.places.to(self.device)[~torch.cat(is_seen)]
             bits_of(k)[hidden] = bits_of(v)[hidden] = -1
         return k, v
 
-    def _seen_keys(self, mask: Tensor) -> Tensor:
+    def _first_seen(self, request: int) -> int:
+        case, left = self.case, self.case.visibility_of(request)["window_left"]
+        keys = case.key_lengths[request] + (case.fresh_lengths[request] if case.fresh_lengths else 0)
+        first = case.first_keys[request] if case.first_keys else 0
+        return max(first, keys - case.q_lengths[request] - left) if left >= 0 else first
+
+    def _seen_keys(self, request: int) -> Tensor:
+        mask, visibility = self._masks[request], self.case.visibility_of(request)
         diagonal = mask.shape[1] - mask.shape[0]
-        if self.case.window_left >= 0:
-            mask = mask.triu(diagonal - self.case.window_left)
-        if self.case.window_right >= 0:
-            mask = mask.tril(diagonal + self.case.window_right)
+        if visibility["window_left"] >= 0:
+            mask = mask.triu(diagonal - visibility["window_left"])
+        if visibility["window_right"] >= 0:
+            mask = mask.tril(diagonal + visibility["window_right"])
         return mask.any(dim=0)
 
     def _draw_cache(self) -> _Source:
@@ -491,7 +510,7 @@ class Problem:
             end_key=self.case.end_keys[request] if self.case.end_keys else None,
             mask=self._masks[request] if self._masks else None,
             rows=self._checked_queries(request) if self.case.sampled_queries else None,
-            **self.visibility | {"causal": self.case.is_causal(request)},
+            **self.case.visibility_of(request),
             **self._score,
         )
 

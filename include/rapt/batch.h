@@ -63,6 +63,9 @@ struct Batch {
   std::int64_t max_q_len = 0;
   std::int64_t max_kv_len = 0;
   Tensor causal_flags;  // [requests], optional: a request whose flag is not 0 is causal, whatever the visibility says
+  // [requests], optional: each request's own bounds, which narrow those of the visibility. A negative one is no bound.
+  Tensor left_windows;
+  Tensor right_windows;
 };
 
 }  // namespace rapt

@@ -74,6 +74,8 @@ const OptionTable<BatchArguments>& batch_options() {
       {"first_keys", [](To to, Option o) { to.batch.first_keys = to.hold(o.value, o.name); }},
       {"end_keys", [](To to, Option o) { to.batch.end_keys = to.hold(o.value, o.name); }},
       {"causal_flags", [](To to, Option o) { to.batch.causal_flags = to.hold(o.value, o.name); }},
+      {"left_windows", [](To to, Option o) { to.batch.left_windows = to.hold(o.value, o.name); }},
+      {"right_windows", [](To to, Option o) { to.batch.right_windows = to.hold(o.value, o.name); }},
       {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
       {"max_q_len", [](To to, Option o) { to.batch.max_q_len = to_integer(o.value, o.name); }},
       {"max_kv_len", [](To to, Option o) { to.batch.max_kv_len = to_integer(o.value, o.name); }},

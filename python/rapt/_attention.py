@@ -19,6 +19,8 @@ class BatchOptions(TypedDict, total=False):
     first_keys: Tensor | None  # keys before this one are hidden (left padding)
     end_keys: Tensor | None  # keys from this one on are hidden, but still count for positions
     causal_flags: Tensor | None  # a request whose flag is not 0 is causal, even without `causal`
+    left_windows: Tensor | None  # each request's own `window_left`, which narrows the call's
+    right_windows: Tensor | None
     mask: Mask | None
     max_q_len: int | None  # hints for the choice of kernel: no request has more queries
     max_kv_len: int | None  # or more keys

@@ -59,8 +59,6 @@ struct Spans {
 struct Lookup {
   IndexArray page_ids;  // absent for ragged keys, whose "page id" is the row
   Divisor page_size;
-  int left;   // kUnbounded for none
-  int right;  // likewise; 0 if all requests are causal. See Request::right
   const uint8_t* mask;
   bool mask_is_packed;
   bool mask_is_fresh_only;
@@ -75,22 +73,31 @@ struct BatchView {
   IndexArray first_keys;
   IndexArray end_keys;
   IndexArray causal_flags;
+  IndexArray left_windows;
+  IndexArray right_windows;
   IndexArray mask_offsets;
   IndexArray mask_columns;
   int64_t mask_bytes;
+  int left;  // as in Request, for all of them
+  int right;
   Lookup lookup;
 };
 
-inline constexpr int kRequestTensors = 11;
+inline constexpr int kRequestTensors = 13;
 
 // Every index tensor that has an entry per request. The binding makes a new member an error here.
 template <class View>
 auto request_tensors(View& view) {
-  auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, mask_offsets, mask_columns,
-         mask_bytes, lookup] = view;
+  auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, left_windows, right_windows,
+         mask_offsets, mask_columns, mask_bytes, left, right, lookup] = view;
   return std::array<decltype(&first_keys), kRequestTensors>{
-      &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr, &fresh.lengths,
-      &first_keys,     &end_keys,        &causal_flags,  &mask_offsets,   &mask_columns};
+      &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr, &fresh.lengths, &first_keys,
+      &end_keys,       &causal_flags,    &left_windows,  &right_windows,  &mask_offsets, &mask_columns};
+}
+
+// A negative window is no bound.
+RAPT_HOST_DEVICE int narrowed(int reach, int64_t window) {
+  return window < 0 ? reach : static_cast<int>(lesser<int64_t>(window, reach));
 }
 
 // Keys are numbered through both sources, the cached ones first.
@@ -98,8 +105,9 @@ struct Request {
   int64_t page_begin;  // offset into the page ids, or the first row of ragged keys
   int64_t mask_begin;  // the entry for query 0 and key 0
   Fault fault;         // a faulty request has no keys, and its rows become NaN
-  int mask_row_length : 31;
-  uint32_t is_causal : 1;  // by its own flag
+  int mask_row_length;
+  int left;   // how many keys before its own a query sees; kUnbounded for all
+  int right;  // and after it; 0 if the request is causal
   int q_begin;
   int q_count;
   int first_key;
@@ -113,15 +121,15 @@ struct Request {
     return fault.is_same_as(other.fault) && page_begin == other.page_begin && mask_begin == other.mask_begin &&
            mask_row_length == other.mask_row_length && q_begin == other.q_begin && q_count == other.q_count &&
            first_key == other.first_key && cached_count == other.cached_count && key_count == other.key_count &&
-           fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end && is_causal == other.is_causal;
+           fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end && left == other.left &&
+           right == other.right;
   }
 
   RAPT_HOST_DEVICE int end_key() const { return key_count - hidden_at_end; }
-  RAPT_HOST_DEVICE int right(const Lookup& lookup) const { return is_causal ? 0 : lookup.right; }
   RAPT_HOST_DEVICE int position(int token) const { return token + key_count - q_count; }
 };
 
-static_assert(sizeof(Request) == 64, "without padding, so that a copy writes all of the words that kernels read");
+static_assert(sizeof(Request) == 72, "without padding, so that a copy writes all of the words that kernels read");
 
 struct Span {
   int64_t begin;
@@ -180,6 +188,13 @@ RAPT_HOST_DEVICE Fault resolve_mask(const BatchView& batch, int index, Request& 
   return Fault::of(FaultKind::kMaskRange, index, batch.lookup.mask_is_packed ? (end + 7) / 8 : end);
 }
 
+template <class Read>
+RAPT_HOST_DEVICE void resolve_windows(const BatchView& batch, Request& request, Read read) {
+  if (batch.left_windows) request.left = narrowed(request.left, read(batch.left_windows));
+  if (batch.right_windows) request.right = narrowed(request.right, read(batch.right_windows));
+  if (read(batch.causal_flags) != 0 && batch.lookup.mask == nullptr) request.right = 0;
+}
+
 // Reads one request's entries from the index tensors, and checks all that needs no Q, K or V. It shows each to
 // observe(array, shift, value), where `shift` leads from the request's number to the entry's.
 template <class Observe>
@@ -212,7 +227,6 @@ RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index, Obse
 
   Request request{};
   request.index = index;
-  request.is_causal = read(batch.causal_flags) != 0 && batch.lookup.mask == nullptr;
   request.page_begin = page_offset(batch, cached);
   request.q_begin = static_cast<int>(queries.begin);
   request.q_count = queries.count;
@@ -234,6 +248,9 @@ RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index, Obse
   }
   if (!fault && batch.lookup.mask != nullptr) fault = resolve_mask(batch, index, request, read);
   if (fault) request.first_key = request.cached_count = request.key_count = request.hidden_at_end = 0;
+
+  request.left = batch.left, request.right = batch.right;
+  if (batch.left_windows || batch.right_windows || batch.causal_flags) resolve_windows(batch, request, read);
   return request;
 }
 

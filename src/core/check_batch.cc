@@ -32,8 +32,6 @@ size_t bytes_spanned(const Tensor& tensor) {
   return elements * size_of(tensor.dtype);
 }
 
-int bound(int64_t window) { return window < 0 ? kUnbounded : static_cast<int>(std::min<int64_t>(window, kUnbounded)); }
-
 class BatchChecker {
  public:
   explicit BatchChecker(Device device) : device_(device) {}
@@ -44,8 +42,8 @@ class BatchChecker {
     view.requests = count_requests(batch.queries);
     view.has_fresh = checked_.form.has_fresh;
     view.lookup.page_size = Divisor::of(checked_.form.page_size);
-    view.lookup.left = bound(visibility.window_left);
-    view.lookup.right = visibility.causal && !batch.mask ? 0 : bound(visibility.window_right);
+    view.left = narrowed(kUnbounded, visibility.window_left);
+    view.right = visibility.causal && !batch.mask ? 0 : narrowed(kUnbounded, visibility.window_right);
 
     const auto rows = [&](const auto& variant, const RowNames& names, int64_t limit) {
       return std::visit([&](const auto& form) { return spans(form, names, limit); }, variant);
@@ -56,6 +54,8 @@ class BatchChecker {
     view.first_keys = per_request({"first_keys", batch.first_keys});
     view.end_keys = per_request({"end_keys", batch.end_keys});
     view.causal_flags = per_request({"causal_flags", batch.causal_flags});
+    view.left_windows = per_request({"left_windows", batch.left_windows});
+    view.right_windows = per_request({"right_windows", batch.right_windows});
     if (batch.mask) check_mask(*batch.mask);
     require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
     checked_.max_q_len = checked_.hinted_max_q_len = batch.max_q_len;

@@ -78,6 +78,8 @@ void require_apart(const Writes& writes, const Batch& batch) {
   check("first_keys", batch.first_keys);
   check("end_keys", batch.end_keys);
   check("causal_flags", batch.causal_flags);
+  check("left_windows", batch.left_windows);
+  check("right_windows", batch.right_windows);
   if (batch.mask) check("mask", batch.mask->data, batch.mask->offsets, batch.mask->column_offsets);
 }
 

@@ -14,9 +14,9 @@ RAPT_HOST_DEVICE int64_t queue_entries(const Tiling& tiling, const Request& requ
 }
 
 // About the keys of a request's heaviest unit.
-RAPT_HOST_DEVICE int most_keys(const Tiling& tiling, const Lookup& lookup, const Request& request) {
+RAPT_HOST_DEVICE int most_keys(const Tiling& tiling, const Request& request) {
   if (request.q_count == 0) return 0;
-  return tiling.tile_keys(lookup, request, request.right(lookup) == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
+  return tiling.tile_keys(request, request.right == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
 }
 
 // Parts remain for batches that whole units cannot balance: a few tiles over many keys.
@@ -42,13 +42,11 @@ RAPT_HOST_DEVICE bool prefers_queue(const Tiling& tiling, int64_t total_cost, in
 // A request's nth entry, as a part. Its head tiles go one after the other, so that few keys are in use at a time. But
 // under a causal mask the last tiles are the heaviest, and one that starts late ends after all else. So the last head
 // tiles, as many as have their keys in L2 together, then form a section that goes tile by tile, from the last.
-RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Lookup& lookup, const Request& request, int index,
-                                  uint32_t nth) {
+RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Request& request, int index, uint32_t nth) {
   const auto tiles = static_cast<uint32_t>(tiling.tiles(request));
   if (tiles == 0) return {{index, 0, 0, 0, 0, 0}, {index + 1, 0, 0, 0, 0, 0}, request};
-  const int section_rounds = request.right(lookup) == kUnbounded
-                                 ? 1
-                                 : clamped(tiling.section_keys / greater(request.key_count, 1), 1, tiling.rounds);
+  const int section_rounds =
+      request.right == kUnbounded ? 1 : clamped(tiling.section_keys / greater(request.key_count, 1), 1, tiling.rounds);
   const uint32_t rounds_before_section = tiling.rounds - section_rounds;
   const uint32_t first_round = lesser(nth / tiles, rounds_before_section);
   const uint32_t width = first_round < rounds_before_section ? 1 : section_rounds;
@@ -59,13 +57,12 @@ RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Lookup& lookup, co
 }
 
 // The same for an entry of the whole batch.
-RAPT_HOST_DEVICE Part find_queued_part(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch,
-                                       const uint32_t* entries_before, int entry) {
+RAPT_HOST_DEVICE Part find_queued_part(const Tiling& tiling, const CostedBatch& batch, const uint32_t* entries_before,
+                                       int entry) {
   const Stretch all{0, 0, entries_before[batch.count]};
   if (entry >= all.end) return make_part(batch, {batch.count, 0, 0, 0, 0, 0}, {batch.count, 0, 0, 0, 0, 0});
   const Stretch found = find_stretch(batch.count, all, entry, [&](int index) { return entries_before[index]; });
-  return queued_part(tiling, lookup, batch.requests[found.index], found.index,
-                     static_cast<uint32_t>(entry - found.begin));
+  return queued_part(tiling, batch.requests[found.index], found.index, static_cast<uint32_t>(entry - found.begin));
 }
 
 }  // namespace rapt::core

@@ -11,20 +11,20 @@ std::vector<Request> resolve_requests(const BatchView& batch) {
   return requests;
 }
 
-std::vector<Part> plan_parts(const Tiling& tiling, const Lookup& lookup, std::span<const Request> requests) {
+std::vector<Part> plan_parts(const Tiling& tiling, std::span<const Request> requests) {
   std::vector<int64_t> cost_before = {0};
   int64_t units = 0;
   for (const Request& request : requests) {
-    cost_before.push_back(cost_before.back() + cost_of_request(tiling, lookup, request));
+    cost_before.push_back(cost_before.back() + cost_of_request(tiling, request));
     units += int64_t{tiling.rounds} * tiling.tiles(request);
   }
   const CostedBatch batch{requests.data(), cost_before.data(), static_cast<int>(requests.size())};
   const Division division = divide(tiling, cost_before.back(), units, !batch.has_outlier(0, 1));
 
   std::vector<Part> parts(tiling.parts);
-  Cut begin = find_cut(tiling, lookup, batch, division, 0);
+  Cut begin = find_cut(tiling, batch, division, 0);
   for (int part = 0; part < tiling.parts; ++part) {
-    const Cut end = find_cut(tiling, lookup, batch, division, part + 1);
+    const Cut end = find_cut(tiling, batch, division, part + 1);
     parts[part] = make_part(batch, begin, end);
     begin = end;
   }

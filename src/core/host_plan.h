@@ -12,6 +12,6 @@ namespace rapt::core {
 std::vector<Request> resolve_requests(const BatchView& batch);
 
 // One entry per part of the tiling.
-std::vector<Part> plan_parts(const Tiling& tiling, const Lookup& lookup, std::span<const Request> requests);
+std::vector<Part> plan_parts(const Tiling& tiling, std::span<const Request> requests);
 
 }  // namespace rapt::core

@@ -80,7 +80,7 @@ struct Walk {
     const bool is_last = at.is_in_unit_of(end);
     bool has_item = item.tokens > 0 && item.heads > 0;
     if (has_item) {
-      const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(lookup, request, at.tile);
+      const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(request, at.tile);
       const Cut sharing = is_last ? end : at;
       const int first_part = sharing.splits > 0 ? sharing.first_part : part_index;
       item.first_worker = first_part * tiling.team + member;

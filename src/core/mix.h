@@ -47,12 +47,12 @@ struct Mix {
     return event_of_request(request.q_count, group) == Event::kDecode;
   }
 
-  RAPT_HOST_DEVICE MixLoad load_of(const Lookup& lookup, const Request& request) const {
-    const int64_t as_prefill = cost_of_request(prefill, lookup, request);
-    const int64_t keys = request.q_count > 0 ? keys_of_any(lookup, request, 0, request.q_count).size() : 0;
+  RAPT_HOST_DEVICE MixLoad load_of(const Request& request) const {
+    const int64_t as_prefill = cost_of_request(prefill, request);
+    const int64_t keys = request.q_count > 0 ? keys_of_any(request, 0, request.q_count).size() : 0;
     const int64_t memory = keys * memory_per_key;
     if (!is_decode(request)) return {as_prefill, greater(as_prefill, memory), 0, 0, memory};
-    return {0, 0, cost_of_request(decode, lookup, request), as_prefill, memory, request.q_count > 0};
+    return {0, 0, cost_of_request(decode, request), as_prefill, memory, request.q_count > 0};
   }
 
   // The others decode, in whole teams. If there are no others, these take every request.

@@ -111,8 +111,7 @@ RAPT_HOST_DEVICE Cut start_of_next_unit(const Tiling& tiling, const Cut& cut, in
 }
 
 // Where a part begins; for `part == tiling.parts`, the end of the batch.
-RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const Lookup& lookup, const CostedBatch& batch,
-                              const Division& division, int part) {
+RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const CostedBatch& batch, const Division& division, int part) {
   const int64_t at = part * division.share;
   const Stretch all{0, 0, batch.cost_before[batch.count]};
   if (at >= all.end || part == tiling.parts) return {batch.count, 0, 0, 0, 0, 0};
@@ -123,8 +122,7 @@ RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const Lookup& lookup, const 
   const int tiles = tiling.tiles(request);
   const int64_t round_cost = tiling.rounds == 1 ? 0 : (whole.end - whole.begin) / tiling.rounds;
   const Stretch round = find_stretch(tiling.rounds, whole, at, [&](int index) { return index * round_cost; });
-  const Stretch unit =
-      find_stretch(tiles, round, at, [&](int tile) { return cost_of_tiles(tiling, lookup, request, tile); });
+  const Stretch unit = find_stretch(tiles, round, at, [&](int tile) { return cost_of_tiles(tiling, request, tile); });
   Cut cut{whole.index, round.index, unit.index, 0, 0, 0};
   if (at - unit.begin <= division.snap || unit.end - at <= division.snap) {
     return at - unit.begin <= unit.end - at ? cut : start_of_next_unit(tiling, cut, tiles);
@@ -141,7 +139,7 @@ RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const Lookup& lookup, const 
                              ? static_cast<float>(part - cut.first_part) / static_cast<float>(cut.splits)
                              : static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
   // Two cuts may round to one step. The empty split between them still counts, so this needs no other cut.
-  const int keys = tiling.tile_keys(lookup, request, cut.tile).size();
+  const int keys = tiling.tile_keys(request, cut.tile).size();
   const int steps = ceil_div(keys, tiling.keys_between_cuts(request, keys));
   cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   return cut;

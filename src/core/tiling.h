@@ -99,9 +99,9 @@ struct Tiling {
 
   RAPT_HOST_DEVICE int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }
 
-  RAPT_HOST_DEVICE KeyRange tile_keys(const Lookup& lookup, const Request& request, int tile) const {
+  RAPT_HOST_DEVICE KeyRange tile_keys(const Request& request, int tile) const {
     const int first_token = tile * tile_tokens;
-    return keys_of_any(lookup, request, first_token, lesser(tile_tokens, request.q_count - first_token));
+    return keys_of_any(request, first_token, lesser(tile_tokens, request.q_count - first_token));
   }
 };
 
@@ -116,7 +116,7 @@ RAPT_HOST_DEVICE int64_t clamped_series(int first, Divisor step, int count, int 
 }
 
 // The cost of a request's first `tiles` tiles in one round. It has a closed form, so planning is not O(tiles).
-RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Lookup& lookup, const Request& request, int tiles) {
+RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Request& request, int tiles) {
   const Costs& costs = tiling.costs;
   const int tokens = lesser(request.q_count, tiling.tile_tokens);
   const int row_blocks = ceil_div(tokens * tiling.tile_heads, costs.rows_per_block);
@@ -125,15 +125,15 @@ RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Lookup& looku
     return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.end_key());
   };
   const int position = request.position(0);
-  const int64_t keys = sum_from(position + tokens + request.right(lookup)) - sum_from(position - lookup.left);
+  const int64_t keys = sum_from(position + tokens + request.right) - sum_from(position - request.left);
   // Only wild offsets reach the cap, which keeps sums of costs from overflowing.
   return int64_t{tiles} * costs.per_unit + lesser(keys, int64_t{1} << 36) * per_key;
 }
 
 // Requests without queries cost a little too, so that a long run of them is spread over the parts.
-RAPT_HOST_DEVICE int64_t cost_of_request(const Tiling& tiling, const Lookup& lookup, const Request& request) {
+RAPT_HOST_DEVICE int64_t cost_of_request(const Tiling& tiling, const Request& request) {
   if (request.q_count == 0) return 1 + tiling.costs.per_unit / 8;
-  return tiling.rounds * cost_of_tiles(tiling, lookup, request, tiling.tiles(request));
+  return tiling.rounds * cost_of_tiles(tiling, request, tiling.tiles(request));
 }
 
 }  // namespace rapt::core

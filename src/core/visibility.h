@@ -19,30 +19,28 @@ struct KeyRange {
 struct Window {
   KeyRange first;
 
-  static RAPT_HOST_DEVICE Window of(const Lookup& lookup, const Request& request, int first_token) {
+  static RAPT_HOST_DEVICE Window of(const Request& request, int first_token) {
     const int position = request.position(first_token);
-    return {{position - lookup.left, position + request.right(lookup) + 1}};
+    return {{position - request.left, position + request.right + 1}};
   }
 
   // Of the query that comes so many tokens after the first.
   RAPT_HOST_DEVICE KeyRange after(int tokens) const { return {first.begin + tokens, first.end + tokens}; }
 };
 
-RAPT_HOST_DEVICE KeyRange keys_in_window(const Lookup& lookup, const Request& request, int token) {
-  const KeyRange keys = Window::of(lookup, request, token).first;
+RAPT_HOST_DEVICE KeyRange keys_in_window(const Request& request, int token) {
+  const KeyRange keys = Window::of(request, token).first;
   return {clamped(keys.begin, request.first_key, request.end_key()),
           clamped(keys.end, request.first_key, request.end_key())};
 }
 
 // The keys within the bounds of some of these queries, and of all of them.
-RAPT_HOST_DEVICE KeyRange keys_of_any(const Lookup& lookup, const Request& request, int first_token, int tokens) {
-  return {keys_in_window(lookup, request, first_token).begin,
-          keys_in_window(lookup, request, first_token + tokens - 1).end};
+RAPT_HOST_DEVICE KeyRange keys_of_any(const Request& request, int first_token, int tokens) {
+  return {keys_in_window(request, first_token).begin, keys_in_window(request, first_token + tokens - 1).end};
 }
 
-RAPT_HOST_DEVICE KeyRange keys_of_all(const Lookup& lookup, const Request& request, int first_token, int tokens) {
-  return {keys_in_window(lookup, request, first_token + tokens - 1).begin,
-          keys_in_window(lookup, request, first_token).end};
+RAPT_HOST_DEVICE KeyRange keys_of_all(const Request& request, int first_token, int tokens) {
+  return {keys_in_window(request, first_token + tokens - 1).begin, keys_in_window(request, first_token).end};
 }
 
 // Whether the custom mask, which must exist, lets a query see a key of its request.
@@ -58,8 +56,8 @@ RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& reques
                                      int key) {
   if (lookup.mask == nullptr) return true;
   const int own_token = key - request.position(0);
-  const int earliest = greater(first_token, own_token - lookup.right);
-  int token = lesser(first_token + tokens - 1, own_token + lookup.left);
+  const int earliest = greater(first_token, own_token - request.right);
+  int token = lesser(first_token + tokens - 1, own_token + request.left);
   while (token >= earliest && !mask_allows(lookup, request, token, key)) --token;
   return token >= earliest;
 }

@@ -291,7 +291,7 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
                     {},
                     policy};
   if (policy.is_batch_invariant) schedule.tiling = schedule.tiling.in_chunks(kMostChunks, kLeastChunkKeys);
-  schedule.parts = core::plan_parts(schedule.tiling, schedule.lookup, schedule.requests);
+  schedule.parts = core::plan_parts(schedule.tiling, schedule.requests);
   return schedule;
 }
 

@@ -71,7 +71,7 @@ class PassRunner {
       const int token = item.first_token + row / item.heads;
       const int head = item.first_head + row % item.heads;
       rows_[row] = {core::RowScore::of(pass_.problem.score, item.request, token, head, k_scale),
-                    core::keys_in_window(pass_.lookup, item.request, token), token};
+                    core::keys_in_window(item.request, token), token};
       loader_.query(token, head, q_.from(row));
       states_[row] = core::SoftmaxState::empty();
     }
@@ -173,7 +173,7 @@ class PassRunner {
     loader_.values(keys, v_);
     loader_.prefetch_keys({keys.begin + kBlockKeys, keys.end + kBlockKeys});
     const core::WorkItem& item = pass_.item;
-    const KeyRange common = core::keys_of_all(pass_.lookup, item.request, item.first_token, item.tokens);
+    const KeyRange common = core::keys_of_all(item.request, item.first_token, item.tokens);
     const bool hides_none = pass_.lookup.mask == nullptr && common.covers(keys.begin, keys.size());
     if (hides_none || values_are_finite(keys.size())) {
       for_each_strip(keys, [&](int first_row, int rows, KeyRange seen) {

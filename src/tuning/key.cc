@@ -21,7 +21,7 @@ Masked masked_by(const core::Lookup& lookup) {
 }  // namespace
 
 PlanKey PlanKey::of(const core::Dims& dims, const core::CheckedBatch& batch, int workers) {
-  const int left = batch.view.lookup.left;
+  const int left = batch.view.left;
   return {.workers = workers,
           .dtype = dims.dtype,
           .kv_dtype = dims.kv_dtype,
@@ -40,7 +40,8 @@ Key Key::of(const core::CheckedBatch& batch, const core::Problem& problem, int w
           .is_v_in_k = problem.cached.k.data != nullptr && problem.cached.v == problem.cached.k,
           .mask = masked_by(view.lookup),
           // A lone query sees the same keys either way, and callers differ in which they say.
-          .is_causal = view.lookup.right != core::kUnbounded || view.causal_flags || problem.q_rows <= view.requests,
+          .is_causal = view.right != core::kUnbounded || view.causal_flags || view.right_windows ||
+                       problem.q_rows <= view.requests,
           .has_sinks = static_cast<bool>(problem.score.sinks),
           .has_temperature = problem.score.temperature_length > 0,
           .requests = bucket_of(view.requests),

@@ -8,7 +8,6 @@ namespace rapt::core {
 namespace {
 
 constexpr int kSms = 132;
-constexpr Lookup kCausal{.page_size = Divisor::of(16), .left = kUnbounded, .right = 0};
 
 // 32 query heads on 8 KV heads of dim 128, with an H100's costs.
 Mix mix_on(int workers) {
@@ -19,9 +18,9 @@ Mix mix_on(int workers) {
 }
 
 MixLoad load_of(const Mix& mix, int requests, int queries, int keys) {
-  const Request request{.q_count = queries, .cached_count = keys, .key_count = keys};
+  const Request request{.left = kUnbounded, .q_count = queries, .cached_count = keys, .key_count = keys};
   MixLoad load{};
-  for (int index = 0; index < requests; ++index) load = load + mix.load_of(kCausal, request);
+  for (int index = 0; index < requests; ++index) load = load + mix.load_of(request);
   return load;
 }
 

@@ -23,7 +23,9 @@ constexpr int kRoom = 1 << 20;  // keys that each request could hold
 struct Scenario {
   Dims dims{};
   Tiling tiling{};
-  Lookup lookup{.page_size = Divisor::of(1), .left = kUnbounded, .right = kUnbounded};
+  Lookup lookup{.page_size = Divisor::of(1)};
+  int left = kUnbounded;
+  int right = kUnbounded;
   std::vector<int> q_indptr = {0};
   std::vector<int> q_lengths;
   std::vector<int> cached_lengths;
@@ -53,6 +55,8 @@ struct Scenario {
         .cached = keys(cached_lengths),
         .fresh = keys(fresh_lengths),
         .first_keys = index_array(first_keys),
+        .left = left,
+        .right = right,
         .lookup = lookup};
     std::vector<Request> resolved(requests());
     for (int index = 0; index < requests(); ++index) resolved[index] = resolve_request(batch, index);
@@ -63,7 +67,7 @@ struct Scenario {
   KeyRange visible_keys(int request, int token) const {
     const int keys = cached_lengths[request] + fresh_lengths[request];
     const int position = token + keys - q_lengths[request];
-    return {std::max(first_keys[request], position - lookup.left), std::min(keys, position + lookup.right + 1)};
+    return {std::max(first_keys[request], position - left), std::min(keys, position + right + 1)};
   }
 };
 
@@ -86,8 +90,8 @@ Scenario random_scenario(Random& random) {
   const int workers = random.one_in(2) ? random.between(1, 12) : random.between(1, 300);
   scenario.tiling = Tiling::of(scenario.dims, tile_rows, kv_block_keys, workers, random.between(1, 8), costs);
   if (random.one_in(3)) scenario.tiling.splitting_parts = random.between(0, scenario.tiling.parts);
-  if (random.one_in(3)) scenario.lookup.left = random.between(0, 200);
-  if (random.one_in(2)) scenario.lookup.right = random.one_in(3) ? random.between(0, 50) : 0;
+  if (random.one_in(3)) scenario.left = random.between(0, 200);
+  if (random.one_in(2)) scenario.right = random.one_in(3) ? random.between(0, 50) : 0;
 
   const bool are_alike = random.one_in(4);
   int queries = 0;
@@ -116,14 +120,14 @@ struct Trace {
 };
 
 // Every entry of the queue, each as if a worker of its own had claimed it.
-std::vector<Part> queued_parts(const Tiling& tiling, const Lookup& lookup, const std::vector<Request>& requests) {
+std::vector<Part> queued_parts(const Tiling& tiling, const std::vector<Request>& requests) {
   std::vector<uint32_t> entries_before = {0};
   for (const Request& request : requests)
     entries_before.push_back(entries_before.back() + queue_entries(tiling, request));
   const CostedBatch batch{requests.data(), nullptr, static_cast<int>(requests.size())};
   std::vector<Part> parts(entries_before.back() + 1);  // the one past the end must be empty
   for (int entry = 0; entry < std::ssize(parts); ++entry) {
-    parts[entry] = find_queued_part(tiling, lookup, batch, entries_before.data(), entry);
+    parts[entry] = find_queued_part(tiling, batch, entries_before.data(), entry);
   }
   return parts;
 }
@@ -131,8 +135,8 @@ std::vector<Part> queued_parts(const Tiling& tiling, const Lookup& lookup, const
 Trace trace_of(const Scenario& scenario) {
   const Tiling& tiling = scenario.tiling;
   const std::vector<Request> requests = scenario.resolve();
-  const std::vector<Part> parts = tiling.section_keys > 0 ? queued_parts(tiling, scenario.lookup, requests)
-                                                          : plan_parts(tiling, scenario.lookup, requests);
+  const std::vector<Part> parts =
+      tiling.section_keys > 0 ? queued_parts(tiling, requests) : plan_parts(tiling, requests);
   const Problem problem{
       .dims = scenario.dims, .q_rows = scenario.q_rows, .cached = {.pages = kRoom}, .fresh = {.pages = kRoom}};
   Trace trace;
@@ -327,11 +331,10 @@ TEST(Queue, MixesHeadsOnlyAtTheEndOfACausalRequest) {
   request.q_count = request.key_count = 256;
   using HeadsAndTiles = std::vector<std::pair<int, int>>;
   const auto order = [&](int right) {
-    Lookup lookup{};
-    lookup.right = right;
+    request.right = right;
     HeadsAndTiles units;
     for (int nth = 0; nth < queue_entries(tiling, request); ++nth) {
-      const Cut unit = queued_part(tiling, lookup, request, 0, nth).begin;
+      const Cut unit = queued_part(tiling, request, 0, nth).begin;
       units.emplace_back(unit.round, unit.tile);
     }
     return units;
@@ -398,8 +401,8 @@ TEST(Planner, ClosedFormOfTheCostEqualsALoop) {
       const int rows = std::min(request.q_count, tiling.tile_tokens) * tiling.tile_heads;
       int64_t cost = 0;
       for (int tile = 0; tile <= tiling.tiles(request); ++tile) {
-        ASSERT_EQ(cost_of_tiles(tiling, scenario.lookup, request, tile), cost) << "seed " << seed << ", tile " << tile;
-        cost += cost_by_definition(tiling.costs, rows, tiling.tile_keys(scenario.lookup, request, tile).size());
+        ASSERT_EQ(cost_of_tiles(tiling, request, tile), cost) << "seed " << seed << ", tile " << tile;
+        cost += cost_by_definition(tiling.costs, rows, tiling.tile_keys(request, tile).size());
       }
     }
   }
@@ -497,7 +500,7 @@ TEST(Planner, BalancesOneLongRequestAmongShortOnes) {
 TEST(Planner, BalancesCausalPrefillAmongDecodes) {
   Random random(0);
   Scenario scenario;
-  scenario.lookup.right = 0;
+  scenario.right = 0;
   for (int request = 0; request < 50; ++request) scenario.add(1, random.between(1, 8000));
   scenario.add(4096, 4096);
   scenario.add(512, 20'000, 512);

@@ -22,9 +22,8 @@ int splits_of_a_lone_decode(Split split) {
                           .least_share = 1000};
   const auto tiling = tuning::with_split(core::Tiling::of(dims, 8, 16, 132, 1, costs), split);
   if (!tiling) return -1;
-  const core::Lookup lookup{.left = core::kUnbounded, .right = core::kUnbounded};
-  const core::Request request{.q_count = 1, .cached_count = 8192, .key_count = 8192};
-  return std::max(core::plan_parts(*tiling, lookup, {&request, 1}).front().end.splits, 1);
+  const core::Request request{.left = core::kUnbounded, .q_count = 1, .cached_count = 8192, .key_count = 8192};
+  return std::max(core::plan_parts(*tiling, {&request, 1}).front().end.splits, 1);
 }
 
 TEST(Tuning, SplitPoliciesDoWhatTheyAreCalled) {

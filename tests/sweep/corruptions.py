@@ -99,10 +99,9 @@ def spoil_page_id(dice: Dice, problem: Problem) -> Damage | None:
     case = problem.case
     request = dice.randrange(len(case.q_lengths))
     queries, keys = case.q_lengths[request], key_counts(case)[request]
-    right = 0 if case.is_causal(request) else case.window_right
-    first = max(
-        case.first_keys[request] if case.first_keys else 0, keys - 1 - case.window_left if case.window_left >= 0 else 0
-    )
+    causal, left, right = case.visibility_of(request).values()
+    right = 0 if causal else right
+    first = max(case.first_keys[request] if case.first_keys else 0, keys - 1 - left if left >= 0 else 0)
     end = min(
         case.key_lengths[request],
         case.end_keys[request] if case.end_keys else keys,

@@ -1,6 +1,5 @@
 """Draws valid trials. Each is aimed at one kernel, whose shapes and storage it keeps to; all else is free."""
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from cases import (
     PAGED_FORMS,
     ROW_FORMS,
     SCALE_FORMS,
+    WILD_ID,
     Case,
     for_striped,
 )
@@ -170,6 +170,8 @@ def _draw_options(dice: Dice, case: Case, aim: str) -> Case:
         kv_scales=dice.choice([None, None, *SCALE_FORMS]),
         fresh_scales=dice.chance(0.7),
         causal_flags=dice.rarely(tuple(dice.choice([0, 0, 1, -3]) for _ in counts)),
+        left_windows=dice.rarely(tuple(dice.choice([-1, 0, 20, 300, WILD_ID]) for _ in counts)),
+        right_windows=dice.rarely(tuple(dice.choice([-5, 0, 3, WILD_ID]) for _ in counts)),
     )
     if dice.chance(0.25):
         case = case.but(
@@ -199,7 +201,7 @@ def draw_trial(dice: Dice, device: str, kernels: Sequence[str]) -> Trial:
     aim = dice.choice(AIMS)
     case = _draw_storage(dice, _draw_shape(dice, aim, device))
     case = _draw_options(dice, _draw_lengths(dice, case, aim), aim)
-    trial = Trial(
+    return Trial(
         case,
         kernel=aim if dice.chance(0.75) and device == "cuda" and aim in kernels else None,
         scratch_bytes=dice.choice([None, None, 0, 16 * dice.randrange(1 << 14), 16 * dice.randrange(1 << 19)]),
@@ -207,5 +209,3 @@ def draw_trial(dice: Dice, device: str, kernels: Sequence[str]) -> Trial:
         max_q_len=dice.rarely(max(case.q_lengths), 1000),
         batch_invariant=dice.chance(0.25) and aim != "striped",
     )
-    needs_two_sms = trial.batch_invariant and trial.max_sms == 1 and device == "cuda"
-    return dataclasses.replace(trial, max_sms=2) if needs_two_sms else trial

@@ -47,7 +47,7 @@ struct Job {
     };
     const int border = core::clamped(item.request.cached_count, keys.begin, keys.end);
     const int before_border = core::ceil_div<uint32_t>(border - keys.begin, kKvBlockKeys);
-    const auto from_first_token = core::Window::of(lookup, item.request, item.first_token);
+    const auto from_first_token = core::Window::of(item.request, item.first_token);
     segments[kCached] = segment(keys.begin, border);
     segments[kFresh] = segment(border - before_border * kKvBlockKeys, keys.end);
     cached_steps = before_border;

@@ -10,11 +10,10 @@ struct RowRule {
   core::KeyRange window;
   int token;
 
-  static __device__ RowRule of(const core::Problem& problem, const core::Lookup& lookup, const core::WorkItem& item,
-                               int row, float k_scale) {
+  static __device__ RowRule of(const core::Problem& problem, const core::WorkItem& item, int row, float k_scale) {
     const RowIndex index = RowIndex::of(item, row);
     return {core::RowScore::of(problem.score, item.request, index.token, index.head, k_scale),
-            core::keys_in_window(lookup, item.request, index.token), index.token};
+            core::keys_in_window(item.request, index.token), index.token};
   }
 
   // Keys from `end` on are not part of the tile.
@@ -50,7 +49,7 @@ __device__ __forceinline__ void apply_mask(uint32_t (&visible)[2], const core::L
 
 // The keys of an item that every row sees, so that tiles within them need no test.
 __device__ __forceinline__ core::KeyRange unmasked_keys(const core::Lookup& lookup, const core::WorkItem& item) {
-  const core::KeyRange common = core::keys_of_all(lookup, item.request, item.first_token, item.tokens);
+  const core::KeyRange common = core::keys_of_all(item.request, item.first_token, item.tokens);
   const int masked_from = lookup.mask_is_fresh_only ? item.request.cached_count : 0;
   return {common.begin, min(min(common.end, item.keys.end), lookup.mask != nullptr ? masked_from : INT32_MAX)};
 }

@@ -43,11 +43,11 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
     int64_t cost = 0, own_entries = 0;
     if (index < batch.requests) {
       const core::Request& request = space.requests[index];
-      cost = core::cost_of_request(tiling, batch.lookup, request);
+      cost = core::cost_of_request(tiling, request);
       tiles += tiling.tiles(request);
       rows = rows + core::OwnedRows::of(request);
       own_entries = core::queue_entries(tiling, request);
-      most_keys = max(most_keys, core::most_keys(tiling, batch.lookup, request));
+      most_keys = max(most_keys, core::most_keys(tiling, request));
     }
     space.cost_before[index + 1] = running_sum(cost, total);
     if constexpr (kMayQueue) entries_before[index + 1] = running_sum(own_entries, entries);
@@ -70,12 +70,12 @@ __device__ __forceinline__ void plan_own_part(const AttentionParams& params, int
     if (core::prefers_queue(tiling, total, entries, __reduce_max_sync(kAllLanes, most_keys))) {
       if (lane > 0) return;
       entries_before[0] = 0;
-      return assign(core::find_queued_part(tiling, batch.lookup, costed, entries_before, part), entries);
+      return assign(core::find_queued_part(tiling, costed, entries_before, part), entries);
     }
   }
   const bool are_alike = !__any_sync(kAllLanes, costed.has_outlier(lane, kWarpSize));
   const core::Division division = core::divide(tiling, total, tiling.rounds * sum_of_lanes<1, 16>(tiles), are_alike);
-  if (lane < 2) space.cuts[lane] = core::find_cut(tiling, batch.lookup, costed, division, part + lane);
+  if (lane < 2) space.cuts[lane] = core::find_cut(tiling, costed, division, part + lane);
   __syncwarp();
   if (lane == 0) assign(core::make_part(costed, space.cuts[0], space.cuts[1]), 0);
 }

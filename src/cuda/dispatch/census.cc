@@ -40,7 +40,7 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
     const std::vector entries_before = download(first.entries_before, first.request_count + 1, stream);
     const core::CostedBatch batch{requests.data(), nullptr, first.request_count};
     for (int entry = 0; entry < static_cast<int>(first.queue_entries); ++entry) {
-      add(core::find_queued_part(tiling, first.lookup, batch, entries_before.data(), entry), 0);
+      add(core::find_queued_part(tiling, batch, entries_before.data(), entry), 0);
     }
   }
   return counts;

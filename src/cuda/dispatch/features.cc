@@ -12,7 +12,7 @@ using enum Feature;
 // Structures are taken apart by binding, so that a new member does not compile until it has been given a feature here.
 
 void add_lookup(Features& features, const core::Lookup& lookup) {
-  const auto& [page_ids, page_size, left, right, mask, mask_is_packed, mask_is_fresh_only] = lookup;
+  const auto& [page_ids, page_size, mask, mask_is_packed, mask_is_fresh_only] = lookup;
   features.add_if(mask != nullptr, kMask);
 }
 

@@ -31,9 +31,9 @@ class PlanCacheMaker {
   }
 
   void add(const core::BatchView& batch) {
-    const auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, mask_offsets,
-                 mask_columns, mask_bytes, lookup] = batch;
-    const auto& [page_ids, page_size, left, right, mask, mask_is_packed, mask_is_fresh_only] = lookup;
+    const auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, left_windows,
+                 right_windows, mask_offsets, mask_columns, mask_bytes, left, right, lookup] = batch;
+    const auto& [page_ids, page_size, mask, mask_is_packed, mask_is_fresh_only] = lookup;
     add_numbers(requests, has_fresh, mask_bytes, page_ids.data != nullptr, page_ids.stride, page_size.value, left,
                 right, mask != nullptr, mask_is_packed, mask_is_fresh_only);
     for (const core::Spans* spans : {&queries, &cached, &fresh}) {

@@ -63,7 +63,7 @@ __device__ BlockPlan walk_ahead(const Assignment& assignment, const core::Tiling
 __device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch) {
   core::MixLoad own{}, total{};
   for (int index = threadIdx.x; index < batch.requests; index += kPlannerThreads) {
-    own = own + mix.load_of(batch.lookup, core::resolve_request(batch, index));
+    own = own + mix.load_of(core::resolve_request(batch, index));
   }
   sum_before(own, total);
   return mix.prefill_workers(total);
@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     const core::Request request = index < batch.requests ? core::resolve_request(batch, index) : core::Request{};
     Sums own{};
     if (index < batch.requests && (takes_all || params.mix.is_decode(request) == (role == Role::kDecode))) {
-      own = {core::cost_of_request(tiling, batch.lookup, request), tiling.tiles(request),
-             core::queue_entries(tiling, request), core::most_keys(tiling, batch.lookup, request), 1};
+      own = {core::cost_of_request(tiling, request), tiling.tiles(request), core::queue_entries(tiling, request),
+             core::most_keys(tiling, request), 1};
     }
     own.rows = core::OwnedRows::of(request);
     const Sums before = sum_before(own, total);
@@ -113,11 +113,11 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   const int round_parts = tiling.by_team.quotient(kPlannerThreads - 1);
   for (int first_part = 0; first_part < tiling.parts; first_part += round_parts) {
     if (!is_queued && thread <= round_parts && first_part + thread <= tiling.parts)
-      cuts[thread] = core::find_cut(tiling, batch.lookup, costed, division, first_part + thread);
+      cuts[thread] = core::find_cut(tiling, costed, division, first_part + thread);
     __syncthreads();
     const int nth = tiling.by_team.quotient(thread), worker = first_part * tiling.team + thread;
     if (nth < round_parts && worker < tiling.workers()) {
-      const core::Part part = is_queued ? core::find_queued_part(tiling, batch.lookup, costed, entries_before, worker)
+      const core::Part part = is_queued ? core::find_queued_part(tiling, costed, entries_before, worker)
                                         : core::make_part(costed, cuts[nth], cuts[nth + 1]);
       const Assignment assignment{.lookup = batch.lookup,
                                   .batch_requests = params.batch_requests,

@@ -66,7 +66,7 @@ class WarpAttention {
     first_row_ = first_row + 2 * (lane_index() % 4);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const core::KeyRange window = core::keys_in_window(lookup, item.request, row_index(params, item, r).token);
+      const core::KeyRange window = core::keys_in_window(item.request, row_index(params, item, r).token);
       first_keys_[r] = window.begin - lane_index() / 4;
       key_counts_[r] = max(min(window.end, item.keys.end) - window.begin, 0);
       states_[r] = core::SoftmaxState::empty();

@@ -26,7 +26,7 @@ class Math {
     const float unit = accumulator_unit(source, item_);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      rules_[r] = RowRule::of(problem_, lookup(), item_, first_row() + lane_index() / 4 + 8 * r, k_scale);
+      rules_[r] = RowRule::of(problem_, item_, first_row() + lane_index() / 4 + 8 * r, k_scale);
       rescale(r, v_unit_ / unit);
     }
     v_unit_ = unit;

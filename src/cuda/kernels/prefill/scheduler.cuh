@@ -34,7 +34,7 @@ __device__ __forceinline__ int claim_part(const AttentionParams& params, const C
   if (lane_index() == 0) {
     core::Part& part = assignment.part;
     if (index != part.begin.request) part.first_request = RequestSource{params.batch, assignment.requests}[index];
-    part = core::queued_part(params.tiling, assignment.lookup, part.first_request, index, entry - before);
+    part = core::queued_part(params.tiling, part.first_request, index, entry - before);
   }
   __syncwarp();
   return static_cast<int>(entries - 1 - entry);

@@ -66,7 +66,7 @@ class Math {
 
   __device__ __forceinline__ void find_window() {
     const int token = params_.tiling.by_tile_heads.quotient(thread_ / kRowThreads);
-    const core::KeyRange window = core::keys_in_window(lookup(), item_.request, item_.first_token + token);
+    const core::KeyRange window = core::keys_in_window(item_.request, item_.first_token + token);
     const int own_key = item_.keys.begin + 2 * (thread_ % kRowThreads);
     window_ = {window.begin - own_key, min(window.end, item_.keys.end) - own_key};
   }
@@ -127,7 +127,7 @@ class Math {
     const int row = math_thread();
     if (row < kRows)
       shared_.rules[row] =
-          RowRule::of(problem, lookup(), item_, row, problem.cached.k_scale.at(item_.request.index, item_.kv_head));
+          RowRule::of(problem, item_, row, problem.cached.k_scale.at(item_.request.index, item_.kv_head));
   }
 
   __device__ __forceinline__ void apply_rare_rules(float (&x)[2], int step) const {
