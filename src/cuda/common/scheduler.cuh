@@ -48,7 +48,7 @@ __device__ __forceinline__ bool advance(const AttentionParams& params, const Ass
 
 // A block's way through the batch, in shared memory.
 struct SchedulerState : BlockStart {
-  uint2 checksums[kMaxBlockWarps];
+  alignas(BlockStart) uint2 checksums[kMaxBlockWarps];  // not in its tail padding, which the plan cache overwrites
 
   // By one thread, after `start_block`.
   __device__ __forceinline__ bool advance(const AttentionParams& params, int worker) {
