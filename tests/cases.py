@@ -25,6 +25,7 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WILD_ID = 2**31 - 1
 KERNEL_NAMES = ("decode", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general")
 MLA_KERNELS = ("latent", "latent-32", "striped")
+WITHOUT_INVARIANCE = ("decode", "mixed", "striped")
 ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
 PAGED_FORMS = ("page list", "last page", "full pages", "table")
 KEY_FORMS = (*PAGED_FORMS, "ragged", "gaps", "uniform")

@@ -1,11 +1,11 @@
-"""With `batch_invariant`, a request's bits depend on the request, the shape and the options alone."""
+"""With `batch_invariant`, a request's bits depend neither on its batch nor on how it is run."""
 
 import pytest
 import torch
 
 import doors
 import rapt
-from cases import E4M3, Case, Result, captured, is_poisoned, offsets_of, over, poisoned, uneven
+from cases import E4M3, WITHOUT_INVARIANCE, Case, Result, captured, is_poisoned, offsets_of, over, poisoned, uneven
 from problems import Crafted, assert_same_results
 from reference import assert_same_bits, bits_of
 from routes import DOORS, KERNELS, Route, along, cases_along, on_gpu, taking
@@ -44,7 +44,7 @@ COMPANY = {
 CROWD = [(1, length) for length in uneven(150, 200)]
 
 unforced = [Route(doors.ATTENTION, kernel) for kernel in ("cpu", "default")]
-forced = [route for route in KERNELS if route.kernel != "striped"]  # which has no invariant form
+forced = [route for route in KERNELS if route.kernel not in WITHOUT_INVARIANCE]
 
 
 @pytest.fixture(autouse=True)
@@ -153,7 +153,7 @@ def test_scratch_and_sms_do_not_matter(route, case):
     problem.verify(want)
     memory = poisoned((4 << 20,), torch.uint8, route.device)
     choices = [{"scratch": scratch} for scratch in (None, memory[:16], memory[:300_000])]
-    choices += [{"max_sms": max_sms} for max_sms in ((1, 2) if route.device == "cpu" else (2, 7, 131))]
+    choices += [{"max_sms": max_sms} for max_sms in ((1, 2) if route.device == "cpu" else (1, 7, 131))]
     for resources in choices:
         for result in both_calls(problem, **resources, **ON):
             assert_same_results(result, want)
@@ -177,15 +177,6 @@ def test_the_number_of_cpu_threads_does_not_matter(case):
     for count in (1, 2, 7):
         torch.set_num_threads(count)
         assert_same_results(problem.attention(**ON), want)
-
-
-@pytest.mark.gpu
-def test_one_sm_is_refused_where_two_programs_must_run(hopper):
-    problem = draw(unforced[1], TOKEN, [PROMPT])
-    with pytest.raises(ValueError, match="max_sms"):
-        problem.attention(max_sms=1, **ON)
-    with pytest.raises(ValueError, match="max_sms"):
-        problem.run(problem.plan(max_sms=1, **ON))
 
 
 @cases_along(unforced[1:], REQUESTS)

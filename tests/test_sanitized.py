@@ -11,7 +11,20 @@ import pytest
 import torch
 
 import rapt
-from cases import E4M3, KERNEL_NAMES, MLA_KERNELS, WILD_ID, Case, Problem, Result, captured, over, poisoned, uneven
+from cases import (
+    E4M3,
+    KERNEL_NAMES,
+    MLA_KERNELS,
+    WILD_ID,
+    WITHOUT_INVARIANCE,
+    Case,
+    Problem,
+    Result,
+    captured,
+    over,
+    poisoned,
+    uneven,
+)
 from reference import assert_rows_close, assert_same_bits
 from sweep.trial import Served
 
@@ -49,16 +62,17 @@ FOR_EVERY_VARIANT = {
 }
 FOR_EVERY_FAMILY = {
     "FP8, options, traced": Call(OPTIONS.but(kv_dtype=E4M3), is_split=True, planned=False, traced=True),
-    "batch-invariant chunks": Call(
-        LONG.but(key_lengths=(600, 2100, 7, 40), key_form="ragged"), is_split=True, planned=True, batch_invariant=True
-    ),
 }
+# Some units are shared, and others folded by one block.
+CHUNKS = LONG.but(key_lengths=(1200, 5500, 7, 1100), key_form="ragged", window_left=5300)
+IN_CHUNKS = Call(CHUNKS, is_split=True, planned=True, max_sms=3, batch_invariant=True)
 FAMILIES = ("decode", "prefill", "mixed", "latent", "general")
 
 
 CALLS = [
     *((kernel, name, call) for name, call in FOR_EVERY_VARIANT.items() for kernel in KERNEL_NAMES),
     *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
+    *((kernel, "batch-invariant chunks", IN_CHUNKS) for kernel in FAMILIES if kernel not in WITHOUT_INVARIANCE),
     ("prefill", "tiles from the queue", Call(QUEUED, is_split=False, planned=True, max_sms=2)),
     ("decode", "planner kernel", Call(CROWD, is_split=False, planned=False)),
     *((kernel, "V apart", Call(APART, is_split=True, planned=False)) for kernel in ("latent", "striped")),

@@ -25,8 +25,9 @@ struct Resources {
   Tensor scratch;
   Allocator allocate;  // CUDA's own allocator if empty
   int max_sms = 0;     // the most SMs, or on the CPU threads, to keep busy; 0 for all
-  // A request's result then has the same bits whatever else is in the batch, and whatever these resources are. A
-  // scratch that is too small for that is not used. RAPT_BATCH_INVARIANT=1 in the environment sets it for every call.
+  // A token's result then has the same bits whatever else is in the batch, however its prompt is cut, and whatever
+  // these resources are. A scratch that is too small for that is not used. RAPT_BATCH_INVARIANT=1 in the environment
+  // sets it for every call.
   bool batch_invariant = false;
   // For scratch that a plan's run needs beside the plan's own: on a further stream, or in a capture. It is dropped once
   // the run is queued, so in a capture it must be that graph's own. If this is empty, `allocate` serves, and each graph

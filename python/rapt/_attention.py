@@ -70,7 +70,8 @@ class Plan:
     The plan copies lengths and offsets, and keeps page ids and the mask by reference. It lives on `device`, by default
     the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by
     calls that do not overlap; without it the plan allocates its own. `max_sms` leaves the other SMs, or on the CPU
-    the other threads, free for other work. With `batch_invariant`, a request's bits depend on that request alone.
+    the other threads, free for other work. With `batch_invariant`, a token's bits depend neither on the batch nor on
+    how its prompt is cut.
     """
 
     def __init__(

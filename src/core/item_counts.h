@@ -16,7 +16,7 @@ class ItemCounts {
     Walk walk{};
     const auto count = [&](const WorkItem& item) {
       ++of(event_of_request(item.request.q_count, extents.group));
-      if (item.splits > 1 && ((splits_share_combine && tiling.most_chunks == 0) || item.split == 0))
+      if (item.splits > 1 && ((splits_share_combine && !tiling.has_chunks()) || item.split == item.splits - 1))
         ++of(Event::kReduction);
     };
     for_each_item(extents, tiling, lookup, requests, part, worker, walk, count, [](Fault) {});

@@ -17,12 +17,18 @@ struct WorkItem {
   // With several splits, each leaves a partial result. They merge in order, and then the rows are finished.
   int splits;
   int split;
-  int arrivals;      // how many finished splits to count after this one. Chunks count together, with a worker's last
+  int arrivals;  // how many finished splits to count after this one. Those of chunks count together, with a worker's
+                 // last
   int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
   bool is_final;  // the worker has no item after this one
+  // These only with chunks.
+  bool follows_chunks;       // the first slot holds their sum, into which this one is folded before all else
+  bool begins_inside_chunk;  // a window hides the chunk's first steps
+  bool has_unseen_keys;      // in its first step, before the windows of all the request's queries
 
   RAPT_HOST_DEVICE int rows() const { return tokens * heads; }
+  RAPT_HOST_DEVICE bool is_whole() const { return splits == 1 && !follows_chunks; }
   RAPT_HOST_DEVICE bool sees(const Lookup& lookup, int key) const {
     return is_seen_by_any(lookup, request, first_token, tokens, key);
   }
@@ -54,15 +60,14 @@ struct Walk {
         request.fault = request_fault(extents, lookup, request);
         if (request.fault) report(request.fault);
       }
-      if (take_unit(extents, tiling, lookup, end, worker)) return true;
+      if (take_unit(extents, tiling, end, worker)) return true;
     }
     return false;
   }
 
  private:
   // Returns whether this worker has an item in the unit.
-  RAPT_HOST_DEVICE bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
-                                  int worker) {
+  RAPT_HOST_DEVICE bool take_unit(const Extents& extents, const Tiling& tiling, const Cut& end, int worker) {
     const Request& request = item.request;
     const int part_index = tiling.by_team.quotient(worker);
     const int member = worker - part_index * tiling.team;
@@ -85,16 +90,19 @@ struct Walk {
       const int first_part = sharing.splits > 0 ? sharing.first_part : part_index;
       item.first_worker = first_part * tiling.team + member;
       item.is_final = is_last || (next.is_in_unit_of(end) && end.splits == 0);
-      if (tiling.most_chunks == 0) {
+      const int first_of_member = member * tiling.splitting_parts + first_part;
+      item.follows_chunks = item.begins_inside_chunk = item.has_unseen_keys = false;
+      if (!tiling.has_chunks()) {
         const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.kv_block_keys, unit.end); };
         item.keys = {key_at(at.step), is_last ? key_at(end.step) : unit.end};
         item.splits = greater(sharing.splits, 1);
         item.split = part_index - first_part;
         item.arrivals = 1;
         // The next split unit starts at least splits - 1 parts later, so with two slots per part they cannot meet.
-        item.first_slot = 2 * (member * tiling.splitting_parts + first_part);
+        item.first_slot = 2 * first_of_member;
       } else {
-        has_item = take_chunk(tiling, unit, is_last ? end.step : INT32_MAX, sharing.splits > 0);
+        item.first_slot = sharing.splits > 0 ? tiling.chunk_slots * first_of_member : tiling.own_slot(worker);
+        has_item = take_chunk(Chunks(tiling, request, unit, sharing.splits), is_last ? end.step : INT32_MAX);
         if (chunks_done > 0) return true;
       }
     }
@@ -104,17 +112,20 @@ struct Walk {
   }
 
   // Returns whether the worker has a chunk here. If it has more, the walk stays in the unit.
-  RAPT_HOST_DEVICE bool take_chunk(const Tiling& tiling, KeyRange unit, int end_chunk, bool is_shared) {
-    const int chunk_keys = tiling.keys_between_cuts(item.request, unit.size());
-    item.splits = static_cast<int>(greater(ceil_div<uint32_t>(unit.size(), chunk_keys), 1U));
-    end_chunk = lesser(end_chunk, item.splits);
+  RAPT_HOST_DEVICE bool take_chunk(const Chunks& chunks, int end_chunk) {
+    end_chunk = lesser(end_chunk, chunks.count());
     if (at.step >= end_chunk) return false;
-    item.split = at.step++;
-    item.keys = {unit.begin + item.split * chunk_keys, lesser(unit.begin + at.step * chunk_keys, unit.end)};
-    item.first_slot = (2 * item.first_worker + (is_shared ? 1 : 0)) * tiling.most_chunks;
+    const int nth = at.step++;
+    item.keys = chunks.keys(nth);
+    item.split = chunks.slot_of(nth);
+    item.splits =
+        chunks.slot_of(chunks.count() - 1) + (chunks.ends_slot(nth) ? 1 : 2);  // only the last may see just one
+    item.follows_chunks = nth > 0 && item.split == 0;
+    item.begins_inside_chunk = chunks.begins_inside(nth);
+    item.has_unseen_keys = item.keys.begin < keys_in_window(item.request, 0).begin;
     const bool has_more = at.step < end_chunk;
     item.is_final = item.is_final && !has_more;
-    item.arrivals = has_more ? 0 : chunks_done + 1;
+    item.arrivals = has_more ? 0 : item.split - chunks.slot_of(nth - chunks_done) + 1;
     chunks_done = has_more ? chunks_done + 1 : 0;
     return true;
   }

@@ -14,12 +14,10 @@ struct MixLoad {
   int64_t decode;              // per team
   int64_t decode_as_prefill;   // the same requests, were the prefill program to take them too
   int64_t memory;              // in clocks of one SM at that share
-  bool has_decode_rows;
 
   RAPT_HOST_DEVICE MixLoad operator+(const MixLoad& other) const {
-    return {prefill + other.prefill, prefill_under_load + other.prefill_under_load,
-            decode + other.decode,   decode_as_prefill + other.decode_as_prefill,
-            memory + other.memory,   has_decode_rows || other.has_decode_rows};
+    return {prefill + other.prefill, prefill_under_load + other.prefill_under_load, decode + other.decode,
+            decode_as_prefill + other.decode_as_prefill, memory + other.memory};
   }
 };
 
@@ -52,7 +50,7 @@ struct Mix {
     const int64_t keys = request.q_count > 0 ? keys_of_any(request, 0, request.q_count).size() : 0;
     const int64_t memory = keys * memory_per_key;
     if (!is_decode(request)) return {as_prefill, greater(as_prefill, memory), 0, 0, memory};
-    return {0, 0, cost_of_request(decode, request), as_prefill, memory, request.q_count > 0};
+    return {0, 0, cost_of_request(decode, request), as_prefill, memory};
   }
 
   // The others decode, in whole teams. If there are no others, these take every request.
@@ -71,8 +69,6 @@ struct Mix {
     const float others = fmaxf(workers - even, fminf(workers - enough, 2 * decode_clocks / fmaxf(memory_time, 1)));
     const float teams = rintf(others / static_cast<float>(decode.team));
     const int own = all - clamped(static_cast<int>(teams), 1, decode.parts - 1) * decode.team;
-    // With chunks, the program that a request gets must not depend on its neighbours.
-    if (decode.most_chunks > 0) return load.has_decode_rows ? own : all;
     const float side_by_side =
         fmaxf(prefill_clocks / static_cast<float>(own), decode_clocks / static_cast<float>(all - own));
     const float prefill_alone = (prefill_clocks + static_cast<float>(load.decode_as_prefill)) / workers;

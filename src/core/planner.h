@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/tiling.h"
+#include "core/chunks.h"
 
 namespace rapt::core {
 
@@ -139,9 +139,10 @@ RAPT_HOST_DEVICE Cut find_cut(const Tiling& tiling, const CostedBatch& batch, co
                              ? static_cast<float>(part - cut.first_part) / static_cast<float>(cut.splits)
                              : static_cast<float>(at - unit.begin) / static_cast<float>(unit.end - unit.begin);
   // Two cuts may round to one step. The empty split between them still counts, so this needs no other cut.
-  const int keys = tiling.tile_keys(request, cut.tile).size();
-  const int steps = ceil_div(keys, tiling.keys_between_cuts(request, keys));
-  cut.step = lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
+  const KeyRange keys = tiling.tile_keys(request, cut.tile);
+  const int steps = static_cast<int>(ceil_div<uint32_t>(keys.size(), tiling.kv_block_keys));
+  cut.step = tiling.has_chunks() ? Chunks(tiling, request, keys, cut.splits).cut_near(fraction)
+                                 : lesser(static_cast<int>(rintf(fraction * static_cast<float>(steps))), steps);
   return cut;
 }
 

@@ -36,10 +36,8 @@ struct Tiling {
   Divisor by_head_tiles_per_kv_head;
   Divisor by_tile_tokens;
   Divisor by_team;
-  // If not 0, every unit is cut into at most so many chunks, by a rule that looks at its request alone. Each chunk is
-  // an item with a partial result, whoever runs it. Parts then decide the speed, and never the bits.
-  int most_chunks = 0;
-  int least_chunk_keys = 0;
+  int chunk_slots = 0;  // per worker, for the units that workers share. If not 0, keys go in chunks: see chunks.h
+  Divisor least_chunk_keys = {};
   int section_keys = 0;  // if workers may take units from a queue: the keys of all head tiles that fit L2 together
 
   static Tiling of(const Dims& dims, int tile_rows, int kv_block_keys, int workers, int max_team, const Costs& costs,
@@ -68,33 +66,23 @@ struct Tiling {
 
   RAPT_HOST_DEVICE int workers() const { return parts * team; }
   RAPT_HOST_DEVICE int tile_rows() const { return tile_tokens * tile_heads; }
-  // A worker leaves at most two partial results: of its first unit and of its last. With chunks, it has a set of slots
-  // for the units that it runs alone, and one for the unit that it hands on.
+  // A worker leaves at most two partial results: of its first unit and of its last.
   int partial_slots() const {
-    if (most_chunks > 0) return 2 * workers() * most_chunks;
+    if (has_chunks()) return own_slot(workers());
     return splitting_parts > 1 ? 2 * splitting_parts * team : 0;
   }
 
-  Tiling in_chunks(int most, int least_keys) const {
-    Tiling chunked = *this;
-    chunked.most_chunks = most;
-    chunked.least_chunk_keys = least_keys;
-    // Merging costs the same wherever the cuts fall.
-    chunked.costs.per_combine = chunked.costs.per_split = 0;
-    return chunked;
-  }
+  RAPT_HOST_DEVICE bool has_chunks() const { return chunk_slots > 0; }
+  // Where a worker folds the units that it has to itself, and where a chunk may wait for that.
+  RAPT_HOST_DEVICE int own_slot(int worker) const { return chunk_slots * workers() + 2 * worker; }
+  RAPT_HOST_DEVICE int spare_slot(int worker) const { return own_slot(worker) + 1; }
 
-  // Where a unit's keys may be cut: at multiples of this from the first.
-  RAPT_HOST_DEVICE int keys_between_cuts(const Request& request, int unit_keys) const {
-    if (most_chunks == 0) return kv_block_keys;
-    // Enough for the request to fill a GPU by itself. Short chunks slow a large batch, so only short units get them.
-    constexpr uint32_t kEnoughItems = 128;
-    const uint32_t units = lesser<int>(tiles(request), kEnoughItems) * rounds * team;
-    const uint32_t shortest = static_cast<uint32_t>(unit_keys) / least_chunk_keys;
-    const uint32_t wanted = greater(lesser(shortest, 4U), shortest / 2);
-    const uint32_t chunks =
-        greater(lesser(lesser<uint32_t>(wanted, most_chunks), kEnoughItems / greater(units, 1U)), 1U);
-    return static_cast<int>(greater(ceil_div<uint32_t>(unit_keys, chunks * kv_block_keys), 1U)) * kv_block_keys;
+  // The bits follow from `least_keys`, and only the speed from `slots`.
+  Tiling in_chunks(int least_keys, int slots) const {
+    Tiling chunked = *this;
+    chunked.chunk_slots = slots;
+    chunked.least_chunk_keys = Divisor::of(round_up(least_keys, kv_block_keys));
+    return chunked;
   }
 
   RAPT_HOST_DEVICE int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }

@@ -50,12 +50,12 @@ RAPT_HOST_DEVICE bool mask_allows(const Lookup& lookup, const Request& request, 
   return (lookup.mask_is_packed ? lookup.mask[entry >> 3] >> (entry & 7) & 1 : lookup.mask[entry]) != 0;
 }
 
-// Whether any of these queries sees a key that is within the bounds of some. If none does, a kernel must keep its value
-// out of the product, since zero times NaN is NaN.
+// Whether any of these queries sees a key that is not past the bounds of all. If none does, a kernel must keep its
+// value out of the product, since zero times NaN is NaN.
 RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens,
                                      int key) {
-  if (lookup.mask == nullptr) return true;
   const int own_token = key - request.position(0);
+  if (lookup.mask == nullptr) return own_token + request.left >= first_token;
   const int earliest = greater(first_token, own_token - request.right);
   int token = lesser(first_token + tokens - 1, own_token + request.left);
   while (token >= earliest && !mask_allows(lookup, request, token, key)) --token;

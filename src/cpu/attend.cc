@@ -28,8 +28,8 @@ constexpr int kPartsPerThread = 4;
 // Keys are summed per block, blocks per pass and passes per item, so that rounding errors stay small in long rows.
 constexpr int kPassKeys = 64 * kBlockKeys;
 
-constexpr int kMostChunks = 16;
 constexpr int kLeastChunkKeys = 16 * kBlockKeys;
+constexpr int kChunkSlots = 8;
 
 // For a core that does 16 multiply-adds and reads 4 bytes of memory per clock.
 core::Costs costs_for(const core::Dims& dims) {
@@ -164,7 +164,8 @@ class Run {
         workspaces_(threads_, most_rows_, problem.dims),
         pass_sums_(threads_, most_rows_, problem.dims.v_dim),
         unit_sums_(threads_, most_rows_, problem.dims.v_dim),
-        partials_(2 * parts_ * std::max(schedule.tiling.most_chunks, 1), most_rows_, problem.dims.v_dim),
+        partials_(schedule.tiling.has_chunks() ? schedule.tiling.partial_slots() : 2 * parts_, most_rows_,
+                  problem.dims.v_dim),
         split_units_(parts_) {}
 
   void execute() {
@@ -208,7 +209,8 @@ class Run {
   }
 
   void run_item(const WorkItem& item, int thread) {
-    const Sums total = item.splits > 1 ? partials_[item.partial_slot(item.split)] : unit_sums_[thread];
+    const bool has_own_slot = item.splits > 1 && !item.follows_chunks;
+    Sums total = has_own_slot ? partials_[item.partial_slot(item.split)] : unit_sums_[thread];
     std::fill_n(total.states, item.rows(), SoftmaxState::empty());
     std::fill_n(total.values, item.rows() * padded(problem_.dims.v_dim), 0);
 
@@ -216,12 +218,18 @@ class Run {
     for (core::KeyRange keys{item.keys.begin, 0}; keys.begin < item.keys.end; keys.begin = keys.end) {
       const bool is_cached = keys.begin < cached_count;
       const core::SourceView& source = is_cached ? problem_.cached : problem_.fresh;
-      keys.end = std::min({keys.begin + kPassKeys, item.keys.end, is_cached ? cached_count : item.keys.end});
-      kernel_.attend({problem_, schedule_.lookup, item, source, keys, rope_frequencies_.data()}, workspaces_[thread],
-                     pass_sums_[thread]);
+      const int pass_end = keys.begin + kPassKeys - (keys.begin - item.request.first_key) % kPassKeys;
+      keys.end = std::min({pass_end, item.keys.end, is_cached ? cached_count : item.keys.end});
+      kernel_.attend(
+          {problem_, schedule_.lookup, item, source, keys, rope_frequencies_.data(), schedule_.tiling.has_chunks()},
+          workspaces_[thread], pass_sums_[thread]);
       absorb(total, pass_sums_[thread], item.rows(), source.v_scale.at(item.request.index, item.kv_head));
     }
 
+    if (item.follows_chunks) {
+      absorb(partials_[item.partial_slot(0)], total, item.rows(), 1);
+      total = partials_[item.partial_slot(0)];
+    }
     if (item.splits == 1) {
       finish(item, total);
     } else if (item.arrivals > 0 && item.arrivals < item.splits && item.split == item.splits - 1) {
@@ -290,7 +298,7 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
                     core::resolve_requests(batch),
                     {},
                     policy};
-  if (policy.is_batch_invariant) schedule.tiling = schedule.tiling.in_chunks(kMostChunks, kLeastChunkKeys);
+  if (policy.is_batch_invariant) schedule.tiling = schedule.tiling.in_chunks(kLeastChunkKeys, kChunkSlots);
   schedule.parts = core::plan_parts(schedule.tiling, schedule.requests);
   return schedule;
 }

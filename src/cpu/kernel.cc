@@ -32,6 +32,7 @@ class PassRunner {
       : pass_(pass),
         loader_(pass),
         row_count_(pass.item.rows()),
+        has_few_rows_(row_count_ <= kFewRows && !pass.is_batch_invariant),
         dim_(padded(pass.problem.dims.head_dim)),
         v_dim_(padded(pass.problem.dims.v_dim)),
         q_{workspace.q, dim_},
@@ -47,7 +48,7 @@ class PassRunner {
     for (int first = pass_.keys.begin; first < pass_.keys.end; first += kBlockKeys) {
       const KeyRange block{first, core::lesser(first + kBlockKeys, pass_.keys.end)};
       loader_.locate_block(first + kBlockKeys);
-      if (row_count_ <= kFewRows) {
+      if (has_few_rows_) {
         score_few_rows(block);
       } else {
         score_many_rows(block);
@@ -56,7 +57,7 @@ class PassRunner {
         for (int row = first_row; row < first_row + rows; ++row) weigh(row, keys, make_logits(row, keys));
       });
       // With few rows, short turns of loading and arithmetic keep the prefetches flowing.
-      const int turn = row_count_ <= kFewRows ? 16 : kBlockKeys;
+      const int turn = has_few_rows_ ? 16 : kBlockKeys;
       for (int key = block.begin; key < block.end; key += turn) {
         add_values({key, core::lesser(key + turn, block.end)}, scores_.from(0, key - block.begin));
       }
@@ -173,6 +174,9 @@ class PassRunner {
     loader_.values(keys, v_);
     loader_.prefetch_keys({keys.begin + kBlockKeys, keys.end + kBlockKeys});
     const core::WorkItem& item = pass_.item;
+    // Or what lies before the windows would choose between the two orders below.
+    const int unseen = core::clamped(rows_[0].window.begin - keys.begin, 0, keys.size());
+    std::memset(v_.data, 0, sizeof(float) * unseen * v_dim_);
     const KeyRange common = core::keys_of_all(item.request, item.first_token, item.tokens);
     const bool hides_none = pass_.lookup.mask == nullptr && common.covers(keys.begin, keys.size());
     if (hides_none || values_are_finite(keys.size())) {
@@ -199,6 +203,7 @@ class PassRunner {
   const Pass& pass_;
   Loader loader_;
   int row_count_;
+  bool has_few_rows_;  // and so sums in another order
   int dim_;
   int v_dim_;
   Matrix q_;

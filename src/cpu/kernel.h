@@ -25,6 +25,7 @@ struct Pass {
   const core::SourceView& source;
   core::KeyRange keys;
   const double* rope_frequencies;  // per pair of channels
+  bool is_batch_invariant;
 };
 
 // Softmax states, and the values summed under their weights.

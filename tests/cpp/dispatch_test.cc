@@ -124,13 +124,13 @@ TEST_F(Dispatch, AGraphOfADummyBatchIsReadyForThePromptsThatItsHintAllows) {
   EXPECT_EQ((Step{.rows = 127, .max_q_len = 127, .is_captured = true}.kernel()), "prefill-64");
 }
 
-TEST_F(Dispatch, WithBatchInvarianceTheBatchDoesNotMatter) {
+TEST_F(Dispatch, WithBatchInvarianceEveryBatchGetsOneProgram) {
   for (Step step : {Step{}, Step{.rows = 127}, Step{.requests = 64, .rows = 575, .max_kv_len = 1}}) {
     step.is_batch_invariant = true;
-    EXPECT_EQ(step.kernel(), "mixed");
+    EXPECT_TRUE(step.kernel().starts_with("prefill"));
     step.kv_heads = 1;
     step.dim = 576;
-    EXPECT_EQ(step.kernel(), "latent");
+    EXPECT_TRUE(step.kernel().starts_with("latent"));
   }
 }
 

@@ -256,55 +256,82 @@ TEST(Planner, CoversEveryVisibleKeyOnce) {
   check_random_plans([](Scenario&, Random&) { return std::set<int>{}; });
 }
 
-// The key ranges of a unit's chunks, which also must be counted in once each and have slots that nothing else uses.
-std::vector<std::pair<int, int>> check_chunks(const Tiling& tiling, const std::vector<Split>& splits,
-                                              std::set<int>& shared_slots) {
-  std::vector<std::pair<int, int>> ranges;
-  const bool is_shared = splits.front().worker != splits.back().worker;
+// A unit's chunks are folded in order, counted in once each, and have slots that nothing else uses.
+void check_chunks(const Tiling& tiling, const std::vector<Split>& chunks, std::set<int>& shared_slots) {
+  const int slots = chunks.back().item.splits;
+  int slot = -1;
   int arrivals = 0;
-  for (int nth = 0; nth < std::ssize(splits); ++nth) {
-    const auto& [worker, item] = splits[nth];
-    const bool is_workers_last = nth + 1 == std::ssize(splits) || splits[nth + 1].worker != worker;
+  for (int nth = 0; nth < std::ssize(chunks); ++nth) {
+    const auto& [worker, item] = chunks[nth];
+    const bool is_last = nth + 1 == std::ssize(chunks);
+    slot += item.follows_chunks ? 0 : 1;
     arrivals += item.arrivals;
-    EXPECT_EQ(item.split, nth);
-    EXPECT_EQ(item.splits, std::ssize(splits));
-    EXPECT_EQ(item.arrivals > 0, is_workers_last);
-    EXPECT_TRUE(!is_workers_last || arrivals == nth + 1);
-    EXPECT_TRUE(nth == 0 || item.keys.begin == ranges.back().second);
-    EXPECT_EQ(item.first_slot, splits.front().item.first_slot);
-    EXPECT_LE(item.splits, tiling.most_chunks);
-    const int slot = item.partial_slot(nth);
-    EXPECT_LT(slot, tiling.partial_slots());
-    const bool is_in_own_set = slot / tiling.most_chunks == 2 * worker;
-    EXPECT_TRUE(is_in_own_set ? !is_shared : slot / tiling.most_chunks % 2 == 1 && shared_slots.insert(slot).second);
-    ranges.emplace_back(item.keys.begin, item.keys.end);
+    EXPECT_EQ(item.split, slot);
+    EXPECT_TRUE(!item.follows_chunks ||
+                (slot == 0 && worker == chunks[0].worker && chunks[nth - 1].item.arrivals == 0));
+    EXPECT_EQ(item.splits == 1, is_last && slots == 1);
+    EXPECT_EQ(item.arrivals > 0, is_last || chunks[nth + 1].worker != worker);
+    EXPECT_TRUE(item.arrivals == 0 || (arrivals == slot + 1 && item.splits == slots));
+    EXPECT_EQ(item.first_slot, chunks[0].item.first_slot);
+    EXPECT_TRUE(slots == 1 || item.first_worker == chunks[0].item.first_worker);
+    if (item.first_slot == tiling.own_slot(worker)) {
+      EXPECT_EQ(slots, 1);
+    } else if (!item.follows_chunks) {
+      EXPECT_LT(item.partial_slot(slot), tiling.own_slot(0));
+      EXPECT_TRUE(shared_slots.insert(item.partial_slot(slot)).second);
+    }
   }
-  return ranges;
+  EXPECT_EQ(slot + 1, slots);
 }
 
-TEST(Planner, ChunksCoverEveryKeyOnceAndDependOnTheRequestAlone) {
+// From a request's first key, one size after the other.
+std::set<int> chunk_borders(int least_keys) {
+  std::set<int> borders = {0};
+  for (int size = least_keys, left = 8; *borders.rbegin() < kRoom;) {
+    borders.insert(*borders.rbegin() + size);
+    if (--left == 0) size *= 2, left = 4;
+  }
+  return borders;
+}
+
+void check_chunk_keys(const Scenario& scenario, const std::vector<Split>& chunks) {
+  const WorkItem& first = chunks.front().item;
+  const KeyRange seen = keys_of_any(first.request, first.first_token, first.tokens);
+  check_keys(scenario, first, seen);
+  const int origin = first.request.first_key;
+  const int step = scenario.tiling.kv_block_keys;
+  const std::set<int> borders = chunk_borders(scenario.tiling.least_chunk_keys.value);
+  int key = seen.size() == 0 ? seen.begin : origin + (seen.begin - origin) / step * step;
+  for (const auto& [worker, item] : chunks) {
+    EXPECT_EQ(item.keys.begin, key);
+    EXPECT_EQ(item.begins_inside_chunk, !borders.contains(key - origin));
+    EXPECT_TRUE(seen.size() == 0 || item.has_unseen_keys == (key < scenario.visible_keys(item.request.index, 0).begin));
+    key = std::min(origin + *borders.upper_bound(key - origin), seen.end);
+    EXPECT_EQ(item.keys.end, key);
+  }
+  EXPECT_EQ(key, seen.end);
+}
+
+TEST(Planner, ChunksCoverEveryKeyOnceAndFollowFromPositionAlone) {
   int shared_units = 0;
+  int of_those_with_folds = 0;
   for (int seed = 0; seed < kSeeds / 3 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Random random(seed);
     Scenario scenario = random_scenario(random);
     scenario.tiling.splitting_parts = scenario.tiling.parts;
-    scenario.tiling = scenario.tiling.in_chunks(random.between(2, 16), random.one_of({1, 40, 256}));
-    Scenario on_one_team = scenario;
-    on_one_team.tiling.parts = on_one_team.tiling.splitting_parts = 1;
-    const Trace trace = trace_of(scenario);
-    const Trace alone = trace_of(on_one_team);
-    ASSERT_EQ(trace.units.size(), alone.units.size());
+    scenario.tiling = scenario.tiling.in_chunks(random.one_of({1, 40, 256}), random.between(2, 16));
     std::set<int> shared_slots;
-    std::set<int> unused;
-    for (const auto& [name, splits] : trace.units) {
-      const auto ranges = check_chunks(scenario.tiling, splits, shared_slots);
-      EXPECT_EQ(ranges, check_chunks(on_one_team.tiling, alone.units.at(name), unused));
-      check_keys(scenario, splits.front().item, {ranges.front().first, ranges.back().second});
-      shared_units += splits.front().worker != splits.back().worker ? 1 : 0;
+    for (const auto& [name, chunks] : trace_of(scenario).units) {
+      check_chunks(scenario.tiling, chunks, shared_slots);
+      check_chunk_keys(scenario, chunks);
+      if (chunks.front().worker == chunks.back().worker) continue;
+      ++shared_units;
+      of_those_with_folds += chunks[1].item.follows_chunks ? 1 : 0;
     }
   }
   EXPECT_GT(shared_units, kSeeds / 10);
+  EXPECT_GT(of_those_with_folds, kSeeds / 30);
 }
 
 TEST(Queue, CoversEveryVisibleKeyOnceAndReportsFaults) {

@@ -17,6 +17,7 @@ from cases import (
     ROW_FORMS,
     SCALE_FORMS,
     WILD_ID,
+    WITHOUT_INVARIANCE,
     Case,
     for_striped,
 )
@@ -207,5 +208,5 @@ def draw_trial(dice: Dice, device: str, kernels: Sequence[str]) -> Trial:
         scratch_bytes=dice.choice([None, None, 0, 16 * dice.randrange(1 << 14), 16 * dice.randrange(1 << 19)]),
         max_sms=dice.choice([None, None, 1, dice.randint(2, 9), dice.randint(2, 140 if device == "cuda" else 9)]),
         max_q_len=dice.rarely(max(case.q_lengths), 1000),
-        batch_invariant=dice.chance(0.25) and aim != "striped",
+        batch_invariant=dice.chance(0.25) and aim not in WITHOUT_INVARIANCE,
     )

@@ -6,13 +6,17 @@
 
 namespace rapt::gpu {
 
-// By every thread, at the kernel's start. The blocks share the work.
+// Of a range whose lines all blocks share: the thread's first.
+__device__ __forceinline__ uint32_t own_line_offset() {
+  return (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * ptx::kLineBytes;
+}
+
+// By every thread, at the kernel's start.
 __device__ __forceinline__ void prefetch_code() {
   const auto [begin, end] = ptx::own_code();
-  const uint32_t blocks = ptx::block_count(), first = ptx::thread_index() * blocks + ptx::block_index();
+  const uint32_t stride = blockDim.x * ptx::block_count() * ptx::kLineBytes;
 #pragma unroll 1
-  for (const char* line = begin + first * ptx::kLineBytes; line < end; line += blockDim.x * blocks * ptx::kLineBytes)
-    ptx::prefetch_l2(line);
+  for (const char* line = begin + own_line_offset(); line < end; line += stride) ptx::prefetch_l2(line);
 }
 
 }  // namespace rapt::gpu

@@ -55,10 +55,12 @@ struct Job {
     outline.steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kKvBlockKeys);
     window = from_first_token;
     outline.rows = item.rows();
-    outline.is_whole = item.splits == 1;
+    outline.is_whole = item.is_whole();
   }
 
   __device__ int steps() const { return outline.steps; }
+  // If so, all its splits count in one unit, and their partial results can leave that to the end.
+  __device__ bool has_one_source() const { return item.request.cached_count == item.request.key_count; }
   __device__ void mark_as_end() { outline.steps = -1; }
   __device__ Source source_of(int step) const { return step < cached_steps ? kCached : kFresh; }
   __device__ const Segment& segment_of(int step) const { return segments[source_of(step)]; }

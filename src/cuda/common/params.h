@@ -97,9 +97,8 @@ struct Partials {
   float* slots;
   int slot_floats;
 
-  RAPT_HOST_DEVICE float* slot(const core::WorkItem& item, int split) const {
-    return slots + item.partial_slot(split) * slot_floats;
-  }
+  RAPT_HOST_DEVICE float* at(int slot) const { return slots + slot * slot_floats; }
+  RAPT_HOST_DEVICE float* slot(const core::WorkItem& item, int split) const { return at(item.partial_slot(split)); }
 };
 
 // A ticket and two banks: see counters.cuh. Launches that may overlap have different sets.

@@ -91,8 +91,10 @@ class Softmax {
 #pragma unroll
       for (int r = 0; r < 2; ++r) has_outgrown[r] = !(sums[r] <= kLargestSum);
       if (is_first) {
+        // Inside a chunk the guess does not count, as a row has none if its tile begins earlier.
+        const bool may_guess = !job_.item.begins_inside_chunk;
 #pragma unroll
-        for (int r = 0; r < 2; ++r) has_outgrown[r] |= !any_in_row(sums[r] >= 1 / kLargestSum);
+        for (int r = 0; r < 2; ++r) has_outgrown[r] |= !any_in_row(may_guess & (sums[r] >= 1 / kLargestSum));
       }
     }
     if ((!kGuessesReference && is_first) || __any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1])) {

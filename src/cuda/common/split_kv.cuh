@@ -34,6 +34,11 @@ struct PartialSum {
       values[channel] = fmaf(weight, other[channel], values[channel]);
   }
 
+  __device__ __forceinline__ void fold(const PartialSum& later) {
+    scale(state.raise_to(later.state.reference));
+    add(later);
+  }
+
   template <class Partial, int kCount>
   __device__ __forceinline__ void add_all(const Partial (&others)[kCount]) {
     float reference = state.reference;
@@ -83,6 +88,18 @@ __device__ __forceinline__ FloatVector sum_of_splits(const float* first_row, int
   return sum;
 }
 
+// The lines within some vectors of each split, once those have been read. Or L2 would write them to DRAM, under the
+// next product. `pitch` is a whole number of lines.
+__device__ __forceinline__ void discard_partials(const uint4* first, int vectors, uint32_t pitch, uint32_t splits,
+                                                 uint32_t thread, uint32_t threads) {
+  constexpr uint32_t kLineVectors = ptx::kLineBytes / sizeof(uint4);
+  const int skipped = -reinterpret_cast<uintptr_t>(first) / sizeof(uint4) % kLineVectors;
+  const uint32_t lines = max(vectors - skipped, 0) / kLineVectors;
+#pragma unroll 1
+  for (uint32_t nth = thread; nth < splits * lines; nth += threads)
+    ptx::discard_l2(first + (nth / lines * pitch + skipped + nth % lines * kLineVectors));
+}
+
 // By the `threads` that meet at `barrier` once they have stored the item's partial result. One of them counts, and
 // nobody waits.
 __device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, const Counters& counters, int counter,
@@ -112,7 +129,7 @@ class SharedCombine {
 
   // By one thread, some barrier before `run`.
   __device__ __forceinline__ void note(const AttentionParams& params, const core::WorkItem& item) {
-    if (item.splits > 1 && params.tiling.most_chunks == 0) copy_words(units_[count_++].item, item);
+    if (item.splits > 1 && !params.tiling.has_chunks()) copy_words(units_[count_++].item, item);
   }
 
   // Calls combine_share(item, share) for the shares that fall to this block.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <optional>
 
 #include "core/capacity.h"
 #include "cuda/dispatch/features.h"
@@ -47,11 +46,5 @@ struct Call {
     return batch.max_kv_len > 0 ? std::min(room, static_cast<double>(batch.max_kv_len) * requests()) : room;
   }
 };
-
-// Whether all requests are decodes, or all prefills. Known only of uniform queries.
-inline std::optional<core::Event> kind_of_all(const core::BatchView& batch, int group) {
-  if (batch.queries.indptr) return std::nullopt;
-  return core::event_of_request(static_cast<int>(batch.queries.pages), group);
-}
 
 }  // namespace rapt::gpu

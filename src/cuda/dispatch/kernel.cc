@@ -5,8 +5,8 @@
 namespace rapt::gpu {
 
 void Program::cut_into_chunks(int least_keys, int blocks_per_sm) {
-  constexpr int kFloatsPerSet = 17 << 12;  // two sets per SM come to 74 MB on an H100
-  tiling = tiling.in_chunks(std::clamp(kFloatsPerSet / blocks_per_sm / slot_floats, 2, 16), least_keys);
+  constexpr int kFloatsPerSm = 35 << 12;  // 76 MB on an H100
+  tiling = tiling.in_chunks(least_keys, std::clamp(kFloatsPerSm / blocks_per_sm / slot_floats, 2, 16));
 }
 
 void Launch::limit_scratch(size_t bytes) {

@@ -33,11 +33,10 @@ struct Program {
   bool shares_combine;  // see split_kv.cuh
   bool notes_keys;      // see decode/key_notes.cuh
   int math_warps;       // where the kernel lets the host choose
-  const Kernel* alone;  // of a mixed launch's program: the kernel that runs it by itself
 
   size_t scratch_bytes() const { return sizeof(float) * tiling.partial_slots() * slot_floats; }
 
-  // For batch invariance. How many chunks a unit may have must not follow from the number of SMs, or the bits would.
+  // For batch invariance.
   void cut_into_chunks(int least_keys, int blocks_per_sm = 1);
 };
 
@@ -52,7 +51,7 @@ struct Launch {
   std::span<Program> programs() { return std::span(all_programs).first(is_mixed() ? 2 : 1); }
   const core::Tiling& tiling() const { return all_programs[0].tiling; }
   size_t scratch_bytes() const { return all_programs[0].scratch_bytes() + all_programs[1].scratch_bytes(); }
-  bool is_batch_invariant() const { return tiling().most_chunks > 0; }
+  bool is_batch_invariant() const { return tiling().has_chunks(); }
 
   void limit_scratch(size_t bytes);
   const Instance& instance_for(const core::Problem& problem) const;
@@ -94,7 +93,7 @@ struct Kernel {
   Features accepts;
   // Empty if this GPU, this build or the kernel cannot serve the dims.
   std::optional<Launch> (*configure)(const Target& target);
-  // With batch invariance it may look at the shape, and at nothing of the batch.
+  // With batch invariance, the batch may only choose between launches that give the same bits.
   Estimate (*estimate)(const Launch& launch, const Call& call);
   void (*start)(const Start& start);
   // If some problems need another instantiation than `configure` has found.

@@ -21,16 +21,11 @@ class StoredPlan final : public Plan {
       : arena_(std::make_shared<Arena>(Arena::Use::kPlan, resources.allocate)),
         schedules_(dims, std::move(launches), resources.scratch, *arena_, stream),
         scratch_(resources, !schedules_.has_own_scratch()),
-        tuned_(std::move(tuned)),
-        group_(dims.group) {
+        tuned_(std::move(tuned)) {
     schedules_.keep_key_notes(stream);
   }
 
   void update(const core::CheckedBatch& batch, Stream given) override {
-    const std::optional<core::Event> captured = captured_kind_;
-    core::require(!captured || captured == kind_of_all(batch.view, group_),
-                  "queries: expected rapt.Uniform on the same side of ", core::kMostDecodeRows,
-                  " rows per KV head as when a graph captured this batch-invariant plan");
     const CudaStream stream(schedules_.device(), given);
     join(stream);
     schedules_.plan(batch, stream);
@@ -45,8 +40,6 @@ class StoredPlan final : public Plan {
     const Pick pick = pick_launch(launches, tuned_, call, choice);
     fill_survey(launches, call, pick);
     const Launch& launch = launches[pick.index];
-    if (call.is_captured && launch.kernel == sole_program(launches, call))
-      captured_kind_ = kind_of_all(batch.view, group_);
     const Sequence sequence = stream.sequence();
     const std::shared_ptr<void> other_scratch = scratch_.for_launch(stream, sequence, launch.scratch_bytes());
     schedules_.run(pick.index, call, stream, sequence, other_scratch.get());
@@ -77,10 +70,7 @@ class StoredPlan final : public Plan {
   Schedules schedules_;
   mutable ScratchPerStream scratch_;
   std::vector<TunedLaunch> tuned_;
-  int group_;
   mutable std::atomic<unsigned long long> last_capture_ = 0;
-  // A graph holds a launch that gives only such requests their usual bits.
-  mutable std::atomic<std::optional<core::Event>> captured_kind_;
 };
 
 }  // namespace

@@ -33,23 +33,14 @@ std::vector<Launch> possible_launches(const GpuLimits& gpu, const core::Dims& di
   return launches;
 }
 
-const Kernel* sole_program(const std::vector<Launch>& launches, const Call& call) {
-  if (launches.empty() || !launches.front().is_batch_invariant()) return nullptr;
-  const auto mixed = std::ranges::find_if(launches, &Launch::is_mixed);
-  const std::optional<core::Event> kind = kind_of_all(call.batch.view, call.problem.dims.group);
-  if (mixed == launches.end() || !serves(*mixed, call) || !kind) return nullptr;
-  return mixed->all_programs.at(kind == core::Event::kDecode ? 1 : 0).alone;
-}
-
 size_t choose_launch(const std::vector<Launch>& launches, const Call& call) {
   const Kernel* wanted = forced_kernel;
-  const Kernel* sole = sole_program(launches, call);
   const Launch* best = nullptr;
   Estimate least{};
   for (const Launch& launch : launches) {
     if (!serves(launch, call)) continue;
     if (launch.kernel == wanted) return &launch - launches.data();
-    const Estimate estimate = launch.kernel == sole ? Estimate{Estimate::kBest} : launch.kernel->estimate(launch, call);
+    const Estimate estimate = launch.kernel->estimate(launch, call);
     if (best != nullptr && estimate >= least) continue;
     best = &launch;
     least = estimate;

@@ -13,11 +13,6 @@ std::vector<Launch> possible_launches(const GpuLimits& gpu, const core::Dims& di
 // An index into `launches`.
 size_t choose_launch(const std::vector<Launch>& launches, const Call& call);
 
-// With batch invariance a request must meet the same program in any batch. So where a mixed launch can serve, it does,
-// unless the queries are uniform: those go straight to the program that they would get in it. This is its kernel, or
-// null.
-const Kernel* sole_program(const std::vector<Launch>& launches, const Call& call);
-
 // Whether a tuning table may give the call this launch instead.
 bool may_replace_choice(const Launch& launch, const Call& call);
 

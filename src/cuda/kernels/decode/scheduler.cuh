@@ -49,19 +49,18 @@ __device__ __forceinline__ void prefetch_requests(const Assignment& assignment, 
     ptx::prefetch_l2(assignment.requests + index);
 }
 
-// A lane for each row. The first access to a page of memory also waits for its translation, so this makes one.
+// A lane for each row.
 __device__ __forceinline__ void find_destinations(const AttentionParams& params, const core::WorkItem& item, float unit,
                                                   Job& job) {
   const core::Problem& problem = params.problem;
   if (lane_index() >= item.rows()) return;
   const auto [token, head] = RowIndex::of(params.tiling, item, lane_index());
   const int row = item.request.q_begin + token;
-  char* out = problem.out.rows.row(row, head);
-  job.rows[lane_index()] = {out, problem.out.lse != nullptr ? &problem.out.lse_at(row, head) : nullptr,
+  job.rows[lane_index()] = {problem.out.rows.row(row, head),
+                            problem.out.lse != nullptr ? &problem.out.lse_at(row, head) : nullptr,
                             core::RowEnding::of(problem.score, item.request, token, head),
                             unit * problem.cached.v_scale.at(item.request.index, item.kv_head)};
-  ptx::prefetch_l2(out);
-  if (item.splits > 1) ptx::prefetch_l2(params.partials.slot(item, item.split));
+  if (lane_index() == 0) touch_destinations(params, item);
 }
 
 __device__ __forceinline__ bool walk_on(const AttentionParams& params, Control& control, int worker, bool is_at_first) {

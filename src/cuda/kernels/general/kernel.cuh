@@ -7,6 +7,7 @@
 // Barriers   two of the whole block per step, or one for narrow rows.
 #pragma once
 
+#include "cuda/common/chunks.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/common/paged_kv.cuh"
 #include "cuda/kernels/general/epilogue.cuh"
@@ -43,16 +44,15 @@ class Program {
       const float4 x = *reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
       FloatVector own{shared_.states[row], {x.x, x.y, x.z, x.w}};
       own.scale(math_.output_unit());
-      if (item_.splits == 1) return store_result(params_, item_, row, channel, own);
-      store_vector(params_.partials.slot(item_, item_.split) + row * partial_row_floats(channels), channels, channel,
-                   own);
+      if (item_.is_whole()) return store_result(params_, item_, row, channel, own);
+      store_vector(own_slot(params_, item_) + row * partial_row_floats(channels), channels, channel, own);
     });
     if (threadIdx.x == 0) shared_.combine.note(params_, item_);
-    if (item_.splits == 1 || params_.tiling.most_chunks == 0) return;
-    if (!is_last_to_arrive(item_, shared_.counters, item_.first_worker, kWholeBlock, C::kThreads, threadIdx.x == 0))
-      return;
-    shared_.tracer.begin(params_, threadIdx.x == 0, core::Event::kReduction);
-    combine_share<C>(params_, item_, 0, 1);
+    if (item_.is_whole() || !params_.tiling.has_chunks()) return;
+    __syncthreads();
+    ChunkFolder<C::kDim, (C::kDim > 128 ? 2 : 8)>(params_, item_, channels, 1)
+        .run(Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads}, shared_.counters, shared_.tracer,
+             threadIdx.x == 0);
   }
 
  private:

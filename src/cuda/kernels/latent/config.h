@@ -27,7 +27,7 @@ inline constexpr int kThreads = kGroupThreads + kMathThreads;
 inline constexpr int kTileBytes = ((kHalfSlots + 1) * kHalfPanels + kTailSlots + 1) * kPanelBytes;
 inline constexpr int kSharedBytes = kTileBytes + 3072;
 
-// A partial result is its rows' vectors of 8 channels in float16, and then a record for each stretch of
+// A split's partial result is its rows' vectors of 8 channels in float16, and then a record for each stretch of
 // `stretch_vectors`: the row's state, and the unit in which that stretch counts. A row's vectors are as threads hold
 // them: number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
 inline constexpr int kRowVectors = kMainChannels / 8;
@@ -39,7 +39,6 @@ struct SlotShape {
 };
 inline constexpr SlotShape kSlotShape{kRows, kRowVectors / 2};
 inline constexpr int kMaxSplits = 192;
-inline constexpr int kMostChunks = 4;
 
 // A map's box is one panel. Q's are clipped. K's have the axes (channel, slot, head, page), and a box of kPageRun keys.
 struct TensorMaps {

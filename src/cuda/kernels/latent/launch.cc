@@ -18,19 +18,21 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
                           .per_split = 1,  // all of a unit's blocks share its combine
                           .least_share = kKvBlockKeys * kKeyClocks,
                           .slack_percent = 4};
-  auto tiling =
+  const auto tiling =
       core::Tiling::of(dims, kRows, kKvBlockKeys, std::min(target.sms, kMaxSplits), kMaxTeam, costs, tile_heads);
-  if (target.is_batch_invariant) tiling = tiling.in_chunks(kMostChunks, 512);
   // Blocks that read the same keys gain 3% by being on the same side of L2. Sharing their copies as well gains nothing.
   const bool is_in_pairs = tiling.team % 2 == 0 && tiling.head_tiles_per_kv_head % 2 == 0;
-  const Program program{.tiling = tiling, .slot_floats = kSlotShape.floats(), .shares_combine = true};
+  Program program{.tiling = tiling, .slot_floats = kSlotShape.floats(), .shares_combine = true};
+  if (target.is_batch_invariant) {
+    program.slot_floats = kRows * partial_row_floats(kMainChannels);
+    program.cut_into_chunks(std::clamp(32 * dims.group, 512, 2048));  // a fold takes as long as 4 keys per row
+  }
   return Launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
 }
 
 // Tiles of fewer heads mean more KV blocks, but less of Q and of partial results for each SM to move; and the more
 // blocks read the same keys side by side, the less comes from DRAM.
 Estimate estimate(const Launch& launch, const Call& call) {
-  if (launch.is_batch_invariant()) return {launch.kernel == &kKernel ? Estimate::kFair : Estimate::kPoor};
   constexpr double kClocksPerRow = 80;
   constexpr double kDramClocksPerKey = 84;
   const core::Tiling& tiling = launch.tiling();

@@ -10,7 +10,9 @@ namespace rapt::gpu::latent {
 __device__ __forceinline__ void fill_job(Job& job, const SchedulerState& scheduler, bool has_item, uint32_t q_count) {
   job.outline.q_count = q_count;
   job.mark_as_end();
-  if (has_item) job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
+  if (!has_item) return;
+  job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
+  if (job.item.has_unseen_keys) job.first_masked_step = 0;
 }
 
 // The scheduler has no warp of its own: one lane of a loader does this between jobs.

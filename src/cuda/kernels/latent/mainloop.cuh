@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/accumulators.cuh"
+#include "cuda/common/chunks.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/kernels/latent/shared.cuh"
 
@@ -35,7 +36,7 @@ class Scorer {
         shared_.queries.release_if(ptx::elect_sync(), query_stage(job));
       }
       finish(job, softmax);
-      if (params_.tiling.most_chunks > 0) finish_chunk(job);
+      if (params_.tiling.has_chunks() && !job.outline.is_whole) fold_chunk(job, softmax);
       shared_.tracer.end(params_, !kIsSimple && Place::own().thread == 0);
     });
   }
@@ -207,8 +208,9 @@ class Scorer {
     const core::SoftmaxState state = place.thread % 2 == 0 ? states[0] : states[1];
     float factor = job.steps() > 0 ? softmax.output_unit() : 1;
     RowEnd end{nullptr};
-    if (item.splits > 1) {
+    if (!job.outline.is_whole) {
       end.state = state;
+      if (params_.tiling.has_chunks() && job.has_one_source()) factor = 1;
     } else if (place.thread % 4 < 2 && row < item.rows()) {
       const RowIndex index = job.row(params_.tiling, row);
       factor *= finish_row(problem, item, index, state, true);
@@ -224,17 +226,13 @@ class Scorer {
     if (ptx::elect_sync()) shared_.endings.publish(ending);
   }
 
-  __device__ __forceinline__ void finish_chunk(const Job& job) {
-    const AttentionParams& params = ptx::unhoisted(params_);
-    const core::WorkItem& item = job.item;
-    const int thread = Place::own().thread;
-    if (item.splits == 1 || item.arrivals == 0) return;
+  // The outputs store no later chunk until every warp has come to its end.
+  __device__ __forceinline__ void fold_chunk(const Job& job, const Softmax& softmax) {
+    const Threads<kLatentScores> scorers{Place::own().thread, kGroupThreads};
     shared_.endings.wait_until_empty(PipelineCounter<1>{shared_.jobs.number_of(job) + 1});
-    if (!is_last_to_arrive(item, shared_.counters, item.first_worker, kLatentScores, kGroupThreads, thread == 0))
-      return;
-    shared_.tracer.begin(params, !kIsSimple && thread == 0, core::Event::kReduction);
-    Slots(params, item).combine_chunks<kType>(thread);
-    ptx::bar_sync(kLatentScores, kGroupThreads);  // the next unit may have the same slots
+    ChunkFolder<kMainChannels, 4>(ptx::unhoisted(params_), job.item, kMainChannels,
+                                  job.has_one_source() ? softmax.output_unit() : 1)
+        .run(scorers, shared_.counters, shared_.tracer, !kIsSimple && scorers.index == 0);
   }
 
   const AttentionParams& params_;

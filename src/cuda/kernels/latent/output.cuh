@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/accumulators.cuh"
+#include "cuda/common/chunks.cuh"
 #include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
@@ -76,6 +77,22 @@ class OutputHalf {
     __syncwarp();
   }
 
+  // In float32, so that a row which sees one of a tile's chunks keeps the bits that it would have alone.
+  __device__ __forceinline__ void store_chunk(const Job& job, const Output& o, int r) const {
+    if (const int row = first_row() + 8 * r; row < job.outline.rows) {
+      float* to = own_slot(params_, job.item) + row * partial_row_floats(kMainChannels);
+      const int first = own_half() * kHalfChannels + Place::own().thread % 4 * 2;
+      if (first == 0) *reinterpret_cast<core::SoftmaxState*>(to + kMainChannels) = shared_.row_ends[row].state;
+      const float factor = shared_.final_factors[row];
+#pragma unroll
+      for (int channel = 0; channel < kHalfChannels; channel += 8) {
+        const float* pair = &o[channel / kQuarterChannels][channel % kQuarterChannels / 2 + 2 * r];
+        __stcg(reinterpret_cast<float2*>(to + first + channel), {pair[0] * factor, pair[1] * factor});
+      }
+    }
+    __syncwarp();
+  }
+
   __device__ __forceinline__ void store_result(const Output& o, int r) const {
     const int row = first_row() + 8 * r, first = own_half() * (kRowVectors / 2) + Place::own().thread % 4;
     uint4* out = shared_.row_ends[row].out;
@@ -88,12 +105,12 @@ class OutputHalf {
 
   __device__ __forceinline__ void store(const Job& job, const Output& o) {
     shared_.endings.wait_until_full(PipelineCounter<1>{shared_.jobs.number_of(job)});
-    if (uniform(job.item.splits) > 1) {
-      store_partial(job, o, 0);
-      store_partial(job, o, 1);
+    if (uniform(job.outline.is_whole) != 0) {
+      store_result(o, 0), store_result(o, 1);
+    } else if (!params_.tiling.has_chunks()) {
+      store_partial(job, o, 0), store_partial(job, o, 1);
     } else {
-      store_result(o, 0);
-      store_result(o, 1);
+      store_chunk(job, o, 0), store_chunk(job, o, 1);
     }
     __syncwarp();
     if (ptx::elect_sync()) shared_.endings.release({});

@@ -115,7 +115,10 @@ class SplitUnit {
     }
     ptx::cp_async_wait_all();
     threads.sync();
-    if (share.has_no_other_reader) discard(begin, end, threads);
+    if (share.has_no_other_reader) {
+      discard_partials(vector_at(0, begin), static_cast<int>(end - begin), kSlotPitch, splits,
+                       threads.count - 1 - threads.index, threads.count);
+    }
 
 #pragma unroll 1
     for (uint32_t vector = warp_begin + own_offset; vector - own_offset < end; vector += stride) {
@@ -140,51 +143,15 @@ class SplitUnit {
     threads.sync();  // the next share has the same space
   }
 
-  // A unit in chunks, by one warpgroup, while shared memory is in use: a block may have many such units, and cannot
-  // leave them all to its end.
-  template <DType kType>
-  __device__ __forceinline__ void combine_chunks(int thread) const {
-    constexpr int kAtOnce = 3;
-    const int all = item_.rows() * kRowVectors;
-#pragma unroll 1
-    for (int first = thread; first < all; first += kAtOnce * kGroupThreads) {
-      HalfVector chunks[kAtOnce][kMostChunks];
-#pragma unroll
-      for (int nth = 0; nth < kAtOnce * kMostChunks; ++nth) {
-        const int k = nth / kMostChunks, chunk = nth % kMostChunks, vector = first + k * kGroupThreads;
-        if (vector < all && chunk < item_.splits)
-          chunks[k][chunk] = HalfVector::of(__ldcg(record_at(chunk, vector)), __ldcg(vector_at(chunk, vector)));
-      }
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        PartialSum<8> sum;
-        sum.add_all(chunks[k]);
-        if (first + k * kGroupThreads < all) finish<kType>(first + k * kGroupThreads, sum);
-      }
-    }
-  }
-
  private:
   static constexpr int kSlotPitch = SlotShape{kSlotRows, kStretchVectors}.floats() / 4;
-  static constexpr int kLineVectors = ptx::kLineBytes / sizeof(uint4);
-  static_assert(kSlotPitch % kLineVectors == 0);
+  static_assert(kSlotPitch * sizeof(uint4) % ptx::kLineBytes == 0);
 
   __device__ __forceinline__ uint4* vector_at(uint32_t split, uint32_t vector) const {
     return first_slot_ + (split * kSlotPitch + vector);
   }
   __device__ __forceinline__ uint4* record_at(uint32_t split, uint32_t vector) const {
     return vector_at(split, kSlotRows * kRowVectors + vector / kStretchVectors);
-  }
-
-  // The lines that lie within these vectors of each split. Or L2 would write them to DRAM, under the next product.
-  template <NamedBarrier kBarrier>
-  __device__ __forceinline__ void discard(uint32_t begin, uint32_t end, Threads<kBarrier> threads) const {
-    const uint32_t splits = item_.splits;
-    begin += -reinterpret_cast<uintptr_t>(vector_at(0, begin)) / sizeof(uint4) % kLineVectors;
-    const uint32_t lines = begin < end ? (end - begin) / kLineVectors : 0;
-#pragma unroll 1
-    for (uint32_t nth = threads.count - 1 - threads.index; nth < splits * lines; nth += threads.count)
-      ptx::discard_l2(vector_at(nth / lines, begin + nth % lines * kLineVectors));
   }
 
   template <DType kType>

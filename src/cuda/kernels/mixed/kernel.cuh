@@ -16,14 +16,15 @@ __global__ void __launch_bounds__((prefill::Layout{kDim, kVDim}).threads(), 1)
   __builtin_assume(prefill_params.block_plans != nullptr && decode_params.block_plans != nullptr);
   prefetch_code();
   // Whichever the block turns out to need.
-  const int byte = (ptx::thread_index() * ptx::block_count() + ptx::block_index()) * ptx::kLineBytes;
+  const uint32_t byte = own_line_offset();
   for (const AttentionParams* params : {&prefill_params, &decode_params}) {
     if (byte < params->tiling.workers() * sizeof(BlockPlan))
       ptx::prefetch_l2(reinterpret_cast<const char*>(params->block_plans) + byte);
   }
   const auto [is_prefill, worker] =
       core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->start.assignment.workers)));
-  if (is_prefill) return prefill::run<prefill::Config<kType, kDim, kVDim>>(prefill_params, maps, worker, block_memory);
+  if (is_prefill)
+    return prefill::run<prefill::Config<kType, kDim, kVDim, false>>(prefill_params, maps, worker, block_memory);
   if constexpr (kCache == kAnyType) {
     const DType cache = decode_params.problem.dims.kv_dtype;
     if (cache == DType::kE4M3) return decode::run<DType::kE4M3, kDim>(decode_params, worker, block_memory);

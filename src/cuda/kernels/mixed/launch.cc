@@ -8,8 +8,6 @@ std::optional<Launch> configure(const Target& target) {
   const std::optional<Launch> decodes = decode::kKernel.configure(target);
   std::optional<Launch> launch = decodes ? prefill::kKernel.configure(target) : std::nullopt;
   if (!launch) return std::nullopt;
-  core::require(!target.is_batch_invariant || target.sms > 1,
-                "max_sms: expected at least 2 with batch_invariant, one each for decode and prefill, got 1");
   launch->instance = find_instance("mixed", dims);
   if (launch->instance == nullptr || launch->instance->qk_dim != dims.head_dim || decodes->tiling().parts < 2)
     return std::nullopt;
@@ -27,7 +25,6 @@ std::optional<Launch> configure(const Target& target) {
 Estimate estimate(const Launch& launch, const Call& call) {
   const core::CheckedBatch& batch = call.batch;
   const core::Problem& problem = call.problem;
-  if (launch.is_batch_invariant()) return {Estimate::kGood};
   if (call.may_meet_any_mix()) return {Estimate::kBest};
   if (!batch.view.queries.indptr || call.requests() < 2 || problem.q_rows <= call.requests())
     return {Estimate::kHopeless};

@@ -32,7 +32,7 @@ class Epilogue {
     if (is_staged && core::rows_only_normalise(params_.problem)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) apply(r, states_[r].normaliser());
-    } else if (item_.splits == 1) {
+    } else if (job_.outline.is_whole) {
       finish_rows();
     }
   }
@@ -53,20 +53,13 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void run(Output& o, const Counters& counters, Tracer& tracer) {
-    const bool is_split = item_.splits > 1;
-    if (__builtin_expect(is_split, false)) {
-      // Each warpgroup counts for itself, as each has its own rows.
-      const int group = place_.thread / kGroupThreads;
-      if (has_row(0)) store_partial(o, states_, factors_[0]);
-      if (!is_last_to_arrive(item_, counters, item_.first_worker * kCountersPerWorker + group, kPrefillGroup + group,
-                             kGroupThreads, place_.thread % kGroupThreads == 0))
-        return;
-      tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
-      if (has_row(0)) combine_partials(o, states_);
-      factors_[0] = factors_[1] = 1;
-      discard_partials();
+    const bool is_whole = job_.outline.is_whole;
+    if (__builtin_expect(!is_whole, false)) {
+      if (!job_.has_one_source()) rescale(o, factors_), factors_[0] = factors_[1] = 1;
+      if (C::kMayHaveChunks) join_earlier_chunks(o);
+      if (item_.splits > 1 && !combine(o, counters, tracer)) return;
     }
-    if (is_split || (kFinishesEmptyLate && job_.steps() == 0)) finish_rows();
+    if (!is_whole || (kFinishesEmptyLate && job_.steps() == 0)) finish_rows();
     __syncwarp();
 #pragma unroll
     for (int r = 0; r < 2; ++r) store_row<C::kType>(o, r, factors_[r], to_[r], vectors_[r]);
@@ -75,7 +68,7 @@ class Epilogue {
  private:
   static constexpr int kVectors = C::kVDim / 8;
   static constexpr int kLoadsInFlight = C::kVDim > 128 ? 8 : 16;  // what the free registers hold; a fence keeps it so
-  static constexpr int kStride = C::kGroups * kGroupThreads;
+  static constexpr int kWarpVectors = (kVectors + 1) * kWarpSize;
 
   __device__ __forceinline__ bool has_row(int r) const { return place_.first_row + 8 * r < job_.outline.rows; }
 
@@ -83,51 +76,70 @@ class Epilogue {
   __device__ __forceinline__ void apply(int r, float factor) { factors_[r] *= has_row(r) ? factor : 0; }
 
   __device__ __forceinline__ float4* partial(int split) const {
-    return reinterpret_cast<float4*>(params_.partials.slot(item_, split)) + place_.thread;
+    return reinterpret_cast<float4*>(params_.partials.slot(item_, split)) + place_.thread / kWarpSize * kWarpVectors +
+           place_.thread % kWarpSize;
   }
 
-  __device__ __forceinline__ void store_partial(const Output& o, const core::SoftmaxState (&states)[2],
-                                                float unit) const {
+  __device__ __forceinline__ void store_partial(const Output& o) const {
     float4* to = partial(item_.split);
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      __stcg(to + v * kStride, {o[4 * v] * unit, o[4 * v + 1] * unit, o[4 * v + 2] * unit, o[4 * v + 3] * unit});
-    }
-    __stcg(to + kVectors * kStride, {states[0].reference, states[0].sum, states[1].reference, states[1].sum});
+    for (int v = 0; v < kVectors; ++v) __stcg(to + v * kWarpSize, {o[4 * v], o[4 * v + 1], o[4 * v + 2], o[4 * v + 3]});
+    __stcg(to + kVectors * kWarpSize, {states_[0].reference, states_[0].sum, states_[1].reference, states_[1].sum});
   }
 
-  __device__ __forceinline__ void combine_partials(Output& o, core::SoftmaxState (&states)[2]) const {
-    states[0] = states[1] = core::SoftmaxState::empty();
-    ptx::clear(o);
-#pragma unroll 1
-    for (int split = 0; split < item_.splits; ++split) {
-      const float4* from = partial(split);
-      const float4 other = from[kVectors * kStride];
-      const float keep[] = {states[0].raise_to(other.x), states[1].raise_to(other.z)};
-      const float weight[] = {states[0].absorb({other.x, other.y}), states[1].absorb({other.z, other.w})};
+  // The same bits, whichever of the two sums is in registers.
+  template <bool kIsEarlier>
+  __device__ __forceinline__ void fold(Output& o, const float4* from) {
+    const float4 both = from[kVectors * kWarpSize];
+    const core::SoftmaxState stored[] = {{both.x, both.y}, {both.z, both.w}};
+    float keep[2], weight[2];
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) {
-        if (v > 0 && v % kLoadsInFlight == 0) __threadfence_block();
-        const float4 x = from[v * kStride];
-        const float values[] = {x.x, x.y, x.z, x.w};
+    for (int r = 0; r < 2; ++r) {
+      const core::SoftmaxState later = kIsEarlier ? states_[r] : stored[r];
+      if (kIsEarlier) states_[r] = stored[r];
+      keep[r] = states_[r].raise_to(later.reference);
+      weight[r] = states_[r].absorb(later);
+    }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) o[4 * v + i] = fmaf(weight[i / 2], values[i], keep[i / 2] * o[4 * v + i]);
+    for (int v = 0; v < kVectors; ++v) {
+      if (v > 0 && v % kLoadsInFlight == 0) __threadfence_block();
+      const float4 x = from[v * kWarpSize];
+      const float values[] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& own = o[4 * v + i];
+        own = fmaf(weight[i / 2], kIsEarlier ? own : values[i], keep[i / 2] * (kIsEarlier ? values[i] : own));
       }
     }
   }
 
-  // The warp's, which L2 would write to DRAM under the next product. Those of chunks are soon overwritten anyway.
-  __device__ __forceinline__ void discard_partials() const {
-    constexpr uint32_t kLineVectors = ptx::kLineBytes / sizeof(float4), kWarpLines = kWarpSize / kLineVectors;
-    constexpr uint32_t kLines = (kVectors + 1) * kWarpLines;
-    if (params_.tiling.most_chunks > 0 || reinterpret_cast<uintptr_t>(params_.partials.slots) % ptx::kLineBytes != 0)
-      return;
-    __syncwarp();
+  // ptxas spills unless this is a loop, and the thread's place is read anew.
+  __device__ __forceinline__ void join_earlier_chunks(Output& o) {
 #pragma unroll 1
-    for (uint32_t nth = lane_index(); nth < item_.splits * kLines; nth += kWarpSize) {
-      const float4* of_warp = partial(nth / kLines) - lane_index();
-      ptx::discard_l2(of_warp + nth % kLines / kWarpLines * kStride + nth % kWarpLines * kLineVectors);
+    for (int left = ptx::unhoisted_value(item_.follows_chunks & has_row(0)); left > 0; --left)
+      fold<true>(o, partial(0));
+    place_ = Place::own();
+  }
+
+  // Returns whether the warpgroup was the last to arrive, and now has the unit's sums. Each counts for itself, as each
+  // has its own rows.
+  __device__ __forceinline__ bool combine(Output& o, const Counters& counters, Tracer& tracer) {
+    const int group = place_.thread / kGroupThreads;
+    if (has_row(0)) store_partial(o);
+    if (!is_last_to_arrive(item_, counters, item_.first_worker * kCountersPerWorker + group, kPrefillGroup + group,
+                           kGroupThreads, place_.thread % kGroupThreads == 0))
+      return false;
+    tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
+    if (has_row(0)) {
+      states_[0] = states_[1] = core::SoftmaxState::empty();
+      ptx::clear(o);
+#pragma unroll 1
+      for (int split = 0; split < item_.splits; ++split) fold<false>(o, partial(split));
     }
+    __syncwarp();
+    discard_partials(reinterpret_cast<const uint4*>(partial(0)) - lane_index(), kWarpVectors,
+                     C::kConsumerWarps * kWarpVectors, item_.splits, lane_index(), kWarpSize);
+    return true;
   }
 
   __device__ __forceinline__ void finish_rows() {

@@ -21,8 +21,7 @@ std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
                           .per_split = rows * layout.v_dim / 10,
                           .least_share = 4000};
   Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
-                  .slot_floats = layout.partial_floats(),
-                  .alone = &kKernel};
+                  .slot_floats = layout.partial_floats()};
   if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
   constexpr int kSectionBytes = 32 << 20;
   program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
@@ -30,9 +29,8 @@ std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }
 
-Estimate estimate(const Launch& launch, const Call& call) {
-  const bool has_many_rows = !launch.is_batch_invariant() && call.typical_rows() > core::kMostDecodeRows;
-  return {has_many_rows ? Estimate::kGood : Estimate::kFair};
+Estimate estimate(const Launch& /*launch*/, const Call& call) {
+  return {call.typical_rows() > core::kMostDecodeRows ? Estimate::kGood : Estimate::kFair};
 }
 
 // Short tiles are for a batch that fits one wave of them. Over more keys, larger tiles fill the SMs by splitting, and
@@ -84,9 +82,7 @@ TensorMaps make_maps(const Start& start) {
 constinit const Kernel kKernel{"prefill", kAccepts, [](const Target& target) { return configure(target, false); },
                                estimate, start};
 
-constinit const Kernel kShortTiles{
-    "prefill-64", kAccepts,
-    [](const Target& target) { return target.is_batch_invariant ? std::nullopt : configure(target, true); },
-    estimate_short_tiles, start};
+constinit const Kernel kShortTiles{"prefill-64", kAccepts, [](const Target& target) { return configure(target, true); },
+                                   estimate_short_tiles, start};
 
 }  // namespace rapt::gpu::prefill

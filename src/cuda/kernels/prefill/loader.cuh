@@ -20,22 +20,11 @@ class KeyLoader {
     shared_.jobs.for_each([&](const Job& queued) {
       // Copies are served in order, and the first scores need no values.
       if (side_ == kValues && queued.steps() > 0) shared_.has_first_keys_on_way.wait(0);
+      // Values that no query sees must be looked at, so each source's first step is then a stretch of its own.
+      const auto stride = [&] { return has_unseen_values(ptx::unhoisted(queued).item) ? 1 : 2; };
 #pragma unroll 1
-      for (int index = kCached; index <= kFresh; ++index) {
-        const auto source = static_cast<Source>(index);
-        const Job& job = ptx::unhoisted(queued);
-        key_ = job.segments[source].key_of_step_0 + (source == kCached ? 0 : job.cached_steps * C::kKvBlockKeys);
-        end_ = job.segments[source].end;
-        const bool is_paged = source == kCached && lookup().page_ids;
-        const bool may_hide = side_ == kValues && job.first_masked_step <= (source == kCached ? 0 : job.cached_steps);
-        if (maps_.has_keys[source] && !is_paged && !may_hide) load_tiles(job, source);
-        if (ptx::unhoisted_value(key_) >= end_) continue;  // as an else, the rest would come first in the code
-        ptx::griddepcontrol_wait();
-        if (is_paged && !may_hide && maps_.has_keys[kCached]) load_page_runs(job);
-        if (is_paged && !may_hide && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
-#pragma unroll 1
-        while (key_ < end_) load_any_step(job.item, source);
-      }
+      for (int stretch = stride() - 1; stretch < 4; stretch += stride())
+        load_stretch(ptx::unhoisted(queued), static_cast<Source>(stretch / 2), stretch % 2 == 0);
     });
     ptx::griddepcontrol_wait();
     ptx::cp_async_wait_all();
@@ -43,11 +32,12 @@ class KeyLoader {
 
  private:
   static constexpr int kPanels = C::kDim / kPanelChannels;
+  static constexpr int kValuePanels = C::kVDim / kPanelChannels;
   static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);  // of a key per lane
 
   // One copy of the code serves both sides even if V is narrower: short jobs are bound by instruction fetch.
   __device__ int channels() const { return side_ == kKeys ? C::kDim : C::kVDim; }
-  __device__ bool has_panel(int panel) const { return panel < C::kVDim / kPanelChannels || side_ == kKeys; }
+  __device__ bool has_panel(int panel) const { return panel < kValuePanels || side_ == kKeys; }
   __device__ int tile_bytes() const { return 2 * C::kKvBlockKeys * channels(); }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ Pipeline<C::kStages>& pipeline() const { return shared_.pipelines[side_]; }
@@ -65,6 +55,27 @@ class KeyLoader {
 
   __device__ ptx::CachePolicy policy_for(const core::WorkItem& item) const {
     return ptx::CachePolicy::of(uniform(is_only_reader(params_.tiling, item)) != 0);
+  }
+
+  __device__ bool has_unseen_values(const core::WorkItem& item) const {
+    return side_ == kValues && item.has_unseen_keys;
+  }
+
+  // A way back from the last loop to the others would make ptxas test each of their shuffles for divergence.
+  __device__ void load_stretch(const Job& job, Source source, bool is_first_step) {
+    const int steps_before = source == kCached ? 0 : job.cached_steps;
+    const int steps_done = !is_first_step && has_unseen_values(job.item);
+    key_ = job.segments[source].key_of_step_0 + (steps_before + steps_done) * C::kKvBlockKeys;
+    end_ = min(job.segments[source].end, is_first_step ? key_ + C::kKvBlockKeys : INT32_MAX);
+    const bool is_paged = source == kCached && lookup().page_ids;
+    const bool may_hide = is_first_step || (side_ == kValues && job.first_masked_step <= steps_before);
+    if (maps_.has_keys[source] && !is_paged && !may_hide) load_tiles(job, source);
+    if (ptx::unhoisted_value(key_) >= end_) return;  // as an else, the rest would come first in the code
+    ptx::griddepcontrol_wait();
+    if (is_paged && !may_hide && maps_.has_keys[kCached]) load_page_runs(job);
+    if (is_paged && !may_hide && maps_.streams_cached_rows && dim() == channels()) stream_rows(job);
+#pragma unroll 1
+    while (key_ < end_) load_any_step(job.item, source, may_hide);
   }
 
   __device__ void next_step() {
@@ -122,7 +133,6 @@ class KeyLoader {
     const int head = item.kv_head;
     const int own_run = min(own_lane(), kRuns - 1) * kPageRun;
     const auto policy = policy_for(item);
-    const bool is_elected = ptx::elect_sync();
     auto id = core::fetch_page_id(lookup(), request.page_begin, key_ + own_run);
 #pragma unroll 1
     for (; key_ < stop; next_step()) {
@@ -130,15 +140,23 @@ class KeyLoader {
       if (__any_sync(kAllLanes, !core::is_in_pool(place.page, params_.problem.cached.pages))) return;
       if (key_ + C::kKvBlockKeys < stop)
         id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kKvBlockKeys + own_run);
-      pipeline().wait_until_empty(at_);
-      if (own_lane() == 0) ptx::mbarrier_expect_tx(pipeline().full_barrier(at_), tile_bytes());
+      // All at once: a shuffle between two copies would take longer than they do.
+      int slots[kRuns], pages[kRuns];
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const int slot = __shfl_sync(kAllLanes, place.slot, run);
-        const int page = __shfl_sync(kAllLanes, static_cast<int>(place.page), run);
-        const auto corner = [&](int panel) { return int4{panel * kPanelChannels, slot, head, page}; };
-        if (is_elected) copy_boxes(kCached, run * kPageRun, corner, policy);
+        slots[run] = __shfl_sync(kAllLanes, place.slot, run);
+        pages[run] = __shfl_sync(kAllLanes, static_cast<int>(place.page), run);
       }
+      pipeline().wait_until_empty(at_);
+      if (ptx::elect_sync()) {
+        ptx::mbarrier_expect_tx(pipeline().full_barrier(at_), tile_bytes());
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          const auto corner = [&](int panel) { return int4{panel * kPanelChannels, slots[run], head, pages[run]}; };
+          copy_boxes(kCached, run * kPageRun, corner, policy);
+        }
+      }
+      __syncwarp();
       pipeline().publish(at_);
     }
   }
@@ -172,9 +190,9 @@ class KeyLoader {
       }
     };
     fetch(key_);
-    const auto policy = policy_for(item);
+    const bool evicts_first = uniform(is_only_reader(params_.tiling, item)) != 0;
     const RowNumbering numbering = side_ == kKeys ? params_.cached_rows.k : params_.cached_rows.v;
-    const char* first_chunk = rows_of(cache).row(0, item.kv_head) + own_lane() % 8 * 16;
+    const char* first_chunk = ptx::unhoisted_value(rows_of(cache).row(0, item.kv_head) + own_lane() % 8 * 16);
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
       const int lane = own_lane();
@@ -197,13 +215,17 @@ class KeyLoader {
         uint32_t own[kWarpSize / 4];
 #pragma unroll
         for (int row = 0; row < kWarpSize; row += 4) own[row / 4] = __shfl_sync(kAllLanes, numbers[0], row + lane / 8);
+        const auto copy = [&](auto... policy) {
 #pragma unroll
-        for (int row = 0; row < kWarpSize; row += 4) {
-          if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
-          copy_four_rows<16>(
-              first_chunk + numbering.offset(own[row / 4]), to, row, [&](int) { return row < rows - first - lane / 8; },
-              policy);
-        }
+          for (int row = 0; row < kWarpSize; row += 4) {
+            if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
+            copy_four_rows<16>(
+                first_chunk + numbering.offset(own[row / 4]), to, row,
+                [&](int) { return row < rows - first - lane / 8; }, policy...);
+          }
+        };
+        // A policy that is chosen at run time would be moved to uniform registers anew for each copy.
+        evicts_first ? copy(ptx::CachePolicy::evict_first()) : copy();
         to += kWarpSize * kPanelRowBytes;
 #pragma unroll
         for (int block = 1; block < kBlocks; ++block) numbers[block - 1] = numbers[block];
@@ -233,9 +255,9 @@ class KeyLoader {
     }
   }
 
-  // FP8, custom masks, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a
+  // FP8, hidden values, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a
   // request, whose values need zeros after them.
-  __device__ void load_any_step(const core::WorkItem& item, Source source) {
+  __device__ void load_any_step(const core::WorkItem& item, Source source, bool may_hide) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
     const bool is_paged = source == kCached && lookup().page_ids;
@@ -270,7 +292,7 @@ class KeyLoader {
 #pragma unroll 4
       for (int chunk = core::round_up(rows, 4) * 8 + lane; chunk < C::kKvBlockKeys * 8; chunk += kWarpSize) {
 #pragma unroll
-        for (int panel = 0; panel < C::kVDim / kPanelChannels; ++panel)
+        for (int panel = 0; panel < kValuePanels; ++panel)
           reinterpret_cast<uint4*>(tile() + panel * C::kKeyPanelBytes)[chunk] = {};
       }
     }
@@ -278,7 +300,7 @@ class KeyLoader {
     __syncwarp();
     constexpr int kRunBytes = 16 * kPanelRowBytes;
     if (is_fp8) dequantise_rows<C::kType>(problem.dims.kv_dtype, tile(), tile_bytes() / kRunBytes, kRunBytes, lane);
-    if (side_ == kValues && lookup().mask != nullptr) clear_hidden_values(item, rows);
+    if (may_hide) clear_hidden_values(item, rows);
     ptx::fence_proxy_async();
     pipeline().publish(at_);
     next_step();

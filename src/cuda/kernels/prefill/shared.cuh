@@ -9,11 +9,12 @@
 
 namespace rapt::gpu::prefill {
 
-template <DType kQueryType, int kHeadDim, int kValueDim>
+template <DType kQueryType, int kHeadDim, int kValueDim, bool kIsAlone = true>
 struct Config {
   static constexpr DType kType = kQueryType;
   static constexpr int kDim = kHeadDim;
   static constexpr int kVDim = kValueDim;
+  static constexpr bool kMayHaveChunks = kIsAlone;  // in its kernel; the mixed one is not batch-invariant
   static constexpr int kGroups = Layout{kDim, kVDim}.groups();
   static constexpr int kRows = Layout{kDim, kVDim}.rows();
   static constexpr int kKvBlockKeys = Layout{kDim, kVDim}.kv_block_keys();
