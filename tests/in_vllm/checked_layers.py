@@ -2,6 +2,7 @@
 
 import torch
 from cpu_platform import DEVICE
+from vllm import envs
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
@@ -119,7 +120,8 @@ class Latent(CheckedLayer):
     def verify(self, request, computed, rows, output, causal):
         q, *new = (part[rows] for part in self.inputs)
         keys = self.remember(request, computed, *(self.stored(part, self.module._k_scale) for part in new))
-        if len(q) > self.module.attn_backend.get_builder_cls().reorder_batch_threshold:
+        threshold = self.module.attn_backend.get_builder_cls().reorder_batch_threshold
+        if len(q) > threshold and not envs.VLLM_BATCH_INVARIANT:
             keys = [torch.cat([old[:computed], part]) for old, part in zip(keys, new, strict=True)]  # not yet rounded
         k, v = (keys[0][:, 0] @ self.weight.T).unflatten(1, (-1, 256)).split(128, dim=-1)
         k = torch.cat([k, keys[1].expand(-1, q.shape[1], -1)], dim=-1)

@@ -27,19 +27,41 @@ def lose_a_page():
     builder.build = build_with_fault
 
 
-def main(path):
-    job = json.loads(path.read_text())
-    if job["loses_a_page"]:
-        lose_a_page()
-    engine = LLM(**job["arguments"] | (WITHOUT_GPU if DEVICE == "cpu" else {}), disable_log_stats=False)
-    sampling = SamplingParams(temperature=0, max_tokens=job["tokens"], logprobs=5, ignore_eos=True, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": prompt} for prompt in job["prompts"]], sampling, use_tqdm=False)
-    outputs = [
+def forget_invariance():
+    """Another: vLLM's own kernels are batch-invariant, and Rapt's are not."""
+    import rapt
+
+    plan = rapt.Plan
+    rapt.Plan = lambda *batch, **options: plan(*batch, **options | {"batch_invariant": False})
+
+
+def generate(engine, prompts, tokens):
+    sampling = SamplingParams(temperature=0, max_tokens=tokens, logprobs=5, ignore_eos=True, detokenize=False)
+    results = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    return [
         {"tokens": output.token_ids, "tops": [[(t, p.logprob) for t, p in top.items()] for top in output.logprobs]}
         for [output] in (result.outputs for result in results)
     ]
+
+
+def under_other_loads(engine, prompts, outputs):
+    """Each request alone; and all together, with the first half of what they have decoded as part of their prompts."""
+    tokens = len(outputs[0]["tokens"])
+    longer = [prompt + output["tokens"][: tokens // 2] for prompt, output in zip(prompts, outputs, strict=True)]
+    alone = [generate(engine, [prompt], tokens)[0] for prompt in prompts]
+    return {"alone": alone, "resumed": generate(engine, longer, tokens - tokens // 2)}
+
+
+def main(path):
+    job = json.loads(path.read_text())
+    if job["fault"]:
+        {"a lost page": lose_a_page, "no invariance": forget_invariance}[job["fault"]]()
+    engine = LLM(**job["arguments"] | (WITHOUT_GPU if DEVICE == "cpu" else {}), disable_log_stats=False)
+    result = {"outputs": generate(engine, job["prompts"], job["tokens"])}
+    if job["varies_load"]:
+        result |= under_other_loads(engine, job["prompts"], result["outputs"])
     counts = {metric.name: metric.value for metric in engine.get_metrics() if hasattr(metric, "value")}
-    path.write_text(json.dumps({"outputs": outputs, "counts": counts}))
+    path.write_text(json.dumps(result | {"counts": counts}))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 256
 _SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _WINDOWS = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
 SHAPES = {
-    "llama": {"head_dim": 128},
+    "llama": {"head_dim": 128, "max_position_embeddings": 4096},
     "gemma3_text": _WINDOWS | {"head_dim": 256, "num_attention_heads": 4},
     "gpt_oss": _WINDOWS | {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4},
     "qwen3_5_text": {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"]},

@@ -19,6 +19,9 @@ from transformers import AutoModelForCausalLM
 HERE = Path(__file__).parent
 ARGUMENTS = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 160}
 ARGUMENTS |= {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 27, "gpu_memory_utilization": 0.1}
+# Or each run would first compile kernels of vLLM's that it has no use for, and FlashInfer's for linear attention.
+ARGUMENTS |= {"kernel_config": {"enable_jit_warmup": False}, "additional_config": {"gdn_prefill_backend": "triton"}}
+UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 
 
@@ -30,6 +33,7 @@ def draw_prompts(*lengths):
 
 
 PROMPTS = draw_prompts(300, 5, 45, 125)
+needs_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture
@@ -37,10 +41,16 @@ def generate(tmp_path, device):
     if device != DEVICE:
         pytest.skip(f"vLLM's platform here is {DEVICE}")
 
-    def run(model, backend, prompts=PROMPTS, tokens=12, loses_a_page=False, **arguments):
+    def run(model, backend, prompts=PROMPTS, tokens=12, fault=None, varies_load=False, **arguments):
         arguments = ARGUMENTS | {"model": str(model), "attention_backend": backend} | arguments
-        job = tmp_path / "job.json"
-        work = {"arguments": arguments, "prompts": prompts, "tokens": tokens, "loses_a_page": loses_a_page}
+        job = tmp_path / f"{backend}.json"
+        work = {
+            "arguments": arguments,
+            "prompts": prompts,
+            "tokens": tokens,
+            "fault": fault,
+            "varies_load": varies_load,
+        }
         job.write_text(json.dumps(work))
         subprocess.run([sys.executable, HERE / "generate.py", job], check=True)
         return json.loads(job.read_text()) | {"prompts": prompts}
@@ -57,7 +67,7 @@ def saved(shape, tmp_path):
 def error_over_plain_attention(folder, run):
     """The largest ratio, over the requests, of the engine's mean error to that of transformers in bfloat16."""
     exact, plain = (
-        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", use_kernels=False)
         for dtype in (torch.float32, torch.bfloat16)
     )
     ratios = []
@@ -103,7 +113,7 @@ def test_with_speculation_preemption_and_a_cached_prefix(generate, tmp_path):
 
 def test_a_lost_page_is_noticed(generate, tmp_path):
     model = saved("llama", tmp_path)
-    assert error_over_plain_attention(model, generate(model, "RAPT", tokens=4, loses_a_page=True)) > 10
+    assert error_over_plain_attention(model, generate(model, "RAPT", tokens=4, fault="a lost page", **UNCOMPILED)) > 10
 
 
 def gap(first, second):
@@ -118,18 +128,32 @@ def gap(first, second):
     return mean(differences)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@needs_gpu
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_is_as_close_to_vllms_back_ends_as_they_are_to_each_other(generate, tmp_path, shape, cache):
     model, backend = saved(shape, tmp_path), backend_for(shape)
     peers = ("FLASHMLA", "TRITON_MLA") if backend == "RAPT_MLA" else ("FLASH_ATTN", "TRITON_ATTN")
-    rapt, usual, other = (generate(model, name, kv_cache_dtype=cache) for name in (backend, *peers))
+    rapt, usual, other = (generate(model, name, kv_cache_dtype=cache, **UNCOMPILED) for name in (backend, *peers))
+    print(f"Rapt is {gap(rapt, usual):.4f} from {peers[0]}, and {peers[1]} is {gap(other, usual):.4f}")
     assert gap(rapt, usual) < 1.5 * gap(other, usual)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@needs_gpu
 def test_full_graphs_for_mixed_steps(generate, tmp_path):
     model = saved("llama", tmp_path)
     run = generate(model, "RAPT", compilation_config={"cudagraph_mode": "FULL"})
     assert error_over_plain_attention(model, run) < 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape, fault", [*((shape, None) for shape in SHAPES), ("llama", "no invariance")])
+def test_batch_invariance_gives_equal_bits_under_any_load(generate, tmp_path, monkeypatch, shape, fault):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model, prompts = saved(shape, tmp_path), draw_prompts(2500, 5, 1018, 125)
+    settings = {"max_model_len": 4096, "enable_prefix_caching": False}
+    run = generate(model, backend_for(shape), prompts, 16, fault, varies_load=True, **settings)
+    second_halves = [{name: steps[8:] for name, steps in output.items()} for output in run["outputs"]]
+    assert (run["alone"] == run["outputs"]) == (fault is None)
+    if shape != "qwen3_5_text":  # vLLM's linear attention sums a prompt in another order than its decodes
+        assert (run["resumed"] == second_halves) == (fault is None)

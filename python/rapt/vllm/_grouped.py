@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.model_executor.layers.attention import Attention
@@ -123,6 +124,7 @@ def _require_served(layer: Attention, is_sharded: bool) -> None:
         "segments that see each other both ways": getattr(layer, "doc_range_segments", False),
         "ALiBi or a window under decode context parallelism": is_sharded and (has_alibi or layer.sliding_window),
         "another layer's keys under decode context parallelism": is_sharded and shares_keys,
+        "batch invariance under decode context parallelism": is_sharded and envs.VLLM_BATCH_INVARIANT,
     }
     for what, is_needed in declined.items():
         if is_needed:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.mla_attention import (
     MLAAttention,
@@ -40,6 +41,11 @@ class LatentBuilder(MLACommonMetadataBuilder[LatentMetadata]):
         if self.dcp_world_size > 1 and vllm_config.speculative_config is not None:
             # vLLM would run drafts as prompts, whose context it sizes by a length that may be too long.
             raise NotImplementedError("Rapt does not serve MLA with speculation under decode context parallelism")
+        if envs.VLLM_BATCH_INVARIANT:
+            if self.dcp_world_size > 1:
+                raise NotImplementedError("Rapt does not serve batch invariance under decode context parallelism")
+            # Or the load would decide whether a token meets the latent keys or expanded ones.
+            self.reorder_batch_threshold = vllm_config.scheduler_config.max_num_batched_tokens
         layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
         self.supports_draft_decode_metadata_update = True
         self._plan = StepPlan(

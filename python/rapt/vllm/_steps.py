@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 
 import rapt
 
@@ -26,7 +27,8 @@ class StepPlan:
     def __init__(self, page_size: int | None, device: torch.device, **shape: Any) -> None:
         offsets = torch.zeros(1, dtype=torch.int32, device=device)
         no_pages = rapt.BlockTable(offsets.new_zeros(0, 1), offsets[:0], page_size or 1)
-        self._plan = rapt.Plan(offsets, no_pages if page_size else rapt.Ragged(offsets), device=device, **shape)
+        keys = no_pages if page_size else rapt.Ragged(offsets)
+        self._plan = rapt.Plan(offsets, keys, device=device, batch_invariant=envs.VLLM_BATCH_INVARIANT, **shape)
         self._batch: Batch | None = None
 
     def update(self, batch: Batch) -> None:
