@@ -112,7 +112,7 @@ def test_every_output_holds_what_a_call_adds_and_says_so(gpu, monkeypatch, capsy
     add_peer(monkeypatch, gpu, 2 * CALL, CALL)
     row = bench()
     assert (row["rapt_us"], row["other_us"], row["timing"], row["right"]) == ("7.00", "14.00", "in a model", "1")
-    shown = capsys.readouterr().out
+    shown = " ".join(capsys.readouterr().out.split())  # the title wraps, by the length of the processor's name
     assert "in a model" in shown
     assert "geometric mean 2.00x" in shown
     assert "in a model" in Path("out.svg").read_text()

@@ -88,7 +88,8 @@ def test_forward_overwrites_the_plan_for_good(call, device):
     operands = call.operands(problem)
     verify(problem, wrapper.forward(*operands, pos_encoding_mode="ROPE_LLAMA", window_left=9, **score, **causal))
     verify(problem, wrapper.run(*operands))
-    verify(draw(call, device), wrapper.forward(*operands))
+    plain = draw(call, device)
+    verify(plain, wrapper.forward(*call.operands(plain)))
 
 
 @each_old_wrapper
