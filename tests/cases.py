@@ -30,6 +30,7 @@ ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
 PAGED_FORMS = ("page list", "last page", "full pages", "table")
 KEY_FORMS = (*PAGED_FORMS, "ragged", "gaps", "uniform")
 SCALE_FORMS = ("float", "element", "head", "request")
+Q_SCALE_FORMS = (*SCALE_FORMS, "query head", "request and query head")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -83,7 +84,12 @@ class Case:
     temperature_length: int | None = None
     rope: rapt.Rope | None = None
     kv_scales: str | None = None  # one of SCALE_FORMS
+    q_scales: str | None = None  # for FP8 queries: one of Q_SCALE_FORMS
     fresh_scales: bool = True  # whether fresh keys have `kv_scales` too
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.out_dtype or (torch.bfloat16 if self.dtype == E4M3 else self.dtype)
 
     def visibility_of(self, request: int) -> dict:
         def narrower(shared: int, own: Sequence[int] | None) -> int:
@@ -296,12 +302,15 @@ class Problem:
         self.queries, self._q_rows = placement.description, placement.size
         self._q_places = placement.places.to(self.device)
         self.q = self._split_tail("q_tail", placement.store(self._q), slack=1)
+        self._q_factors = self._draw_factors("q_scale", case.q_scales)
+        self._q_factors = self._q_factors.repeat_interleave(self.heads // self._q_factors.shape[1], dim=1)
 
-    def _draw_factors(self, name: str) -> Tensor:
-        form, shape = self.case.kv_scales, (len(self.case.q_lengths), self.case.kv_heads)
-        if form is None or (name.startswith("fresh") and not self.case.fresh_scales):
+    def _draw_factors(self, name: str, form: str | None) -> Tensor:
+        shape = (len(self.case.q_lengths), self.heads if form and "query" in form else self.case.kv_heads)
+        if form is None:
             return torch.ones(shape, device=self.device)
-        factors = self._uniform(*{"head": shape[1:], "request": shape[::-1]}.get(form, (1,))) + 0.3
+        sizes = shape[::-1] if "request" in form else shape[1:] if "head" in form else (1,)
+        factors = self._uniform(*sizes) + 0.3
         factors = factors.t()  # so that neither stride of a matrix is the contiguous one
         self.run_options[name] = factors.item() if form == "float" else factors
         return factors.expand(shape)
@@ -313,7 +322,8 @@ class Problem:
         else:
             v = self._normal(*k.shape[:2], self.v_dim)
             v = (v.abs() if self.case.positive_values else v).to(dtype)
-        factors = [self._draw_factors(f"{prefix}{side}_scale") for side in "kv"]
+        form = self.case.kv_scales if self.case.fresh_scales or not prefix else None
+        factors = [self._draw_factors(f"{prefix}{side}_scale", form) for side in "kv"]
         return _Source(k, v, *factors, offsets_of(lengths))
 
     def _store_shown(self, source: _Source, placement: _Placement, keys_before: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -449,7 +459,7 @@ class Problem:
 
     def new_result(self) -> Result:
         rows, case = self._q_rows, self.case
-        out = poisoned((rows, self.heads, self.v_dim), case.out_dtype or case.dtype, self.device)
+        out = poisoned((rows, self.heads, self.v_dim), case.result_dtype, self.device)
         lse = poisoned((rows, self.heads, 1), torch.float32, self.device)
         return Result(as_view(out, case.views), as_view(lse, case.views)[..., 0])
 
@@ -504,7 +514,7 @@ class Problem:
     def _reference(self, request: int) -> tuple[Tensor, Tensor]:
         k, v = map(torch.cat, zip(*(source.dequantised(request) for source in self._sources), strict=True))
         return attend(
-            self._q[self._queries_of(request)],
+            self._q[self._queries_of(request)].double() * self._q_factors[request, :, None],
             k,
             v,
             first_key=self.case.first_keys[request] if self.case.first_keys else 0,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pytest
 
 import rapt
-from cases import Case, Problem
+from cases import E4M3, Case, Problem
 
 _TUNED = ("decode", "prefill", "mixed", "latent", "striped")
 
@@ -22,8 +22,16 @@ def _has_unaligned_rows(case: Case) -> bool:
     return case.views == "unaligned" or any(dim % unit for dim in (*_dims(case), case.tail_dim))
 
 
+def _is_fp8(case: Case) -> bool:
+    return (case.kv_dtype or case.dtype).itemsize == 1
+
+
+def _has_unusual_output(case: Case) -> bool:
+    return case.result_dtype.itemsize != 2 if case.dtype == E4M3 else case.result_dtype != case.dtype
+
+
 def _has_unlike_sources(case: Case) -> bool:
-    return case.fresh_lengths is not None and bool(case.kv_dtype or case.kv_scales)
+    return case.fresh_lengths is not None and bool(case.kv_dtype not in (None, case.dtype) or case.kv_scales)
 
 
 # What is not served, by which kernels or families, and the cases that have it. See `can_serve` and `possible_launches`.
@@ -34,10 +42,11 @@ _LIMITS: list[tuple[str, tuple[str, ...], Callable[[Case], bool]]] = [
     ("these dims", ("prefill",), lambda case: max(_dims(case)) > 256),
     ("these dims", ("latent", "striped"), lambda case: case.dim <= 256 or _dims(case)[1] > 512),
     ("tails", ("decode", "prefill", "mixed"), lambda case: case.tail_dim > 0),
-    ("an FP8 cache", ("striped",), lambda case: case.kv_dtype is not None),
-    ("an FP8 cache above dim 128", ("mixed",), lambda case: case.kv_dtype is not None and case.dim > 128),
+    ("FP8 queries with V apart", ("latent",), lambda case: case.dtype == E4M3 and case.v_place != "in k"),
+    ("an FP8 cache", ("striped",), _is_fp8),
+    ("an FP8 cache above dim 128", ("mixed",), lambda case: _is_fp8(case) and case.dim > 128),
     ("fresh keys unlike the cached ones", ("decode", "mixed", "striped"), _has_unlike_sources),
-    ("an output of another type", _TUNED[1:], lambda case: case.out_dtype not in (None, case.dtype)),
+    ("an output of another type", _TUNED[1:], _has_unusual_output),
     ("a Q of no rows", ("prefill", "mixed", "latent"), lambda case: sum(case.q_lengths) + case.padding_rows == 0),
     ("groups of up to 32 heads", ("latent-32",), lambda case: case.group <= 32),
 ]

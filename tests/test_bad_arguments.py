@@ -109,7 +109,8 @@ BAD_SHAPES = {
     "head size of 0": ({"head_dim": 0}, ValueError, "head_dim"),
     "head too large": ({"head_dim": 577}, ValueError, "head_dim"),
     "V too large": ({"v_head_dim": 577}, ValueError, "v_head_dim"),
-    "FP8 queries": ({"dtype": E4M3}, TypeError, "dtype"),
+    "queries in e5m2": ({"dtype": torch.float8_e5m2}, TypeError, "dtype"),
+    "FP8 queries over a 16-bit cache": ({"dtype": E4M3, "kv_dtype": torch.bfloat16}, TypeError, "kv_dtype.*q is FP8"),
     "cache in another 16-bit type": ({"kv_dtype": torch.float16}, TypeError, "kv_dtype"),
     "unknown device": ({"device": "meta"}, ValueError, "device: .* got meta"),
 }

@@ -11,8 +11,9 @@ def find(device, suite, name):
     return case
 
 
-def test_the_gpu_suites_have_194_distinct_cases():
+def test_the_gpu_suites_have_227_distinct_cases():
     counts = {suite: len({case.name for case in cases}) for suite, cases in SUITES["cuda"].items()}
+    assert counts.pop("fp8") == 33
     assert counts == {"decode": 120, "mixed": 7, "prefill": 28, "extend": 8, "extend-v1": 18, "extend-v2": 2, "mla": 11}
 
 
@@ -25,6 +26,7 @@ def test_the_gpu_suites_have_194_distinct_cases():
         ("prefill", "gqa ragged24", 381419520, 159012847616),
         ("extend", "4x8192+1024 window128", 47841280, 5410652160),
         ("extend", "1x127+4 d576", 424320, 18034688),
+        ("fp8", "d128 causal 16x1024 qkv8", 167772160, 68786585600),
         ("mla", "32x4096 h16 q4", 155451392, 18246926336),
     ],
 )

@@ -36,7 +36,7 @@ def test_a_sink_that_outweighs_everything(route, sink):
 @over({"scale": {"scale": LARGEST}, "with k_scale": {"scale": 1e20, "k_scale": -1e20}}, "options")
 def test_a_scale_that_would_overflow_is_refused(device, options):
     q = torch.zeros(2, 1, 64, dtype=torch.bfloat16, device=device)
-    with pytest.raises(ValueError, match=r"^scale: expected at most 2\^100, k_scale included"):
+    with pytest.raises(ValueError, match=r"^scale: expected at most 2\^100, q_scale and k_scale included"):
         rapt.attention(q, q, q, **options)
     assert (rapt.attention(q, q, q + 1, scale=2.0**100) == 1).all()
 

@@ -66,6 +66,8 @@ FOR_EVERY_FAMILY = {
 # Some units are shared, and others folded by one block.
 CHUNKS = LONG.but(key_lengths=(1200, 5500, 7, 1100), key_form="ragged", window_left=5300)
 IN_CHUNKS = Call(CHUNKS, is_split=True, planned=True, max_sms=3, batch_invariant=True)
+FP8_QUERIES = Call(LONG.but(dtype=E4M3, q_scales="query head"), is_split=True, planned=True)
+ODD_HEADS = SHORT.but(**MLA).but(group=65, dtype=E4M3, q_scales="query head")
 FAMILIES = ("decode", "prefill", "mixed", "latent", "general")
 
 
@@ -73,6 +75,9 @@ CALLS = [
     *((kernel, name, call) for name, call in FOR_EVERY_VARIANT.items() for kernel in KERNEL_NAMES),
     *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
     *((kernel, "batch-invariant chunks", IN_CHUNKS) for kernel in FAMILIES if kernel not in WITHOUT_INVARIANCE),
+    *((kernel, "FP8 queries", FP8_QUERIES) for kernel in FAMILIES),
+    ("latent", "a narrower last tile of heads", Call(ODD_HEADS, is_split=False, planned=True)),
+    ("prefill", "FP8 in pages of 1", Call(SHORT.but(kv_dtype=E4M3, dim=64, page_size=1), is_split=False, planned=True)),
     ("prefill", "tiles from the queue", Call(QUEUED, is_split=False, planned=True, max_sms=2)),
     ("decode", "planner kernel", Call(CROWD, is_split=False, planned=False)),
     *((kernel, "V apart", Call(APART, is_split=True, planned=False)) for kernel in ("latent", "striped")),
@@ -96,7 +101,10 @@ def draw(case: Case, kernel: str) -> tuple[Problem, Problem]:
 def unwritten_result(problem: Problem) -> Result:
     """Initcheck does not see tensor stores, so the output starts as NaN, which shows a row that is left out as well."""
     rows, like = problem.q.shape[:2], problem.q
-    return Result(like.new_full((*rows, problem.v_dim), torch.nan), like.new_empty(rows, dtype=torch.float32))
+    return Result(
+        like.new_full((*rows, problem.v_dim), torch.nan, dtype=problem.case.result_dtype),
+        like.new_empty(rows, dtype=torch.float32),
+    )
 
 
 def fetched(result: Result) -> Result:

@@ -28,6 +28,8 @@ PROMPTS = {
     "dim 256, a cap": PROMPT.but(dim=256, soft_cap=30.0, window_left=511),
     "192/128, peaked": PROMPT.but(dim=192, v_dim=128, q_magnitudes=(1.0, 12.0, 40.0)),
     "FP8": PROMPT.but(kv_dtype=E4M3, kv_scales="head"),
+    "FP8, one scale, peaked": PROMPT.but(kv_dtype=E4M3, kv_scales="float", q_magnitudes=(1.0, 12.0), window_left=900),
+    "FP8 queries": PROMPT.but(dtype=E4M3, q_scales="query head", kv_scales="element", window_left=1100),
     "one scale": PROMPT.but(kv_scales="float"),
     "ALiBi, a temperature": PROMPT.but(alibi_slopes=torch.float32, steepest_slope=0.01, temperature_length=128),
     "RoPE at an odd size": PROMPT.but(dim=20, rope=rapt.Rope(), q_magnitudes=(0.3,), window_left=400),
@@ -37,6 +39,7 @@ PROMPTS = {
     "MLA": MLA,
     "MLA with many heads": MLA.but(q_lengths=(9,), key_lengths=(2052,), group=128, sampled_queries=2),
     "MLA over FP8, a window": MLA.but(kv_dtype=E4M3, kv_scales="float", window_left=600, sinks=torch.float32),
+    "MLA with FP8 queries": MLA.but(dtype=E4M3, q_scales="element", kv_scales="element"),
     "MLA with V apart": MLA.but(v_place="apart", dtype=torch.float16, window_left=600),
 }
 ROUTES = [Route(doors.ATTENTION, kernel) for kernel in ("cpu", "default", "general")]

@@ -17,10 +17,10 @@ namespace rapt {
 struct Shape {
   int num_q_heads = 0;
   int num_kv_heads = 0;
-  int head_dim = 0;               // of Q and K, a tail included
-  std::optional<int> v_head_dim;  // head_dim if not given
-  DType dtype = DType::kBFloat16;
-  std::optional<DType> kv_dtype;  // of the cache: dtype (the default), e4m3 or e5m2
+  int head_dim = 0;                // of Q and K, a tail included
+  std::optional<int> v_head_dim;   // head_dim if not given
+  DType dtype = DType::kBFloat16;  // of Q. E4m3 needs a cache in e4m3, and lets Q K' run on the FP8 tensor cores
+  std::optional<DType> kv_dtype;   // of the cache: dtype (the default), e4m3 or e5m2
   Device device;
 };
 
@@ -86,6 +86,7 @@ struct Operands {
   // Padding then gets 0, and an LSE of `empty_lse`. Otherwise its results stay untouched.
   bool fill_out_padding = false;
   bool fill_lse_padding = false;
+  Scale q_scale;  // only for FP8 queries. Its heads may be the query heads too
 };
 
 // Tensors that one run uses in place of those that its plan keeps by reference, for callers whose tensors move. Each is

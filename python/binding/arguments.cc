@@ -7,6 +7,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "core/problem.h"
+
 namespace rapt::binding {
 namespace {
 
@@ -104,6 +106,7 @@ const OptionTable<RunArguments>& run_options() {
       {"temperature_length",
        [](To to, Option o) { to.operands.score.temperature_length = to_int(o.value, o.name, INT32_MIN, INT32_MAX); }},
       {"rope", [](To to, Option o) { to.operands.score.rope = to_rope(o.value); }},
+      {"q_scale", [](To to, Option o) { to.operands.q_scale = o.scale(to); }},
       {"k_scale", [](To to, Option o) { to.operands.cached.k_scale = o.scale(to); }},
       {"v_scale", [](To to, Option o) { to.operands.cached.v_scale = o.scale(to); }},
       {"q_tail", [](To to, Option o) { to.operands.q_tail = o.tensor(to); }},
@@ -186,7 +189,7 @@ void RunArguments::allocate_results(const ResultShape& sizes) {
     operands.out = autograd.write(out, "out");
     if (out_dtype) core::Named{"out", operands.out}.typed({*out_dtype});
   } else {
-    operands.out = allocate(out, {rows, heads, v_dim}, out_dtype.value_or(q.dtype));
+    operands.out = allocate(out, {rows, heads, v_dim}, out_dtype.value_or(core::default_out_dtype(q.dtype)));
     operands.fill_out_padding = true;
   }
   if (lse.is_valid()) {

@@ -30,7 +30,7 @@ class RunOptions(TypedDict, total=False):
     """logit = temperature * cap(scale * q.k + slope * (j - p)). `None` is the same as leaving an option out."""
 
     out: Tensor | None  # [rows, query heads, V dim]
-    out_dtype: torch.dtype | None  # of a new `out`; Q's by default
+    out_dtype: torch.dtype | None  # of a new `out`; Q's by default, or bfloat16 for FP8 queries
     lse: Tensor | None  # [rows, query heads] float32, filled if given
     return_lse: bool | None  # return (out, lse)
     lse_factor: float | None  # multiplies the natural logarithm; log2(e) gives base 2
@@ -48,6 +48,7 @@ class RunOptions(TypedDict, total=False):
     rope: Rope | None
     k_scale: float | Tensor | None  # real = stored * scale; a tensor is [requests, KV heads], [KV heads] or one element
     v_scale: float | Tensor | None
+    q_scale: float | Tensor | None  # only for FP8 queries. Its heads may be the query heads too
     q_tail: Tensor | None  # the channels that follow q's (MLA)
     k_tail: Tensor | None
     fresh_k: Tensor | None  # [rows, KV heads, dim], whatever `kv_layout` says
@@ -59,6 +60,10 @@ class RunOptions(TypedDict, total=False):
 
 class AttentionOptions(BatchOptions, RunOptions):
     pass
+
+
+def default_out_dtype(queries: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if queries == torch.float8_e4m3fn else queries
 
 
 class Plan:

@@ -9,7 +9,7 @@ from torch import Tensor
 from rapt._batch import Rope
 
 # The largest relative L2 error that an output row may have.
-TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float8_e4m3fn: 1e-2}
 
 
 def _rotate(x: Tensor, positions: Tensor, rope: Rope) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 import rapt
+from rapt._attention import default_out_dtype
 from rapt._batch import Keys, PageList, Ragged, Rows, Uniform
 
 __all__ = ["Plan"]
@@ -27,6 +28,7 @@ class _RunOptions(TypedDict, total=False):
     kv_layout: str | None
     scale: float | None
     soft_cap: float | None
+    q_scale: float | Tensor | None
     k_scale: float | Tensor | None
     v_scale: float | Tensor | None
     q_tail: Tensor | None
@@ -137,7 +139,7 @@ class Plan:
         arguments = _honoured(options, _RunOptions.__annotations__)
 
         def compute() -> tuple[Tensor, Tensor]:
-            return self._attend(q, k, v, sinks, out_dtype or q.dtype, arguments)
+            return self._attend(q, k, v, sinks, out_dtype or default_out_dtype(q.dtype), arguments)
 
         operands = [each for each in (q, k, v, sinks, *arguments.values()) if getattr(each, "requires_grad", False)]
         result = _WithoutBackward.apply(compute, *operands) if operands else compute()

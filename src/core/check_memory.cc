@@ -48,6 +48,7 @@ Writes check_writes(const Operands& operands, const Tensor& scratch) {
   for (const Named& read : std::initializer_list<Named>{{"k", cached.k},
                                                         {"v", cached.v},
                                                         {"k_tail", cached.k_tail},
+                                                        {"q_scale", operands.q_scale.per_head},
                                                         {"k_scale", cached.k_scale.per_head},
                                                         {"v_scale", cached.v_scale.per_head},
                                                         {"fresh_k", fresh.k},

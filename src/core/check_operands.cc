@@ -33,13 +33,22 @@ void require_finite(const char* name, double value) {
   require(std::isfinite(value), name, ": expected a finite number, got ", value);
 }
 
+bool is_set(const Scale& scale) { return scale.value != 1 || scale.per_head; }
+
 class OperandChecker {
  public:
   OperandChecker(const Dims& dims, const CheckedBatch& batch, Device device)
       : dims_(dims), batch_(batch), device_(device) {}
 
   Problem check(const Operands& operands) {
-    Problem problem{.dims = dims_};
+    const Tensor& q_scales = operands.q_scale.per_head;
+    const bool has_scale_per_query_head = q_scales.rank > 0 && q_scales.shape[q_scales.rank - 1] == dims_.q_heads;
+    Problem problem{
+        .dims = dims_,
+        .q_scale = scale("q_scale", operands.q_scale, has_scale_per_query_head ? dims_.q_heads : dims_.kv_heads),
+        .q_scale_is_per_query_head = has_scale_per_query_head,
+        .has_fresh = batch_.form.has_fresh};
+    require(is_fp8(dims_.dtype) || !is_set(operands.q_scale), "q_scale: expected none, since q is ", dims_.dtype);
     if (operands.q_tail) {
       problem.q_tail = query_rows({"q_tail", operands.q_tail}, kAnySize, kAnySize);
       tail_dim_ = narrowed("q_tail: the number of channels", operands.q_tail.shape[2], 0, dims_.head_dim - 1);
@@ -56,14 +65,13 @@ class OperandChecker {
       problem.fresh = source(fresh, {"fresh_k", "fresh_v", "fresh_k_tail", "fresh_k_scale", "fresh_v_scale"},
                              dims_.dtype, {}, has_tail);
     } else {
-      const auto is_set = [](const Scale& scale) { return scale.value != 1 || scale.per_head; };
       require(!fresh.k && !fresh.v && !fresh.k_tail && !is_set(fresh.k_scale) && !is_set(fresh.v_scale),
               "fresh_k, fresh_v, fresh_k_tail and their scales: expected none, since the batch has no fresh keys");
     }
     problem.score = score(operands.score);
     for (const SourceView* keys : {&problem.cached, &problem.fresh}) {
-      const double scale = double{problem.score.scale} * keys->k_scale.value;
-      require(std::abs(scale) <= kMaxScale, "scale: expected at most 2^100, k_scale included, got ", scale);
+      const double scale = double{problem.score.scale} * keys->k_scale.value * problem.q_scale.value;
+      require(std::abs(scale) <= kMaxScale, "scale: expected at most 2^100, q_scale and k_scale included, got ", scale);
     }
     problem.out = output(operands);
     if (operands.trace) problem.trace = trace({"trace", operands.trace});
@@ -90,8 +98,8 @@ class OperandChecker {
     SourceView view{.k = rows({names.k, k}, dims_.head_dim - tail_dim_),
                     .v = rows({names.v, v}, dims_.v_dim),
                     .pages = k.shape[0],
-                    .k_scale = scale(names.k_scale, keys.k_scale),
-                    .v_scale = scale(names.v_scale, keys.v_scale)};
+                    .k_scale = scale(names.k_scale, keys.k_scale, dims_.kv_heads),
+                    .v_scale = scale(names.v_scale, keys.v_scale, dims_.kv_heads)};
     require(has_tail || !keys.k_tail, names.k_tail, ": expected none, since there is no q_tail");
     if (has_tail) {
       view.k_tail = rows({names.k_tail, as_pages({names.k_tail, keys.k_tail}, keys.layout, form.is_paged)}, tail_dim_);
@@ -99,17 +107,18 @@ class OperandChecker {
     return view;
   }
 
-  ScaleView scale(const char* name, const Scale& scale) const {
+  ScaleView scale(const char* name, const Scale& scale, int heads) const {
     require_finite(name, scale.value);
     ScaleView view{.value = scale.value};
     if (!scale.per_head) return view;
     const Named named{name, scale.per_head};
     const Tensor& tensor = named.on(device_).typed({DType::kFloat32}).tensor;
     const auto fits = [&](int axis, int64_t size) { return tensor.shape[axis] == 1 || tensor.shape[axis] == size; };
-    if (tensor.rank > 2 || (tensor.rank >= 1 && !fits(tensor.rank - 1, dims_.kv_heads)) ||
+    if (tensor.rank > 2 || (tensor.rank >= 1 && !fits(tensor.rank - 1, heads)) ||
         (tensor.rank == 2 && !fits(0, batch_.view.requests))) {
       named.fail_shape(text("[requests, KV heads] = [", batch_.view.requests, ", ", dims_.kv_heads,
-                            "], or one that broadcasts to it"));
+                            "], or one that broadcasts to it",
+                            std::string_view(name) == "q_scale" ? " or to the query heads" : ""));
     }
     view.per_head = static_cast<const float*>(tensor.data);
     if (tensor.rank >= 1) view.head_stride = named.narrow_stride(tensor.rank - 1);
@@ -202,9 +211,13 @@ Dims check_shape(const Shape& shape) {
                   .kv_dtype = shape.kv_dtype.value_or(shape.dtype)};
   require_range("head_dim", dims.head_dim, 1, kMaxDim);
   require_range("v_head_dim", dims.v_dim, 1, kMaxDim);
-  if (!is_16_bit(dims.dtype) && !(dims.dtype == DType::kFloat32 && shape.device.is_cpu())) {
-    fail<Error::Kind::kType>("q: expected a dtype of float16 or bfloat16, or on the CPU float32, got ", dims.dtype);
+  if (!is_16_bit(dims.dtype) && dims.dtype != DType::kE4M3 &&
+      !(dims.dtype == DType::kFloat32 && shape.device.is_cpu())) {
+    fail<Error::Kind::kType>("q: expected a dtype of float16, bfloat16 or ", DType::kE4M3,
+                             ", or on the CPU float32, got ", dims.dtype);
   }
+  if (is_fp8(dims.dtype) && dims.kv_dtype != dims.dtype)
+    fail<Error::Kind::kType>("k: expected kv_dtype ", dims.dtype, ", since q is FP8, got ", dims.kv_dtype);
   if (dims.kv_dtype != dims.dtype && !is_fp8(dims.kv_dtype)) {
     fail<Error::Kind::kType>("k: expected kv_dtype ", dims.dtype, ", as q has, or ", DType::kE4M3, " or ", DType::kE5M2,
                              ", got ", dims.kv_dtype);

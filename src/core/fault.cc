@@ -44,7 +44,7 @@ std::string explain(const Fault& fault) {
     case FaultKind::kFreshRows:
       return text("fresh_k: too few rows; ", request, " needs ", value);
     case FaultKind::kScaleRows:
-      return text("k_scale, v_scale: ", request, " is beyond the ", value, " rows of a scale tensor");
+      return text("q_scale, k_scale, v_scale: ", request, " is beyond the ", value, " rows of a scale tensor");
     case FaultKind::kPageId:
       return text("keys: ", request, " has page id ", value, ", outside the pool of pages in k");
     case FaultKind::kKeyRow:

@@ -17,6 +17,9 @@ struct Dims {
   DType kv_dtype;
 };
 
+// Of a result whose type the caller has not chosen.
+inline DType default_out_dtype(DType queries) { return is_fp8(queries) ? DType::kBFloat16 : queries; }
+
 // Rows of channels at [page][slot][head], with strides in bytes. Q, the output and ragged keys have a row per page.
 struct RowsView {
   char* data;
@@ -117,7 +120,16 @@ struct Problem {
   OutputView out;
   TraceView trace;
   StandInView stand_ins;
+  ScaleView q_scale;  // 1 unless the queries are FP8
+  bool q_scale_is_per_query_head;
+  bool has_fresh;
 };
+
+// Whether V is anything but the leading channels of K.
+inline bool has_own_values(const Problem& problem) {
+  return problem.cached.v != problem.cached.k || problem.fresh.v != problem.fresh.k ||
+         problem.dims.v_dim > problem.main_dim;
+}
 
 // All of a run's tensors that decides what its items are.
 struct Extents {
@@ -135,7 +147,8 @@ struct Extents {
       return lesser(source.k_scale.requests, source.v_scale.requests);
     };
     return {problem.cached.pages, static_cast<int>(lesser<int64_t>(problem.fresh.pages, INT32_MAX)), problem.q_rows,
-            lesser(scaled(problem.cached), scaled(problem.fresh)), problem.dims.group};
+            lesser(lesser(scaled(problem.cached), scaled(problem.fresh)), problem.q_scale.requests),
+            problem.dims.group};
   }
 };
 

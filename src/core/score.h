@@ -22,6 +22,10 @@ RAPT_HOST_DEVICE float hyperbolic_tangent(float x) {
   return fabsf(x) < 0.06F ? near_zero : elsewhere;
 }
 
+RAPT_HOST_DEVICE float scale_of_query(const Problem& problem, int request, int kv_head, int head) {
+  return problem.q_scale.at(request, problem.q_scale_is_per_query_head ? head : kv_head);
+}
+
 // The score rule of one query row against one source of keys.
 struct RowScore {
   float dot_scale;

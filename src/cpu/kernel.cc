@@ -71,7 +71,8 @@ class PassRunner {
     for (int row = 0; row < row_count_; ++row) {
       const int token = item.first_token + row / item.heads;
       const int head = item.first_head + row % item.heads;
-      rows_[row] = {core::RowScore::of(pass_.problem.score, item.request, token, head, k_scale),
+      const float q_scale = core::scale_of_query(pass_.problem, item.request.index, item.kv_head, head);
+      rows_[row] = {core::RowScore::of(pass_.problem.score, item.request, token, head, q_scale * k_scale),
                     core::keys_in_window(item.request, token), token};
       loader_.query(token, head, q_.from(row));
       states_[row] = core::SoftmaxState::empty();

@@ -1,11 +1,17 @@
 # Every instantiation of an attention kernel, each a translation unit of its own. A name is the family, Q's type, the
 # dims of Q and V, and the cache's type. Any is a type that is found at run time, and with a V dim of 0, V is part of K.
+# A call takes the first that fits.
 set(instantiations)
+foreach(q E4M3 Any)  # these serve e5m2 caches too. At dim 256, FP8 decode would not fit the mixed kernel's registers
+  list(APPEND instantiations
+    prefill_${q}_64_64_E4M3 prefill_${q}_128_128_E4M3 prefill_${q}_192_128_E4M3 prefill_${q}_256_256_E4M3
+    mixed_${q}_64_64_E4M3   mixed_${q}_128_128_E4M3   latent_${q}_576_0_E4M3)
+endforeach()
 foreach(q BFloat16 Float16)
   list(APPEND instantiations
     decode_${q}_64_64_${q}  decode_${q}_128_128_${q} decode_${q}_256_256_${q}
     prefill_${q}_64_64_Any  prefill_${q}_128_128_Any prefill_${q}_192_128_Any prefill_${q}_256_256_Any
-    mixed_${q}_64_64_Any    mixed_${q}_128_128_Any   mixed_${q}_256_256_${q}  # FP8 would not fit the registers
+    mixed_${q}_64_64_${q}   mixed_${q}_128_128_${q}  mixed_${q}_256_256_${q}
     latent_${q}_576_0_Any   latent_${q}_576_512_Any
     striped_${q}_576_0_${q} striped_${q}_576_512_${q}
     general_${q}_64_64_Any  general_${q}_128_128_Any general_${q}_256_256_Any general_${q}_576_576_Any)

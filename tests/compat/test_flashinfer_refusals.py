@@ -108,14 +108,6 @@ def test_extra_arguments_of_run(call, device):
         call.planned(problem).run(*call.operands(problem), torch.ones(6))
 
 
-@pytest.mark.parametrize("call", CALLS, ids=name_of)
-def test_fp8_queries(call, device):
-    problem = draw(call, device)
-    problem.q = problem.q.to(E4M3)
-    with pytest.raises(ValueError, match="FP8 queries"):
-        call(problem, **{"q_data_type": E4M3} if "q_data_type" in call.parameters else {})
-
-
 @pytest.mark.parametrize(
     ("call", "name"),
     [(call, name) for call in CALLS for name in ("kv_layout", "pos_encoding_mode") if name in call.parameters],

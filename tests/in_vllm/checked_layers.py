@@ -71,12 +71,16 @@ class Grouped(CheckedLayer):
             self.score["sinks"].normal_(2)  # weights arrive after the layer is made
         if scales:
             self.module._k_scale, self.module._v_scale = (torch.tensor(x, dtype=torch.float32) for x in scales)
+            self.module._q_scale.fill_(0.02)
 
     def call(self, rows):
         return self.module(*(part[:rows] for part in self.inputs)).view(rows, self.shapes[0][0], -1)
 
     def verify(self, request, computed, rows, output, causal):
         q, k, v = self.inputs[0][rows], *(part[rows] for part in self.source.inputs[1:])
+        if self.module.query_quant is not None:
+            codes, _ = self.module.query_quant(q.flatten(1), self.module._q_scale)
+            q = codes.view_as(q).double() * self.module._q_scale
         stored = self.stored(k, self.module._k_scale), self.stored(v, self.module._v_scale)
         self.verify_against(q, *self.remember(request, computed, *stored), output[rows], causal)
 

@@ -18,6 +18,7 @@ def verify_replays(engine, dummy, most_queries, steps):
     engine.slots.fill_(-1)
     engine.draw()
     metadata = engine.build(dummy, for_cudagraph_capture=True, max_query_len=most_queries, max_seq_len=LONGEST)
+    engine.forward(metadata, rows)  # as vLLM does: it compiles its quantisation of the queries on first use
     graph = captured(lambda: outputs.append(engine.forward(metadata, rows)))
     for tokens in steps:
         engine.schedule(tokens)

@@ -60,6 +60,13 @@ def test_fp8_caches(start, cache, scales):
     serve(start(Grouped(scales=scales), kv_cache_dtype=cache))
 
 
+@pytest.mark.parametrize("keeps_queries", [False, True])
+def test_vllms_setting_decides_whether_queries_are_quantised(start, keeps_queries):
+    layer = Grouped(scales=(0.03, 0.5))
+    serve(start(layer, kv_cache_dtype="fp8", attention_config={"disable_flashinfer_q_quantization": keeps_queries}))
+    assert (layer.module.query_quant is None) == keeps_queries
+
+
 def test_a_cached_prefix(start):
     engine = start(Grouped())
     engine.step({"a": 100})

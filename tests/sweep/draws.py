@@ -14,6 +14,7 @@ from cases import (
     KEY_FORMS,
     MLA_KERNELS,
     PAGED_FORMS,
+    Q_SCALE_FORMS,
     ROW_FORMS,
     SCALE_FORMS,
     WILD_ID,
@@ -57,6 +58,8 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
         v_place=dice.rarely("combined", "in k", otherwise="apart"),
         views=dice.choice(["contiguous", "strided"]),
     )
+    if case.kv_dtype == E4M3 and aim != "striped" and dice.chance(0.5):
+        case = case.but(dtype=E4M3, q_scales=dice.choice([None, *Q_SCALE_FORMS]), out_dtype=dice.rarely(torch.float16))
     unit = 16 if case.kv_dtype else 8  # rows of a multiple of 16 bytes
     if aim in MLA_KERNELS:
         main_dim = dice.choice([512, dice.randrange(272, 513, unit)])
@@ -67,7 +70,7 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
             dim=main_dim + rest,
             tail_dim=dice.choice([0, rest]),
             v_dim=dice.rarely(dice.randrange(32, main_dim + 1, 8), otherwise=main_dim),
-            v_place=dice.rarely("apart", otherwise="in k"),
+            v_place=dice.rarely("apart", otherwise="in k") if case.dtype != E4M3 else "in k",
         )
     elif aim.startswith("prefill") and dice.chance(0.6):
         dim, v_dim = (dice.randrange(unit, 257, unit) for _ in "kv")

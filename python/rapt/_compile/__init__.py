@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from rapt._attention import default_out_dtype
 from rapt._compile.flatten import Written
 from rapt._compile.operators import call
 from rapt._plan_numbers import NumberedPlan
@@ -81,7 +82,8 @@ def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, A
     options = dict(options)
     if out is None:
         options["fill_out_padding"] = True
-        out = q.new_empty((*q.shape[:2], (k if v is None else v).shape[-1]), dtype=options.get("out_dtype"))
+        dtype = options.get("out_dtype") or default_out_dtype(q.dtype)
+        out = q.new_empty((*q.shape[:2], (k if v is None else v).shape[-1]), dtype=dtype)
     if lse is None and return_lse:
         options["fill_lse_padding"] = True
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)

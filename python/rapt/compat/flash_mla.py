@@ -17,7 +17,9 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
+    "flash_mla_with_kvcache_fp8",
     "get_mla_metadata",
+    "get_mla_metadata_dense_fp8",
 ]
 
 # What vLLM's and SGLang's forks add, with the values that leave it off.
@@ -94,8 +96,38 @@ def flash_mla_with_kvcache(
     batch_invariant = enable_batch_invariant or (schedule is not None and len(schedule) == 1)
     arguments = (q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
     if batch_invariant or is_traced():
+        if q.element_size() == 1:  # `attention` would take them, without their scale
+            raise TypeError(f"q: expected float16, bfloat16 or float32, got {q.dtype}")
         return _attend_through_views(*arguments, batch_invariant)
     return _core.attend_to_latents(*arguments)
+
+
+def get_mla_metadata_dense_fp8(
+    cache_seqlens: Tensor, num_q_tokens_per_head_k: int, num_heads_k: int
+) -> tuple[Tensor, Tensor]:
+    """Blank tensors of the shapes that vLLM copies. There are two partitions, since one asks for batch invariance."""
+    return cache_seqlens.new_zeros(2, 8), cache_seqlens.new_zeros(len(cache_seqlens) + 1)
+
+
+def flash_mla_with_kvcache_fp8(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor,
+    cache_seqlens: Tensor,
+    head_dim_v: int,
+    tile_scheduler_metadata: Tensor,
+    num_splits: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    descale_q: Tensor | None = None,
+    descale_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """vLLM's form of `flash_mla_with_kvcache` for `q` and `k_cache` in e4m3. The output is in bfloat16."""
+    for name, tensor in (("q", q), ("k_cache", k_cache)):
+        if tensor.dtype != torch.float8_e4m3fn:
+            raise TypeError(f"{name} must be {torch.float8_e4m3fn}, not {tensor.dtype}")
+    arguments = (q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
+    return _attend_through_views(*arguments, len(tile_scheduler_metadata) == 1, descale_q, descale_k)
 
 
 def flash_attn_varlen_func(
@@ -151,6 +183,8 @@ def _attend_through_views(
     scale: float | None,
     causal: bool,
     batch_invariant: bool,
+    q_scale: Tensor | None = None,
+    kv_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`_core.attend_to_latents` as a call of `attention`, which can be traced and has more options, but costs views."""
     requests, tokens, heads, _ = q.shape
@@ -165,5 +199,8 @@ def _attend_through_views(
         scale=scale,
         empty_lse=math.inf,
         return_lse=True,
+        q_scale=q_scale,
+        k_scale=kv_scale,
+        v_scale=kv_scale,
     )
     return out.view(requests, tokens, heads, head_dim_v), lse.view(requests, tokens, heads).transpose(1, 2)

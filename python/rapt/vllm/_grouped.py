@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
@@ -41,7 +41,8 @@ class _LayerShape(NamedTuple):
     def of(cls, layer: Attention) -> "_LayerShape":
         window = -1 if layer.sliding_window is None else layer.sliding_window - 1
         dims = (layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v)
-        return cls(*dims, layer.dtype, FP8_TYPES.get(layer.kv_cache_dtype), window, window)
+        dtype = torch.float8_e4m3fn if layer.impl.supports_quant_query_input else layer.dtype
+        return cls(*dims, dtype, FP8_TYPES.get(layer.kv_cache_dtype), window, window)
 
 
 class _Plans(NamedTuple):
@@ -156,6 +157,14 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.kv_cache_dtype = kv_cache_dtype
         self._has_cache = attn_type not in _WITHOUT_CACHE
+        config = get_current_vllm_config()
+        self.supports_quant_query_input = (
+            self._has_cache
+            and FP8_TYPES.get(kv_cache_dtype) == torch.float8_e4m3fn
+            and not config.attention_config.disable_flashinfer_q_quantization
+            and config.parallel_config.decode_context_parallel_size == 1  # new tokens would meet 16-bit keys
+            and head_size <= 256  # beyond that, only the general kernel takes FP8 queries
+        )
 
     def do_kv_cache_update(
         self, layer: Attention, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -188,6 +197,8 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
             own.run(attn_metadata.batch, query, key, value, **score, **options)
             return output
         k_cache, v_cache, storage = self._open(layer, kv_cache)
+        if self.supports_quant_query_input:
+            storage["q_scale"] = layer._q_scale
         shard, shard_batch = attn_metadata.shard, attn_metadata.shard_batch
         if not (shard and shard_batch and of_shard):
             own.run(attn_metadata.batch, query, k_cache, v_cache, **score, **options, **storage)

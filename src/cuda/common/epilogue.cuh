@@ -27,6 +27,16 @@ __device__ __forceinline__ void touch_destinations(const AttentionParams& params
   if (item.splits > 1) ptx::prefetch_l2(params.partials.slot(item, item.split));
 }
 
+// Calls store(type) with the 16-bit type of the output as a constant.
+template <DType kOutType, class Store>
+__device__ __forceinline__ void with_output_type(const core::Problem& problem, Store store) {
+  if (kOutType == DType::kFloat16 || (kOutType == kAnyType && problem.out.dtype == DType::kFloat16)) {
+    store(std::integral_constant<DType, DType::kFloat16>{});
+  } else {
+    store(std::integral_constant<DType, DType::kBFloat16>{});
+  }
+}
+
 // Into a row of the output, as far as V's dim reaches.
 template <bool kIsAligned>
 __device__ __forceinline__ void store_channels(const AttentionParams& params, char* row, int channel, FloatVector sum,

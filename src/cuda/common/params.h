@@ -160,7 +160,8 @@ struct AttentionParams {
   bool output_is_aligned;   // likewise, and of 16-bit numbers
   float simple_scale;       // to base 2, if one positive scale serves all scores and one factor all values; else 0
   bool is_plain;            // no fresh keys and no trace, with linear scores and an aligned output
-  bool has_linear_scores;   // then a logit in base 2 is the dot product, times K's scale and this:
+  bool has_linear_scores;   // then a logit in base 2 is the dot product, times Q's and K's scales and `linear_scale`
+  bool has_scales_by_head;  // and those scales depend on nothing but the head
   float linear_scale;
   core::Extents extents;
   core::Problem problem;

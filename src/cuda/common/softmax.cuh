@@ -5,14 +5,32 @@
 // bfloat16 has the range to begin from its first key's logit, so most of its rows never look for one.
 #pragma once
 
+#include <cfloat>
+
+#include "cuda/common/accumulators.cuh"
 #include "cuda/common/job.cuh"
-#include "cuda/common/threads.cuh"
+#include "cuda/common/scheduler.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace rapt::gpu::tile {
 
-// The simple form is for calls that are `is_simple`.
+// By a whole warp. FP8 caches come with scales in tensors, which only the device can find to be positive.
+template <class C>
+__device__ __forceinline__ bool takes_simple_form(const AttentionParams& params, const SchedulerState& scheduler) {
+  if (!C::kHasFp8Cache) return is_simple(params, scheduler);
+  const core::Problem& problem = params.problem;
+  bool may = params.has_scales_by_head && scheduler.assignment.lookup.mask == nullptr && !problem.trace;
+  if (problem.cached.k_scale.per_head != nullptr || problem.q_scale.per_head != nullptr) ptx::griddepcontrol_wait();
+#pragma unroll 1
+  for (int head = lane_index(); head < problem.dims.q_heads; head += kWarpSize) {
+    const int kv_head = head / problem.dims.group;
+    may &= problem.score.scale * problem.cached.k_scale.at(0, kv_head) > 0;
+    if (C::kHasFp8Queries) may &= core::scale_of_query(problem, 0, kv_head, head) > 0;
+  }
+  return __all_sync(kAllLanes, may);
+}
+
 template <class C, bool kIsSimple, int kEarlyPairs = 0>
 class Softmax {
  public:
@@ -21,6 +39,14 @@ class Softmax {
 
   __device__ Softmax(const AttentionParams& params, const core::Lookup& lookup, const Job& job)
       : params_(params), lookup_(lookup), job_(job) {}
+
+  // They lead from the two rows of Q to their real values.
+  __device__ void take_query_units(float2 units) { query_units_ = ptx::pack<DType::kBFloat16>(units.x, units.y); }
+
+  // Before a job's first step is prepared.
+  __device__ __forceinline__ void start() {
+    if constexpr (kIsSimple && !kHasOneScale) set_scales(linear_scale(0));
+  }
 
   // What can be done for a step before its scores are there.
   __device__ __forceinline__ void prepare(int index) {
@@ -113,7 +139,7 @@ class Softmax {
 
   // From the accumulators to values under `final_state`.
   __device__ float output_unit() const {
-    if constexpr (kIsSimple) return params_.problem.cached.v_scale.value * kProbabilityUnbias<C::kType>;
+    if constexpr (kHasOneScale) return params_.problem.cached.v_scale.value * kProbabilityUnbias<C::kType>;
     // Where the unit never changes, a scale of 0 gives what it does in the simple form.
     const Source last = job_.source_of(job_.steps() - 1);
     const float v_scale = view_of(last).v_scale.at(job_.item.request.index, job_.item.kv_head);
@@ -121,6 +147,7 @@ class Softmax {
   }
 
  private:
+  static constexpr bool kHasOneScale = kIsSimple && !C::kHasFp8Cache;
   static constexpr int kPairs = C::kKvBlockKeys / 4;
   static constexpr bool kGuessesReference = C::kType == DType::kBFloat16;
   static constexpr float kLargestSum = (kGuessesReference ? 0x1p20F : 0x1p7F) / kProbabilityUnbias<C::kType>;
@@ -163,19 +190,49 @@ class Softmax {
     return view_of(job_.source_of(index)).k_scale.at(job_.item.request.index, job_.item.kv_head);
   }
 
+  // From a row of Q as it is multiplied to its real values.
+  __device__ float query_unit(int r) const {
+    if constexpr (!C::kHasFp8Cache) return 1;
+    if constexpr (C::kHasFp8Queries) {
+      const int last_head = job_.item.first_head + job_.item.heads - 1;  // a tile may have more
+      const int head = min(job_.row(params_.tiling, Place::own().first_row + 8 * r).head, last_head);
+      return core::scale_of_query(ptx::unhoisted(params_).problem, job_.item.request.index, job_.item.kv_head, head);
+    }
+    const float2 units = ptx::unpack<DType::kBFloat16>(query_units_);
+    return r == 0 ? units.x : units.y;
+  }
+
+  // Of all the item's heads, so that a row's arithmetic does not depend on its place in the tile.
+  __device__ bool has_positive_query_scales() const {
+    const core::WorkItem& item = job_.item;
+    bool are_positive = true;
+#pragma unroll 1
+    for (int head = ptx::thread_index() % kWarpSize; head < item.heads; head += kWarpSize)
+      are_positive &= core::scale_of_query(ptx::unhoisted(params_).problem, item.request.index, item.kv_head,
+                                           item.first_head + head) > 0;
+    return __all_sync(kAllLanes, are_positive);
+  }
+
+  // A scale that the unit made 0 would turn a hidden key's score into NaN.
+  __device__ __forceinline__ void set_scales(float linear) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) scale_[r] = C::kHasFp8Cache ? fmaxf(linear * query_unit(r), FLT_MIN) : linear;
+  }
+
   // To base 2, before the temperature; 0 if the score is not linear, or its scale not positive.
   __device__ float linear_scale(int index) const {
+    if (C::kHasFp8Queries && !kIsSimple && !has_positive_query_scales()) return 0;
     return core::RowScore::is_linear(score()) ? fmaxf(score().scale * k_scale(index) * core::kLog2E, 0) : 0;
   }
 
   // From what `apply_rules` leaves to a logit.
-  __device__ float scale(int r) const { return kIsSimple ? params_.simple_scale : scale_[r]; }
+  __device__ float scale(int r) const { return kHasOneScale ? params_.simple_scale : scale_[r]; }
 
   __device__ __forceinline__ void prepare_scales(int index, Place place) {
     changes_unit_ = index > 0 && index == job_.cached_steps && unit_of(kCached) != unit_of(kFresh);
     const float linear = linear_scale(index);
-    scale_[0] = scale_[1] = linear == 0 ? 1 : linear;
-    if (linear == 0) plain_end_ = 0;
+    set_scales(linear);
+    if (linear == 0) scale_[0] = scale_[1] = 1, plain_end_ = 0;
     if (score().temperature_length <= 0 || linear == 0) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -187,6 +244,7 @@ class Softmax {
   __device__ __forceinline__ void apply_rare_rules(Scores& s, int index) {
     const bool is_linear = linear_scale(index) != 0;
     if (is_linear && lookup_.mask == nullptr) return;
+    if (C::kHasFp8Cache && !is_linear) rescale(s, {query_unit(0), query_unit(1)});
     const Segment& segment = job_.segment_of(index);
     const core::Request& request = job_.item.request;
     const Place place = Place::own();
@@ -262,6 +320,7 @@ class Softmax {
   int plain_end_ = 0;    // before this step, every row sees every key with the present linear score
   uint32_t visible_[2];  // by entry, in a step that is not plain
   float scale_[2] = {};
+  uint32_t query_units_ = 0x3F803F80;  // powers of two, as a bfloat16 pair
   float offsets_[2] = {};
   float early_sums_[2] = {};
   bool changes_unit_ = false;

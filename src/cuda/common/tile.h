@@ -18,6 +18,15 @@ inline constexpr int kPanelRowBytes = 128;
 // and ragged K and V (channel, clip, head, end, back).
 inline constexpr int kClippingRows = 1 << 30;
 
+// From an instantiation's key. One for e4m3 caches serves e5m2 too, and unless its Q is e4m3, both types of 16 bits.
+template <DType kQueryType, DType kCache>
+struct Types {
+  static constexpr bool kHasFp8Cache = kCache == DType::kE4M3;
+  static constexpr bool kHasFp8Queries = kQueryType == DType::kE4M3;
+  static constexpr DType kType = kHasFp8Cache ? DType::kFloat16 : kQueryType;  // of all that is not multiplied in FP8
+  static constexpr DType kOutType = kHasFp8Cache ? kAnyType : kQueryType;
+};
+
 enum Source : core::uint8_t { kCached, kFresh };
 enum Side : core::uint8_t { kKeys, kValues };
 

@@ -35,7 +35,8 @@ void add_source(Features& features, const core::SourceView& source) {
 void add_output(Features& features, const core::Problem& problem) {
   const auto& [rows, lse, lse_row_stride, lse_head_stride, lse_factor, empty_lse, dtype, fills_out_padding,
                fills_lse_padding] = problem.out;
-  features.add_if(dtype != problem.dims.dtype || !rows.is_aligned_to(16), kUnusualOutput);
+  const bool has_usual_type = core::is_fp8(problem.dims.dtype) ? core::is_16_bit(dtype) : dtype == problem.dims.dtype;
+  features.add_if(!has_usual_type || !rows.is_aligned_to(16), kUnusualOutput);
   features.add_if(!can_map_packed(problem, rows), kOutputNotForTma);
 }
 
@@ -59,17 +60,20 @@ CacheNumbering number_cache(const core::CheckedBatch& batch, const core::Problem
 
 Features features_of(const core::CheckedBatch& batch, const core::Problem& problem, const CacheNumbering& numbering) {
   constexpr int kMlaMainDim = 512, kMlaTailDim = 64;
-  const auto& [dims, main_dim, q_rows, q, q_tail, cached, fresh, score, out, trace, stand_ins] = problem;
+  const auto& [dims, main_dim, q_rows, q, q_tail, cached, fresh, score, out, trace, stand_ins, q_scale,
+               q_scale_is_per_query_head, has_fresh] = problem;
   Features features;
   add_lookup(features, batch.view.lookup);
   add_score(features, score);
   add_source(features, cached);
   add_output(features, problem);
   features.add_if(static_cast<bool>(trace), kTrace);
+  features.add_if(q_scale.per_head != nullptr, kScalesPerHead);
   features.add_if(!q.is_aligned_to(16), kUnalignedRows);
   features.add_if(!can_map_packed(problem, q), kQueriesNotForTma);
+  features.add_if(core::is_fp8(dims.dtype) && core::has_own_values(problem), kOwnValuesForFp8Queries);
   features.add_if(!numbering.fits(), kLargePool);
-  if (batch.form.has_fresh) {
+  if (has_fresh) {
     add_source(features, fresh);
     features.add_if(true, kFreshKeys);
     features.add_if(dims.kv_dtype != dims.dtype || fresh.k_scale != cached.k_scale || fresh.v_scale != cached.v_scale,
@@ -78,7 +82,7 @@ Features features_of(const core::CheckedBatch& batch, const core::Problem& probl
   if (main_dim < dims.head_dim) {
     features.add_if(true, kTail);
     features.add_if(main_dim > kMlaMainDim || dims.head_dim - main_dim > kMlaTailDim, kUnusualTail);
-    features.add_if(main_dim % 8 != 0 || !q_tail.is_aligned_to(16), kUnalignedRows);
+    features.add_if(main_dim * core::size_of(dims.dtype) % 16 != 0 || !q_tail.is_aligned_to(16), kUnalignedRows);
     features.add_if(!can_map_packed(problem, q_tail), kQueriesNotForTma);
   }
   return features;

@@ -19,12 +19,13 @@ enum class Feature : core::uint8_t {
   kScalesPerHead,
   kTrace,
   kRope,
-  kTail,           // Q and K in two tensors each
-  kUnusualTail,    // wider than MLA's, or after more channels
-  kUnlikeSources,  // fresh keys whose type or scales are not the cache's
-  kUnalignedRows,  // of Q, K or V, to 16 bytes
-  kUnusualOutput,  // of another type than Q, or not aligned to 16 bytes
-  kLargePool,      // whose rows cannot be numbered in 32 bits
+  kTail,                    // Q and K in two tensors each
+  kUnusualTail,             // wider than MLA's, or after more channels
+  kUnlikeSources,           // fresh keys whose type or scales are not the cache's
+  kUnalignedRows,           // of Q, K or V, to 16 bytes
+  kUnusualOutput,           // of another type than a 16-bit Q, or not aligned to 16 bytes
+  kLargePool,               // whose rows cannot be numbered in 32 bits
+  kOwnValuesForFp8Queries,  // V apart from K
   kQueriesNotForTma,
   kOutputNotForTma,
 };

@@ -35,4 +35,12 @@ inline const Instance* find_instance(std::string_view family, const core::Dims& 
   return found == instances.end() ? nullptr : &*found;
 }
 
+// The same where tile::Types holds. An instantiation for FP8 copies 16 codes at a time, and no other takes FP8 queries.
+inline const Instance* find_wgmma_instance(std::string_view family, core::Dims dims) {
+  const bool has_whole_chunks = dims.head_dim % 16 == 0 && dims.v_dim % 16 == 0;
+  if (core::is_fp8(dims.kv_dtype)) dims.kv_dtype = has_whole_chunks ? DType::kE4M3 : kAnyType;
+  const Instance* found = find_instance(family, dims);
+  return found != nullptr && core::is_fp8(found->q_dtype) == core::is_fp8(dims.dtype) ? found : nullptr;
+}
+
 }  // namespace rapt::gpu

@@ -20,10 +20,15 @@ core::Mix mix_of(const Launch& launch, const core::Dims& dims, int sms) {
           static_cast<int>(static_cast<float>(key_bytes(dims)) / kBytesPerClockAndSm), sms};
 }
 
-float simple_scale(const core::Problem& problem, const core::KeyForm& form) {
+bool has_like_sources(const core::Problem& problem) {
   const core::SourceView &cached = problem.cached, &fresh = problem.fresh;
+  return !problem.has_fresh || (fresh.k_scale == cached.k_scale && fresh.v_scale == cached.v_scale);
+}
+
+float simple_scale(const core::Problem& problem) {
+  const core::SourceView& cached = problem.cached;
   const bool has_one_scale = cached.k_scale.per_head == nullptr && cached.v_scale.per_head == nullptr &&
-                             (!form.has_fresh || (fresh.k_scale == cached.k_scale && fresh.v_scale == cached.v_scale));
+                             has_like_sources(problem) && !core::is_fp8(problem.dims.dtype);
   if (!has_one_scale || !core::RowScore::is_linear(problem.score) || problem.score.temperature_length > 0) return 0;
   return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
 }
@@ -56,9 +61,11 @@ AttentionParams params_for(const Call& call, const core::BatchView& batch, const
           .nan_row = device.nan_row(),
           .inputs_are_aligned = !call.features.has(Feature::kUnalignedRows),
           .output_is_aligned = output_is_aligned,
-          .simple_scale = simple_scale(problem, call.batch.form),
+          .simple_scale = simple_scale(problem),
           .is_plain = has_linear_scores && output_is_aligned && !call.batch.form.has_fresh && !problem.trace,
           .has_linear_scores = has_linear_scores,
+          .has_scales_by_head = has_linear_scores && has_like_sources(problem) &&
+                                problem.cached.k_scale.request_stride == 0 && problem.q_scale.request_stride == 0,
           .linear_scale = problem.score.scale * core::kLog2E,
           .extents = core::Extents::of(problem),
           .problem = problem,

@@ -7,13 +7,14 @@
 namespace rapt::gpu {
 
 namespace decode {
-inline constexpr Features kAccepts =
-    kCommonOptions.with({Feature::kUnusualOutput, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+inline constexpr Features kAccepts = kCommonOptions.with(
+    {Feature::kUnusualOutput, Feature::kOwnValuesForFp8Queries, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 extern const Kernel kKernel;
 }  // namespace decode
 
 namespace prefill {
-inline constexpr Features kAccepts = kCommonOptions.with({Feature::kUnlikeSources, Feature::kLargePool});
+inline constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kUnlikeSources, Feature::kLargePool, Feature::kOwnValuesForFp8Queries});
 extern const Kernel kKernel;
 extern const Kernel kShortTiles;  // of one warpgroup, to spread a small batch over more SMs
 TensorMaps make_maps(const Start& start);
@@ -30,7 +31,6 @@ extern const Kernel kFewerHeads;  // per tile: for more tokens each, or to sprea
 // For both MLA kernels.
 const Instance* find_instance_for(std::string_view family, core::Dims dims);
 const Instance& instance_for(const Instance& found, const core::Problem& problem);
-bool has_own_values(const core::Problem& problem);
 void split_off_tails(core::Problem& problem);
 }  // namespace latent
 

@@ -1,4 +1,4 @@
-// Warpgroup matrix products, 64 rows by k16, for the widths in use: sm_90a only.
+// Warpgroup matrix products, 64 rows by 32 bytes of the sum, for the widths in use: sm_90a only.
 // Accumulator i of thread t is row 16 * (t / 32) + t % 32 / 4 + 8 * (i / 2 % 2),
 // and column 8 * (i / 4) + 2 * (t % 4) + i % 2.
 // All four warps must run the same copy of an instruction: from different copies they get wrong results.
@@ -106,6 +106,24 @@ __device__ __forceinline__ void clear(uint32_t (&registers)[kCount]) {
                "l"(b.descriptor()))                                                                           \
   }
 
+#define RAPT_E4M3(n, count, constraint, rest)                                                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" RAPT_NAMES_##count "}, " rest ";" \
+               : RAPT_##count(constraint, 0)                                                                  \
+               : "l"(a.descriptor()), "l"(b.descriptor()))
+// Its sums keep fewer bits than float32: enough for a score, but not for a sum over keys.
+#define RAPT_E4M3_SCORES(n, count, operands)                                                  \
+  template <bool kAdds>                                                                       \
+  __device__ __forceinline__ void wgmma_e4m3_scores(float(&d)[count], Operand a, Operand b) { \
+    if constexpr (kAdds) {                                                                    \
+      RAPT_E4M3(n, count, "+f", operands ", 1, 1, 1");                                        \
+    } else {                                                                                  \
+      RAPT_E4M3(n, count, "=f", operands ", 0, 1, 1");                                        \
+    }                                                                                         \
+  }
+
+RAPT_E4M3_SCORES(80, 40, "%40, %41")
+RAPT_E4M3_SCORES(96, 48, "%48, %49")
+RAPT_E4M3_SCORES(128, 64, "%64, %65")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 64, 32, "%32, %33")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 80, 40, "%40, %41")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 96, 48, "%48, %49")

@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from rapt._attention import default_out_dtype
+
 
 @dataclass(frozen=True)
 class Case:
@@ -29,6 +31,10 @@ class Case:
     @property
     def kv_dtype(self) -> torch.dtype:
         return self.fp8 or self.dtype
+
+    @property
+    def has_fp8_queries(self) -> bool:
+        return self.dtype.itemsize == 1
 
     @property
     def q_lens(self) -> list[int]:
@@ -56,7 +62,9 @@ class Case:
     @property
     def bytes(self) -> int:
         """Q, the output and every key that some query sees, each moved once."""
-        query_bytes = self.heads * (self.dim + self.v_dim) * self.dtype.itemsize
+        query_bytes = self.heads * (
+            self.dim * self.dtype.itemsize + self.v_dim * default_out_dtype(self.dtype).itemsize
+        )
         key_bytes = self.kv_heads * (self.dim if self.latent else self.dim + self.v_dim) * self.kv_dtype.itemsize
         return sum(
             queries * query_bytes + (keys if self.window < 0 else min(keys, queries + self.window)) * key_bytes

@@ -38,7 +38,8 @@ class Model:
 
         def run(layer: Layer) -> Tensor:
             linear(self._hidden, self._before)
-            layer.q.mul_(1)  # as the rotary embedding does, this leaves Q in L2
+            q = layer.q.view(torch.uint8) if layer.q.itemsize == 1 else layer.q  # torch cannot multiply FP8
+            q.mul_(1)  # as the rotary embedding does, this leaves Q in L2
             out = attend(layer)
             linear(self._hidden, self._after)
             return out

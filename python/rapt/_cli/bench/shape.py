@@ -7,7 +7,7 @@ import torch
 from rapt._cli.bench.case import Case
 from rapt._cli.usage import UsageError
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "e4m3": torch.float8_e4m3fn}
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _MLA_DIMS = (576, 512)
 _DEFAULTS = {

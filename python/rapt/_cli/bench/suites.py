@@ -43,6 +43,15 @@ def _mla(batch: int, keys: int, heads: int, queries: int = 1) -> Case:
     return Case(name, requests, heads, 1, 576, 512, page_size=64, latent=True, door="flash_mla")
 
 
+def _in_three_types(*shapes: Case) -> list[Case]:
+    """Side by side: bf16, an FP8 cache under bf16 queries, and FP8 throughout."""
+    return [
+        replace(shape, name=f"{shape.name} {label}", dtype=dtype, fp8=fp8, door=None)
+        for shape in shapes
+        for label, dtype, fp8 in [("bf16", torch.bfloat16, None), ("kv8", torch.bfloat16, E4M3), ("qkv8", E4M3, None)]
+    ]
+
+
 _EXTEND_V1 = [
     _extend(2, 0, 512, 4, 48, 32),
     _extend(3, 0, 333, 5, 30, 17),
@@ -108,6 +117,14 @@ _GPU = {
         _mla(128, 4096, 16),
         _mla(32, 4096, 16, queries=4),
     ],
+    "fp8": _in_three_types(
+        *(_dense(dim, True, length) for dim, length in [(128, 1024), (128, 4096), (128, 16384), (256, 16384)]),
+        _mixed("page16 chunk2048/32768", [(2048, 32768)]),
+        _prompts("page16", 4, 4096, 32, 8, page_size=16),
+        _mixed("verify32x4096q4", 32 * [(4, 4096)]),
+        _mixed("128x4096+chunk512", 128 * [(1, 4096)] + [(512, 4096)]),
+        *(_mla(*shape) for shape in [(1, 8192, 16), (128, 4096, 16), (128, 4096, 128)]),
+    ),
 }
 
 _CPU = {
@@ -121,6 +138,7 @@ _CPU = {
     "extend-v1": [case for case in _EXTEND_V1 if sum(case.q_lens) <= 1024],
     "extend-v2": _extend_v2(2, 1024, 128),
     "mla": [_mla(4, 1024, 16)],
+    "fp8": _in_three_types(_mixed("chunk128/1024", [(128, 1024)])),
 }
 
 SUITES = {"cuda": _GPU, "cpu": _CPU}  # by device type, then by name

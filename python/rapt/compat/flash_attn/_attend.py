@@ -52,7 +52,9 @@ def attend(
     # A graph meets longer requests than it was captured with, and a compiled one would be recorded for each length.
     if max_seqlen_k is not None and not is_traced() and q.is_cuda and not torch.cuda.is_current_stream_capturing():
         options["max_kv_len"] = as_hint(max_seqlen_k)
-    if is_fp8(k):
+    if is_fp8(q):
+        options["q_scale"], options["k_scale"], options["v_scale"] = descales
+    elif is_fp8(k):
         q_descale, k_descale, options["v_scale"] = descales
         if q_descale is not None:
             k_descale = q_descale if k_descale is None else q_descale * k_descale

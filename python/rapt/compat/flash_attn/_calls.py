@@ -11,7 +11,7 @@ import rapt
 from rapt._batch import Keys, Rows
 from rapt.compat.flash_attn._attend import Result, Window, attend
 from rapt.compat.flash_attn._cache import append, block_table_of, can_merge_rows
-from rapt.compat.flash_attn._keywords import ForkOptions, either, require_axes, require_upstream_order, screen
+from rapt.compat.flash_attn._keywords import ForkOptions, either, is_fp8, require_axes, require_upstream_order, screen
 
 
 def flash_attn_func(
@@ -193,6 +193,8 @@ def flash_attn_with_kvcache(
     if k is not None or v is not None:
         if k is None or v is None or cache_seqlens is None:
             raise ValueError("appending needs all of k, v and cache_seqlens")
+        if is_fp8(q) and not q.dtype == k_cache.dtype == torch.float8_e4m3fn:  # before anything is stored
+            raise ValueError(f"an FP8 q and its k_cache must both be in e4m3, not {q.dtype} and {k_cache.dtype}")
         keys = append((k, v), cu_seqlens_k_new, (k_cache, v_cache), (k_descale, v_descale), keys, requests)
     return attend(
         q,

@@ -56,11 +56,8 @@ def screen(fork: Mapping[str, object], descales: Descales, **tensors: Tensor | N
     _refusals.screen(_DOOR, fork, _OFF)
     tensors["q_descale"], tensors["k_descale"], tensors["v_descale"] = descales
     for name, value in (*tensors.items(), *fork.items()):
-        if isinstance(value, Tensor):
-            if value.requires_grad and torch.is_grad_enabled():
-                refuse(_DOOR, f"gradients, and {name} requires one: call it under torch.no_grad()")
-            if name in ("q", "qv", "q_v") and is_fp8(value):
-                refuse(_DOOR, f"FP8 queries: {name} must be float16 or bfloat16, whatever the cache is")
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            refuse(_DOOR, f"gradients, and {name} requires one: call it under torch.no_grad()")
 
 
 def require_upstream_order(causal: bool, qv: Tensor | None, attention_chunk: int, sm_margin: int) -> None:

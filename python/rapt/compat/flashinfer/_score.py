@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from rapt import Rope
 from rapt._attention import RunOptions
 from rapt._tracing import is_traced
+from rapt.compat.flashinfer._refusals import refuse
 
 BASE_2 = math.log2(math.e)  # the `lse_factor` of FlashInfer's calls
 
@@ -42,6 +44,19 @@ class Score(NamedTuple):
 def fold_q_scale(options: RunOptions, q_scale: float, head_dim: int) -> None:
     scale = options.get("scale")
     options["scale"] = float(q_scale) * (head_dim**-0.5 if scale is None else scale)
+
+
+def fold_head_scales(options: RunOptions, q: Tensor, scales: Sequence[Any]) -> None:
+    """FlashInfer's `scale_q`, `scale_k` and `scale_v`, which multiply the call's other scales."""
+    if len(scales) > 3:
+        refuse("*args in run after the three scales of FP8 queries (JIT variants)")
+    for side, scale in zip("qkv", scales, strict=False):
+        if scale is None:
+            continue
+        if q.element_size() > 1:
+            refuse(f"scale_{side}: it is for FP8 queries, as are *args in run, but q is {q.dtype}")
+        other = options.get(f"{side}_scale")
+        options[f"{side}_scale"] = scale if other is None else scale * other  # type: ignore[literal-required]
 
 
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:

@@ -12,15 +12,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from rapt import Mask, PageList, Plan, Ragged, Uniform
-from rapt._attention import RunOptions
+from rapt._attention import RunOptions, default_out_dtype
 from rapt._tracing import is_traced
 from rapt.compat._indices import signed
 from rapt.compat.flashinfer._arguments import DataType, as_dtype, checked_layout
 from rapt.compat.flashinfer._copies import Batch, copy_batch
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
 from rapt.compat.flashinfer._plans import KeptPlan, Plans
-from rapt.compat.flashinfer._refusals import refuse_fp8_queries
-from rapt.compat.flashinfer._score import BASE_2, Score, fold_q_scale
+from rapt.compat.flashinfer._score import BASE_2, Score, fold_head_scales, fold_q_scale
 
 Sizes = tuple[int, int, int, int | None]  # query heads, KV heads, Q and K dim, V dim
 Types = tuple[DataType, DataType | None, DataType | None]  # of Q, the cache and the output
@@ -67,10 +66,9 @@ class Wrapper:
         self._current = None  # until all has gone well
         q_type, kv_type, out_type = types
         q_type = as_dtype("q_data_type", q_type)
-        refuse_fp8_queries("q_data_type", q_type)
         kv_type = q_type if kv_type is None else as_dtype("kv_data_type", kv_type)
         page_size = keys.page_size if isinstance(keys, PageList) else 1
-        self._out_type = q_type if out_type is None else as_dtype("o_data_type", out_type)
+        self._out_type = default_out_dtype(q_type) if out_type is None else as_dtype("o_data_type", out_type)
         self._shape: _Shape = (sizes, q_type, kv_type, page_size, batch_invariant)
         self._rows = rows
         self._planned_score = score
@@ -168,6 +166,7 @@ class Wrapper:
         lse: Tensor | None = None,
         return_lse: bool = False,
         overrides: RunOptions | None = None,
+        head_scales: tuple[object, ...] = (),
     ) -> Any:
         kept, buffers = self._current, self._buffers
         if kept is None:
@@ -187,6 +186,8 @@ class Wrapper:
             options["k_scale"] = k_scale
         if v_scale is not None:
             options["v_scale"] = v_scale
+        if head_scales:
+            fold_head_scales(options, q, head_scales)
         if out is not None:
             if out.dtype is not self._out_type:
                 raise ValueError(f"out must have the planned type {self._out_type}, not {out.dtype}")

@@ -8,7 +8,7 @@ from rapt import Uniform
 from rapt.compat.flashinfer import _keywords
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, asks_for_invariance, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
-from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given, screen
+from rapt.compat.flashinfer._refusals import missing_names, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper
@@ -159,8 +159,7 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         skip_softmax_threshold_scale_factor: float | None = None,
         kv_cache_sf: object = None,
     ) -> Any:
-        if args or skip_softmax_threshold_scale_factor or kv_cache_sf is not None:
-            refuse_extra_arguments(args)
+        if skip_softmax_threshold_scale_factor or kv_cache_sf is not None:
             refuse_given(
                 skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None, kv_cache_sf=kv_cache_sf
             )
@@ -170,7 +169,7 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
             raise ValueError(f"q_len_per_req must be None or the planned {self._q_len}, not {q_len_per_req}")
         k, v = split_cache(paged_kv_cache)
         return self._run(
-            q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None if sinks is None else {"sinks": sinks}
+            q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None if sinks is None else {"sinks": sinks}, args
         )
 
     def _forward(

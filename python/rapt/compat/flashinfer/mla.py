@@ -10,7 +10,7 @@ from rapt.compat._indices import leading, signed
 from rapt.compat.flashinfer import _keywords
 from rapt.compat.flashinfer._arguments import DataType
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
-from rapt.compat.flashinfer._refusals import missing_names, refuse_given, screen
+from rapt.compat.flashinfer._refusals import missing_names, refuse, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._wrapper import WorkspaceWrapper, rows_on_host
 
@@ -127,6 +127,8 @@ def _for_one_scale(q_nope: Tensor, q_pe: Tensor, ckv_scale: float, kpe_scale: fl
     """Rapt has one scale for all channels of a key, which comes last, so a part of Q makes up the difference."""
     if kpe_scale == ckv_scale or not q_pe.shape[-1]:
         return q_nope, q_pe, ckv_scale
+    if q_pe.itemsize == 1:  # which cannot take a second rounding
+        refuse(f"FP8 queries with unequal scales: ckv_scale is {ckv_scale} and kpe_scale {kpe_scale}")
     if q_pe.dtype is torch.float16 and abs(kpe_scale) > abs(ckv_scale):  # a larger q_pe could overflow
         return q_nope * (ckv_scale / kpe_scale), q_pe, kpe_scale
     return q_nope, q_pe * (kpe_scale / ckv_scale), ckv_scale

@@ -10,7 +10,7 @@ from rapt.compat.flashinfer import _keywords
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, as_dtype, asks_for_invariance, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
 from rapt.compat.flashinfer._masks import batch_mask, single_mask, store_mask
-from rapt.compat.flashinfer._refusals import missing_names, refuse_extra_arguments, refuse_given, screen
+from rapt.compat.flashinfer._refusals import missing_names, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper, rows_on_host
@@ -50,7 +50,7 @@ def single_prefill_with_kv_cache(
     v_scale: float | Tensor | None = None,
 ) -> Any:
     """Attention of one request's queries, [rows, heads, dim], the last of them at the position of the last key."""
-    refuse_given(scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
+    refuse_given(kv_cache_sf=kv_cache_sf)
     return attend(
         q,
         k,
@@ -61,6 +61,7 @@ def single_prefill_with_kv_cache(
         k_scale=k_scale,
         v_scale=v_scale,
         return_lse=return_lse,
+        head_scales=(scale_q, scale_k, scale_v),
         causal=causal,
         mask=single_mask(custom_mask, packed_custom_mask, q.shape[0], k.shape[1 if kv_layout == "HND" else 0]),
         out_dtype=None if o_dtype is None else as_dtype("o_dtype", o_dtype),
@@ -245,14 +246,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
     ) -> Any:
         if options:
             screen(options, _keywords.PREFILL_RUN)
-        if (
-            args
-            or kv_cache_sf is not None
-            or skip_softmax_threshold_scale_factor
-            or use_fp16_softmax
-            or uses_spcompress
-        ):
-            refuse_extra_arguments(args)
+        if kv_cache_sf is not None or skip_softmax_threshold_scale_factor or use_fp16_softmax or uses_spcompress:
             refuse_given(
                 kv_cache_sf=kv_cache_sf,
                 skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None,
@@ -263,7 +257,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             self._require_planned_window(window_left)
         k, v = split_cache(paged_kv_cache)
         return self._run(
-            q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None if sinks is None else {"sinks": sinks}
+            q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None if sinks is None else {"sinks": sinks}, args
         )
 
     def _forward(
@@ -400,10 +394,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
     ) -> Any:
         if options:
             screen(options, _keywords.PREFILL_RUN)
-        if args or o_scale is not None or kv_cache_sf is not None:
-            refuse_extra_arguments(args)
+        if o_scale is not None or kv_cache_sf is not None:
             refuse_given(o_scale=o_scale, kv_cache_sf=kv_cache_sf)
-        return self._run(q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse)
+        return self._run(q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None, args)
 
     def _forward(
         self,

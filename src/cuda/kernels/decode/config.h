@@ -63,8 +63,7 @@ struct Config {
   static constexpr DType kCache = kCacheType;
   static constexpr int kDim = kHeadDim;
   static constexpr bool kIsFp8 = core::is_fp8(kCache);
-  // FP8 dequantises to float16 in one instruction per pair and to bfloat16 in four, so there Q is converted instead.
-  static constexpr DType kMath = kIsFp8 ? DType::kFloat16 : kCache;
+  static constexpr DType kMath = kIsFp8 ? DType::kFloat16 : kCache;  // see query_scaling.cuh
   static constexpr int kRowBytes = kDim * core::size_of(kCache);
   static constexpr int kKvBlockKeys = Layout{kDim, kRowBytes}.kv_block_keys();
 

@@ -4,6 +4,7 @@
 // channels.
 #pragma once
 
+#include "cuda/common/query_scaling.cuh"
 #include "cuda/common/rows.cuh"
 #include "cuda/common/threads.cuh"
 #include "cuda/kernels/decode/config.h"
@@ -40,7 +41,16 @@ class WarpAttention {
   __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item,
                                                int first_row) {
     const int row = min(first_row + lane_index() / 4, item.rows() - 1), c = lane_index() % 4;
-    const char* from = RowIndex::of(params.tiling, item, row).in(params.problem.q, item);
+    const RowIndex index = RowIndex::of(params.tiling, item, row);
+    const char* from = index.in(params.problem.q, item);
+    if (has_fp8_queries(params)) {
+#pragma unroll
+      for (int block = 0; block < kChannelBlocks; ++block)
+        q_[block] = {0, __ldca(reinterpret_cast<const uint32_t*>(from) + 4 * block + c)};
+      dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head) *
+                       core::scale_of_query(params.problem, item.request.index, item.kv_head, index.head);
+      return;
+    }
 #pragma unroll
     for (int block = 0; block < kChannelBlocks; ++block) {
       if constexpr (C::kIsFp8) {
@@ -74,6 +84,12 @@ class WarpAttention {
 #pragma unroll
     for (auto& block : o_) block[0] = block[1] = block[2] = block[3] = 0;
     if (C::kIsFp8 && params.problem.dims.dtype == DType::kBFloat16) convert_queries_to_float16();
+    if (has_fp8_queries(params)) {
+#pragma unroll
+      for (uint2& pairs : q_) pairs = ptx::dequantise<DType::kE4M3>(pairs.y);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) dot_scales_[r] = of_query_row(dot_scales_[r], r);
+    }
   }
 
   __device__ __forceinline__ void attend(const AttentionParams& params, const core::Lookup& lookup,
@@ -147,25 +163,24 @@ class WarpAttention {
     return RowIndex::of(params.tiling, item, min(first_row_ + r, item.rows() - 1));
   }
 
-  // A power of two per row brings the largest element to 2^14. Then all down to 2^-28 of it convert exactly.
+  // From the lanes that have loaded the query of one of this lane's two columns of scores.
+  static __device__ float of_query_row(float value, int r) {
+    return __shfl_sync(kAllLanes, value, 4 * (2 * (lane_index() % 4) + r));
+  }
+
+  static __device__ bool has_fp8_queries(const AttentionParams& params) {
+    return C::kCache == DType::kE4M3 && params.problem.dims.dtype == DType::kE4M3;
+  }
+
   __device__ __forceinline__ void convert_queries_to_float16() {
-    uint32_t largest = 0;
+    QueryScaling scaling;
 #pragma unroll
-    for (const uint2& pairs : q_) largest = __vmaxu2(largest, __vmaxu2(pairs.x & 0x7FFF7FFF, pairs.y & 0x7FFF7FFF));
-    largest =
-        reduce_lanes<1, 2>(max(largest >> 16, largest & 0xFFFF), [](uint32_t a, uint32_t b) { return max(a, b); });
-    const int excess = max(static_cast<int>(largest >> 7) - 127 - 14, -64);
-    const auto power_of_two = [](int exponent) { return __int_as_float((127 + exponent) << 23); };
-    const auto convert = [factor = power_of_two(-excess)](uint32_t pair) {
-      return ptx::pack<DType::kFloat16>(__uint_as_float(pair << 16) * factor,
-                                        __uint_as_float(pair & 0xFFFF0000) * factor);
-    };
+    for (const uint2& pairs : q_) scaling.look_at(pairs.x, pairs.y);
+    scaling.settle();
 #pragma unroll
-    for (uint2& pairs : q_) pairs = {convert(pairs.x), convert(pairs.y)};
+    for (uint2& pairs : q_) pairs = {scaling.converted(pairs.x), scaling.converted(pairs.y)};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      dot_scales_[r] *= power_of_two(__shfl_sync(kAllLanes, excess, 4 * (2 * (lane_index() % 4) + r)));
-    }
+    for (int r = 0; r < 2; ++r) dot_scales_[r] *= of_query_row(scaling.unit(), r);
   }
 
   __device__ __forceinline__ void multiply_keys(float (&s)[kKeyBlocks][4], uint32_t keys) const {

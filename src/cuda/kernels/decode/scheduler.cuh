@@ -39,7 +39,7 @@ __device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, c
 #pragma unroll 1
   for (int row = lane_index(); row < item.rows(); row += kWarpSize)
     ptx::prefetch_bytes(RowIndex::of(params.tiling, item, row).in(params.problem.q, item),
-                        2 * params.problem.dims.head_dim);
+                        params.problem.dims.head_dim << !core::is_fp8(params.problem.dims.dtype));
 }
 
 // Nor should the walk wait for each request.

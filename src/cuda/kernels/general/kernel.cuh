@@ -60,11 +60,12 @@ class Program {
   using Probabilities = typename Math<C>::Probabilities;
 
   __device__ void attend() {
-    load_tile<C::kType, C::kThreads>(shared_.tiles.q, C::kRows, C::kRowBytes, format_of_keys(C::kType), [&](int row) {
-      const RowIndex index = RowIndex::of(item_, row);
-      return RowSource{row < item_.rows() ? index.in(problem_.q, item_) : nullptr, index.in(problem_.q_tail, item_),
-                       item_.request.position(index.token)};
-    });
+    load_tile<C::kType, C::kThreads>(
+        shared_.tiles.q, C::kRows, C::kRowBytes, format_of_keys(problem_.dims.dtype), [&](int row) {
+          const RowIndex index = RowIndex::of(item_, row);
+          return RowSource{row < item_.rows() ? index.in(problem_.q, item_) : nullptr, index.in(problem_.q_tail, item_),
+                           item_.request.position(index.token)};
+        });
 
     // The first pass only starts the loads of the first step.
     Step step{item_.keys.begin, item_.keys.begin, false};
@@ -154,7 +155,7 @@ class Program {
   __device__ const core::SourceView& source_of(Step step) const {
     return step.is_fresh ? problem_.fresh : problem_.cached;
   }
-  __device__ DType type_of(Step step) const { return step.is_fresh ? C::kType : problem_.dims.kv_dtype; }
+  __device__ DType type_of(Step step) const { return step.is_fresh ? problem_.dims.dtype : problem_.dims.kv_dtype; }
 
   static __device__ void finish_loads() {
     ptx::cp_async_wait_all();

@@ -6,7 +6,9 @@ namespace {
 
 std::optional<Launch> configure(const Target& target) {
   const core::Dims& dims = target.dims;
-  const Instance* instance = find_instance("general", dims);
+  core::Dims widened = dims;
+  if (core::is_fp8(dims.dtype)) widened.dtype = DType::kFloat16;
+  const Instance* instance = find_instance("general", widened);
   if (instance == nullptr) return std::nullopt;
   const Layout layout{instance->qk_dim};
   // Blocks go to the emptiest SM, so with a limit only their number can keep SMs free.
@@ -31,9 +33,10 @@ std::optional<Launch> configure(const Target& target) {
   return Launch{instance, {tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }
 
-constexpr Features kAccepts = kCommonOptions.with(
-    {Feature::kRope, Feature::kTail, Feature::kUnusualTail, Feature::kUnlikeSources, Feature::kUnalignedRows,
-     Feature::kUnusualOutput, Feature::kLargePool, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kRope, Feature::kTail, Feature::kUnusualTail, Feature::kUnlikeSources,
+                         Feature::kUnalignedRows, Feature::kUnusualOutput, Feature::kLargePool,
+                         Feature::kOwnValuesForFp8Queries, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 
 }  // namespace
 

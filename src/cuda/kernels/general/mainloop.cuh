@@ -26,7 +26,9 @@ class Math {
     const float unit = accumulator_unit(source, item_);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      rules_[r] = RowRule::of(problem_, item_, first_row() + lane_index() / 4 + 8 * r, k_scale);
+      const int row = first_row() + lane_index() / 4 + 8 * r, head = RowIndex::of(item_, row).head;
+      const float q_scale = core::scale_of_query(problem_, item_.request.index, item_.kv_head, head);
+      rules_[r] = RowRule::of(problem_, item_, row, q_scale * k_scale);
       rescale(r, v_unit_ / unit);
     }
     v_unit_ = unit;

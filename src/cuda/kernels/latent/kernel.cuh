@@ -1,5 +1,6 @@
 // Latent attention (MLA): V is the leading channels of K, and a key is read once for both. A second instantiation
-// serves the same dims with V apart, at the pace of its loads.
+// serves the same dims with V apart, at the pace of its loads. In those for FP8, the loaders dequantise the keys and
+// the scorer converts Q, both to float16.
 //
 // Warps      a loader warpgroup, a score warpgroup, and an output warpgroup per half of V.
 // Registers  48, 144 and 2 x 160. The scorer holds half of Q, which leaves memory for two and a half steps of keys.
@@ -60,7 +61,7 @@ __device__ __forceinline__ void clear_queries(Tiles& tiles) {
 template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
-  constexpr bool kHasOwnValues = kVDim > 0;  // then a step takes four halves
+  using C = Config<kType, kCache, (kVDim > 0)>;
   static_assert(kDim == kMainChannels + kTailChannels);
   extern __shared__ __align__(1024) char memory[];
   prefetch_code();
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncwarp();
     Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    Loader<kType, kHasOwnValues>(params, maps, shared, warp).run();
+    Loader<C>(params, maps, shared, warp).run();
   } else {
     start_block<Group>(
         params, blockIdx.x, ptx::unhoisted(shared.planning), shared.scheduler,
@@ -86,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&shared.jobs.first()});
     // The loaders begin with Q, and a short call would leave memory idle meanwhile.
     const int nth = kThreads - 1 - ptx::thread_index();
-    if (!kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {
+    if (!C::kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {
       const core::WorkItem& item = shared.jobs.first().item;
       prefetch_key(params.problem, shared.scheduler.assignment.lookup, item, item.keys.begin + nth);
     }
@@ -99,19 +100,19 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncwarp();
     if (warp < 2 * kGroupWarps) {
       ptx::setmaxnreg_inc<kScorerRegisters>();
-      if (is_simple(params, shared.scheduler)) {
-        Scorer<kType, kHasOwnValues, true>(params, maps, shared).run();
+      if (takes_simple_form<C>(params, shared.scheduler)) {
+        Scorer<C, true>(params, maps, shared).run();
       } else {
-        Scorer<kType, kHasOwnValues, false>(params, maps, shared).run();
+        Scorer<C, false>(params, maps, shared).run();
       }
     } else {
       ptx::setmaxnreg_inc<kOutputRegisters>();
-      OutputHalf<kType, kHasOwnValues>(params, shared, warp / kGroupWarps - 2).run();
+      OutputHalf<C>(params, shared, warp / kGroupWarps - 2).run();
     }
     if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
     const Threads<kLatentCombine> math{Place::own().thread, kMathThreads};
     shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, Share share) {
-      Slots(params, item).combine_share<kType>(share, math, shared.combine_space);
+      Slots(params, item).combine_share<C::kOutType>(share, math, shared.combine_space);
     });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }

@@ -48,11 +48,14 @@ Estimate estimate(const Launch& launch, const Call& call) {
 TensorMaps make_maps(const core::Problem& problem, const core::KeyForm& form, const core::Tiling& tiling) {
   TensorMaps maps{};
   const int tail_dim = problem.dims.head_dim - problem.main_dim;
-  map_packed(problem, problem.q, problem.main_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.q);
+  const int per_channel = core::is_fp8(problem.dims.dtype) ? 2 : 1;  // of a map
+  map_packed(problem, problem.q, problem.main_dim / per_channel, tiling.tile_heads, tiling.tile_tokens).encode(maps.q);
   maps.q_tail = maps.q;
   if (tail_dim > 0)
-    map_packed(problem, problem.q_tail, tail_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.q_tail);
-  if (form.page_size % kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype) || has_own_values(problem)) return maps;
+    map_packed(problem, problem.q_tail, tail_dim / per_channel, tiling.tile_heads, tiling.tile_tokens)
+        .encode(maps.q_tail);
+  if (form.page_size % kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype) || core::has_own_values(problem))
+    return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels, form.page_size, problem.dims.kv_heads, problem.cached.pages, kPageRun);
   };
@@ -78,20 +81,21 @@ const Instance* find_instance_for(std::string_view family, core::Dims dims) {
   if (dims.head_dim <= kLargestOtherDim || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0 || dims.v_dim > kMainChannels)
     return nullptr;
   dims.v_dim = 0;  // until a run shows that V is apart from K
-  const Instance* found = find_instance(family, dims);
+  const Instance* found = find_wgmma_instance(family, dims);
   return found != nullptr && found->v_dim == 0 ? found : nullptr;
 }
 
 const Instance& instance_for(const Instance& found, const core::Problem& problem) {
-  if (!has_own_values(problem)) return found;
-  const Instance* own = find_instance(found.family, problem.dims);
-  if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for V apart from K");
+  core::Dims dims = problem.dims;
+  const bool is_all_fp8 = problem.main_dim % 16 == 0 && (!problem.has_fresh || dims.kv_dtype == dims.dtype);
+  if (!core::has_own_values(problem)) {
+    if (is_all_fp8 || !core::is_fp8(found.kv_dtype)) return found;
+    dims.v_dim = 0;
+  }
+  if (core::is_fp8(dims.kv_dtype)) dims.kv_dtype = kAnyType;
+  const Instance* own = find_instance(found.family, dims);
+  if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for keys stored so");
   return *own;
-}
-
-bool has_own_values(const core::Problem& problem) {
-  return problem.cached.v != problem.cached.k || problem.fresh.v != problem.fresh.k ||
-         problem.dims.v_dim > problem.main_dim;
 }
 
 // The kernel takes Q and K with a tail. Where they are whole, that is their channels from kMainChannels on.

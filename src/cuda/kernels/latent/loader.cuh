@@ -25,7 +25,7 @@ __device__ __forceinline__ void queue_job_after(const Job& job, const AttentionP
       next, [&](Job& found) { fill_job(found, shared.scheduler, has_item, job.outline.q_count + (job.steps() > 0)); });
 }
 
-template <DType kType, bool kHasOwnValues>
+template <class C>
 class Loader {
  public:
   __device__ Loader(const AttentionParams& params, const TensorMaps& maps, Shared& shared, int index)
@@ -60,32 +60,37 @@ class Loader {
     if (is_first(job)) load_rest_of_queries(job);
 #pragma unroll 1
     for (int step = 0; step < job.steps(); ++step) {
-      if constexpr (kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
+      if constexpr (C::kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
       const core::KeyPlace place = locate(job, step, id);
       id = fetch_page_id(job, step + 1);
-      const bool is_mapped = !kHasOwnValues && step < count_mapped_steps(maps_, job);
+      const bool is_mapped = !C::kHasOwnValues && !C::kHasFp8Cache && step < count_mapped_steps(maps_, job);
       const bool has_boxes =
           is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages));
       if (has_boxes) load_boxes(job, step, place);
       // As an else, this would come first in the code.
-      if (kHasOwnValues || !ptx::unhoisted_value(has_boxes))
-        load_rows(job, step, place, kHasOwnValues ? kValues : kKeys, is_mapped);
+      if (C::kHasOwnValues || !ptx::unhoisted_value(has_boxes))
+        load_rows(job, step, place, C::kHasOwnValues ? kValues : kKeys, is_mapped);
       tail_.advance(1, kTailSlots);
       if (step == 0 && !is_first(job)) load_rest_of_queries(job);
     }
   }
 
-  // A panel for each warp.
+  // A panel for each warp, or with FP8 queries for every other.
+  static __device__ bool has_query_panel(int panel) { return !C::kHasFp8Queries || panel % 2 == 0; }
+  static __device__ ptx::Corner query_corner(int panel, int4 box) {
+    return ragged_corner(C::kHasFp8Queries ? panel / 2 : panel, box);
+  }
+
   __device__ __forceinline__ void load_left_queries(const Job& job) {
     const PipelineState at = take_slot();
     const int panel = first_row_ / kPageRun;
-    if (ptx::elect_sync()) {
+    if (has_query_panel(panel) && ptx::elect_sync()) {
       ptx::MBarrier& full = shared_.halves.full_barrier(at);
       const int4 box = box_of(job.item);
       ptx::mbarrier_expect_tx(full, params_.tiling.tile_rows() * kPanelRowBytes);
       ptx::tma_load(ptx::shared_address(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.q,
-                    ragged_corner(panel, box), full, query_policy());
-      if (!is_first(job)) ptx::tma_prefetch(&maps_.q, ragged_corner(kHalfPanels + panel, box));
+                    query_corner(panel, box), full, query_policy());
+      if (!is_first(job)) ptx::tma_prefetch(&maps_.q, query_corner(kHalfPanels + panel, box));
     }
     __syncwarp();
     shared_.halves.publish(at);
@@ -99,8 +104,10 @@ class Loader {
       const int4 box = box_of(job.item);
       const uint32_t to = ptx::shared_address(shared_.tiles.q_rest);
       const bool brings_tail = panel == kHalfPanels - 1;
-      ptx::mbarrier_expect_tx(full, (1 + brings_tail) * params_.tiling.tile_rows() * kPanelRowBytes);
-      ptx::tma_load(to + panel * kPanelBytes, &maps_.q, ragged_corner(kHalfPanels + panel, box), full, query_policy());
+      ptx::mbarrier_expect_tx(full,
+                              (has_query_panel(panel) + brings_tail) * params_.tiling.tile_rows() * kPanelRowBytes);
+      if (has_query_panel(panel))
+        ptx::tma_load(to + panel * kPanelBytes, &maps_.q, query_corner(kHalfPanels + panel, box), full, query_policy());
       if (brings_tail) {
         ptx::tma_load(to + kHalfPanels * kPanelBytes, &maps_.q_tail, ragged_corner(tail_panel(), box), full,
                       query_policy());
@@ -217,7 +224,11 @@ class Loader {
     const Row row{rows.k_or_v(side == kValues), side == kKeys ? rows.k_tail() : rows.v()};
     char* tail = side == kKeys ? shared_.tiles.tails[tail_.stage] : nullptr;
     const int main_dim = side == kKeys ? problem.main_dim : problem.dims.v_dim;
-    is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);
+    if constexpr (C::kHasFp8Cache) {
+      load_codes(row, main_dim, tail);
+    } else {
+      is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);
+    }
   }
 
   // The scorer takes a step that `is_mapped` for TMA's, and does not fence it.
@@ -237,19 +248,56 @@ class Loader {
     }
   }
 
+  // Into every other panel, 16 codes to a lane.
+  __device__ void copy_codes(const char* panels, const char* own_row, int channels, int count) const {
+    const int lane = own_lane();
+    const uint32_t to = own_chunk(own_part(panels), lane);
+#pragma unroll
+    for (int row = 0; row < kPageRun; row += 4) {
+      const char* from = chunk_source<16>(own_row, row, lane);
+#pragma unroll
+      for (int panel = 0; panel < count; ++panel)
+        copy_chunk<16, 2 * kPanelBytes>(to, row, panel, from, panel * kPanelRowBytes + lane % 8 * 16 < channels);
+    }
+  }
+
   // The warp has to wait for its copies, so they had better come from L2.
+  __device__ void prefetch(Row row, int main_dim) const {
+    if (own_lane() >= kPageRun) ptx::prefetch_l2(row.tail), ptx::prefetch_bytes(row.main, main_dim);
+  }
+
+  __device__ void load_codes(Row row, int main_dim, char* tail) {
+    PipelineState at = next_half_;
+    copy_codes(shared_.tiles.halves[take_slot().stage], row.main, main_dim, kHalfPanels / 2);
+    copy_codes(tail, row.tail, tail_channels(), 1);
+    ptx::cp_async_commit_group();
+    prefetch(row, main_dim);
+    copy_codes(shared_.tiles.halves[take_slot().stage], row.main + kHalfChannels, main_dim - kHalfChannels,
+               kHalfPanels / 2);
+#pragma unroll 1
+    for (int half = kLeft; half <= kRight; ++half, at.advance(1, kHalfSlots)) {
+      ptx::cp_async_commit_and_wait<1>();
+      __syncwarp();
+      with_cache_type<C>(params_.problem, [&](auto type) {
+        dequantise_half<type>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, first_row_);
+      });
+      shared_.halves.publish(at);
+    }
+  }
+
+  // For the instantiations in Q's type: beside fresh keys, or with V apart.
   __device__ void load_fp8(Row row, int main_dim, char* tail) {
     PipelineState at = next_half_;
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
       copy_half<8>(shared_.tiles.halves[take_slot().stage], half == kLeft ? tail : nullptr, half, row, main_dim, {});
     }
-    if (own_lane() >= kPageRun) ptx::prefetch_l2(row.tail), ptx::prefetch_bytes(row.main, main_dim);
+    prefetch(row, main_dim);
     ptx::cp_async_wait_all();
     __syncwarp();
     const auto dequantise = [&](char* panels, int count) {
-      dequantise_rows<kType>(params_.problem.dims.kv_dtype, panels + first_row_ * kPanelRowBytes, count, kPanelBytes,
-                             own_lane());
+      dequantise_rows<C::kType>(params_.problem.dims.kv_dtype, panels + first_row_ * kPanelRowBytes, count, kPanelBytes,
+                                own_lane());
     };
     if (tail != nullptr) dequantise(tail, 1);
 #pragma unroll 1

@@ -8,12 +8,9 @@
 
 namespace rapt::gpu::latent {
 
-template <DType kQueryType, bool kHasOwnValues, bool kIsSimple>
+template <class C, bool kIsSimple>
 class Scorer {
  public:
-  static constexpr DType kType = kQueryType;
-  static constexpr int kKvBlockKeys = latent::kKvBlockKeys;
-
   __device__ __forceinline__ Scorer(const AttentionParams& params, const TensorMaps& maps, Shared& shared)
       : params_(params), maps_(maps), shared_(shared) {}
 
@@ -23,7 +20,9 @@ class Scorer {
       Softmax softmax(params_, shared_.scheduler.assignment.lookup, job);
       if (uniform(job.steps()) > 0) {
         Queries q;
+        if constexpr (C::kHasFp8Cache) convert_queries(job, softmax);
         receive_queries(job, q);
+        softmax.start();
         const int steps = uniform(job.steps()), mapped_steps = uniform(count_mapped_steps(maps_, job));
         look_ahead();
 #pragma unroll 1
@@ -32,7 +31,7 @@ class Scorer {
           multiply(s, q, index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
           weigh(job, softmax, s, index);
         }
-        if (!kHasOwnValues) hand_over(kRight, previous_tail());
+        if (!C::kHasOwnValues) hand_over(kRight, previous_tail());
         shared_.queries.release_if(ptx::elect_sync(), query_stage(job));
       }
       finish(job, softmax);
@@ -42,7 +41,7 @@ class Scorer {
   }
 
  private:
-  using Softmax = tile::Softmax<Scorer, kIsSimple>;
+  using Softmax = tile::Softmax<C, kIsSimple>;
   using Scores = float[kKvBlockKeys / 2];
   using Probabilities = uint32_t[kKvBlockKeys / 4];
   using Queries = uint32_t[kHalfChannels / 4];
@@ -58,6 +57,31 @@ class Scorer {
 
   __device__ void hand_over(Half half, int tail, bool has_step = true) const {
     shared_.has_probabilities[half][tail].arrive_if(ptx::elect_sync() & has_step);
+  }
+
+  // To float16, where they have landed.
+  __device__ __forceinline__ void convert_queries(const Job& job, Softmax& softmax) const {
+    if (params_.problem.dims.dtype == DType::kFloat16) return;
+    char *left = shared_.tiles.halves[next_half_.stage], *rest = shared_.tiles.q_rest[0];
+    const Place place = Place::own();
+    shared_.halves.wait_until_full(next_half_);
+    shared_.queries.wait_until_full(query_stage(job));
+    if constexpr (C::kHasFp8Queries) {
+      const int first_row = place.thread / kWarpSize * 16;
+      dequantise_half<DType::kE4M3>(left, nullptr, first_row);
+      dequantise_half<DType::kE4M3>(rest, rest + kHalfPanels * kPanelBytes, first_row);
+    } else {
+      const uint32_t own_left = fragment_address(left, place.thread), own_rest = fragment_address(rest, place.thread);
+      QueryConverter<kPanelBytes> converter;
+      converter.look_at(own_left, kHalfPanels), converter.look_at(own_rest, kHalfPanels + 1);
+      converter.settle();
+      converter.convert(own_left, kHalfPanels), converter.convert(own_rest, kHalfPanels + 1);
+      // Past the box the slot holds old keys, and the unit of a NaN would slow every step.
+      const auto unit = [&](int r, float own) { return place.first_row + 8 * r < job.outline.rows ? own : 0; };
+      softmax.take_query_units({unit(0, converter.units().x), unit(1, converter.units().y)});
+    }
+    ptx::fence_proxy_async();
+    ptx::bar_sync(kLatentScores, kGroupThreads);  // a warp past the box reads another's last row
   }
 
   __device__ __forceinline__ void receive_queries(const Job& job, Queries& q) {
@@ -80,7 +104,7 @@ class Scorer {
 
   // Of the step that has been multiplied last.
   __device__ int present_slot(Half half) const {
-    const int slot = next_half_.stage + half - (kHasOwnValues ? 4 : 2);
+    const int slot = next_half_.stage + half - (C::kHasOwnValues ? 4 : 2);
     return slot < 0 ? slot + kHalfSlots : slot;
   }
 
@@ -144,22 +168,22 @@ class Scorer {
       ptx::wgmma_fence();
     };
     wait_for_keys(is_next_full_[kLeft]);
-    ptx::wgmma_scores<kType, false>(s, q_tail, k_tail);
+    ptx::wgmma_scores<C::kType, false>(s, q_tail, k_tail);
 #pragma unroll
     for (int j = 1; j < kPanelProducts; ++j)
-      ptx::wgmma_scores<kType>(s, q_tail + product_offset(j), k_tail + product_offset(j));
+      ptx::wgmma_scores<C::kType>(s, q_tail + product_offset(j), k_tail + product_offset(j));
 #pragma unroll
-    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores<kType>(s, q + 4 * j, k_left + product_offset(j));
+    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores<C::kType>(s, q + 4 * j, k_left + product_offset(j));
     ptx::wgmma_commit();
     wait_for_keys(is_next_full_[kRight]);
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) {
       // Held back until now, so that the tensor cores have work during this step's softmax.
-      if (!kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail(), has_previous);
-      ptx::wgmma_scores<kType>(s, q_right + product_offset(j), k_right + product_offset(j));
+      if (!C::kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail(), has_previous);
+      ptx::wgmma_scores<C::kType>(s, q_right + product_offset(j), k_right + product_offset(j));
     }
     ptx::wgmma_commit();
-    if (kHasOwnValues) next_half_.advance(2, kHalfSlots);
+    if (C::kHasOwnValues) next_half_.advance(2, kHalfSlots);
     look_ahead();
     ptx::wgmma_wait<1>();
     ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
@@ -170,7 +194,7 @@ class Scorer {
   }
 
   __device__ __forceinline__ void weigh(const Job& job, Softmax& softmax, Scores& s, int index) {
-    if constexpr (kHasOwnValues) {
+    if constexpr (C::kHasOwnValues) {
       if (ptx::elect_sync())
         shared_.halves.release({present_slot(kLeft)}), shared_.halves.release({present_slot(kRight)});
     } else if (__builtin_expect(!softmax.is_plain(index), false)) {
@@ -195,7 +219,7 @@ class Scorer {
   __device__ __forceinline__ void publish() {
     __syncwarp();
     hand_over(kLeft, tail_);
-    if (kHasOwnValues) hand_over(kRight, tail_);  // the loaders set the pace, and need the slot
+    if (C::kHasOwnValues) hand_over(kRight, tail_);  // the loaders set the pace, and need the slot
     tail_ = next_tail();
   }
 

@@ -7,7 +7,7 @@
 
 namespace rapt::gpu::latent {
 
-template <DType kType, bool kHasOwnValues>
+template <class C>
 class OutputHalf {
  public:
   __device__ __forceinline__ OutputHalf(const AttentionParams& params, Shared& shared, int half)
@@ -35,13 +35,13 @@ class OutputHalf {
   __device__ __forceinline__ void add_step(Output& o) {
     Tiles& tiles = shared_.tiles;
     const PipelineState tail{static_cast<int>(steps_ % kTailSlots), steps_ / kTailSlots};
-    const uint32_t halves = halves_ + (kHasOwnValues ? 2 : 0) + half_;
+    const uint32_t halves = halves_ + (C::kHasOwnValues ? 2 : 0) + half_;
     const PipelineState slot{static_cast<int>(halves % kHalfSlots), halves / kHalfSlots % 2};
     const ptx::Operand p = operand(tiles.tails, tail.stage * kPanelBytes);
     const ptx::Operand v = operand(tiles.halves, slot.stage * sizeof tiles.halves[0], kPanelBytes);
     const float2& own_factors = shared_.step_factors[tail.stage][Place::own().thread % kGroupThreads / 4];
     shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
-    if (kHasOwnValues) shared_.halves.wait_until_full(slot);
+    if (C::kHasOwnValues) shared_.halves.wait_until_full(slot);
     const float factors[] = {own_factors.x, own_factors.y};
     ptx::fence_proxy_async();  // here rather than in the scorer, whose every clock counts
     if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(o[0], factors), rescale(o[1], factors);
@@ -49,8 +49,8 @@ class OutputHalf {
     ptx::wgmma_fence();
 #pragma unroll
     for (int j = 0; j < kKvBlockKeys / 16; ++j) {
-      ptx::wgmma_values<kType>(o[0], p + 32 * j, v + j * 16 * kPanelRowBytes);
-      ptx::wgmma_values<kType>(o[1], p + 32 * j, v + (j * 16 * kPanelRowBytes + kHalfPanels / 2 * kPanelBytes));
+      ptx::wgmma_values<C::kType>(o[0], p + 32 * j, v + j * 16 * kPanelRowBytes);
+      ptx::wgmma_values<C::kType>(o[1], p + 32 * j, v + (j * 16 * kPanelRowBytes + kHalfPanels / 2 * kPanelBytes));
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
@@ -58,7 +58,7 @@ class OutputHalf {
     __syncwarp();  // every lane has read its factors
     if (ptx::elect_sync()) shared_.halves.release(slot);
     if (++steps_ == 2 * kTailSlots) steps_ = 0;
-    halves_ = (halves_ + (kHasOwnValues ? 4 : 2)) % (2 * kHalfSlots);
+    halves_ = (halves_ + (C::kHasOwnValues ? 4 : 2)) % (2 * kHalfSlots);
   }
 
   // Read anew, unlike `half_`: the registers are needed for the output.
@@ -99,8 +99,10 @@ class OutputHalf {
     if (!__any_sync(kAllLanes, out != nullptr)) return;
     const int vectors = out != nullptr ? (params_.problem.dims.v_dim >> 3) - first : 0;
     const float factor = shared_.final_factors[row];
-    store_row<kType>(o[0], r, factor, out + first, vectors);
-    store_row<kType>(o[1], r, factor, out + first + kQuarterChannels / 8, vectors - kQuarterChannels / 8);
+    with_output_type<C::kOutType>(params_.problem, [&](auto type) {
+      store_row<type>(o[0], r, factor, out + first, vectors);
+      store_row<type>(o[1], r, factor, out + first + kQuarterChannels / 8, vectors - kQuarterChannels / 8);
+    });
   }
 
   __device__ __forceinline__ void store(const Job& job, const Output& o) {

@@ -1,6 +1,7 @@
 // What the warps of the latent kernel share.
 #pragma once
 
+#include "cuda/common/dequantise.cuh"
 #include "cuda/common/job.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/scheduler.cuh"
@@ -10,6 +11,12 @@
 namespace rapt::gpu::latent {
 
 static_assert(kKvBlockKeys == kGroupWarps * kPageRun);
+
+template <DType kQueryType, DType kCache, bool kHasOwnValuesToo>
+struct Config : Types<kQueryType, kCache> {
+  static constexpr bool kHasOwnValues = kHasOwnValuesToo;  // then a step takes four halves
+  static constexpr int kKvBlockKeys = latent::kKvBlockKeys;
+};
 
 enum Half : core::uint8_t { kLeft, kRight };
 
@@ -58,6 +65,17 @@ struct Shared {
   SharedCombine combine;
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
+
+// A warp's 16 rows of a half, whose codes have landed in its first and third panels, and of the tail if there is one.
+template <DType kCodes>
+__device__ __forceinline__ void dequantise_half(const char* half, const char* tail, uint32_t first_row) {
+  const uint32_t lane = ptx::thread_index() % kWarpSize, row = first_row + lane % kPageRun;
+  if (tail != nullptr && lane < kPageRun)
+    dequantise_row<kCodes, kTailChannels, kPanelBytes, 2>(ptx::shared_address(tail), row);
+  __syncwarp();
+  dequantise_row<kCodes, kHalfChannels / 2, kPanelBytes, 2>(
+      ptx::shared_address(half) + lane / kPageRun * 2 * kPanelBytes, row);
+}
 
 template <int kStages>
 __device__ __forceinline__ PipelineState take(PipelineState& next) {

@@ -159,7 +159,9 @@ class SplitUnit {
     const core::Problem& problem = params_.problem;
     const RowIndex row = RowIndex::of(params_.tiling, item_, vector / kRowVectors);
     const float factor = finish_row(problem, item_, row, sum.state, vector % kRowVectors == 0);
-    store_vector<kType>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
+    with_output_type<kType>(problem, [&](auto type) {
+      store_vector<type>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
+    });
   }
 
   const AttentionParams& params_;

@@ -24,13 +24,12 @@ __global__ void __launch_bounds__((prefill::Layout{kDim, kVDim}).threads(), 1)
   const auto [is_prefill, worker] =
       core::Post::of(blockIdx.x, gridDim.x, uniform(__ldcg(&prefill_params.block_plans->start.assignment.workers)));
   if (is_prefill)
-    return prefill::run<prefill::Config<kType, kDim, kVDim, false>>(prefill_params, maps, worker, block_memory);
-  if constexpr (kCache == kAnyType) {
-    const DType cache = decode_params.problem.dims.kv_dtype;
-    if (cache == DType::kE4M3) return decode::run<DType::kE4M3, kDim>(decode_params, worker, block_memory);
-    if (cache == DType::kE5M2) return decode::run<DType::kE5M2, kDim>(decode_params, worker, block_memory);
+    return prefill::run<prefill::Config<kType, kDim, kVDim, kCache, false>>(prefill_params, maps, worker, block_memory);
+  if constexpr (kType == kAnyType) {
+    if (decode_params.problem.dims.kv_dtype == DType::kE5M2)
+      return decode::run<DType::kE5M2, kDim>(decode_params, worker, block_memory);
   }
-  decode::run<kType, kDim>(decode_params, worker, block_memory);
+  decode::run<kCache, kDim>(decode_params, worker, block_memory);
 }
 
 }  // namespace rapt::gpu::mixed

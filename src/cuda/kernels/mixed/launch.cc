@@ -8,7 +8,7 @@ std::optional<Launch> configure(const Target& target) {
   const std::optional<Launch> decodes = decode::kKernel.configure(target);
   std::optional<Launch> launch = decodes ? prefill::kKernel.configure(target) : std::nullopt;
   if (!launch) return std::nullopt;
-  launch->instance = find_instance("mixed", dims);
+  launch->instance = find_wgmma_instance("mixed", dims);
   if (launch->instance == nullptr || launch->instance->qk_dim != dims.head_dim || decodes->tiling().parts < 2)
     return std::nullopt;
   launch->shape.shared_bytes = std::max(launch->shape.shared_bytes, decodes->shape.shared_bytes);

@@ -43,7 +43,7 @@ struct TensorMaps {
   CUtensorMap out;
   CUtensorMap keys[2][2];    // by source and side
   bool has_keys[2];          // if not, threads copy that source's rows
-  bool streams_cached_rows;  // and if those are 16-bit and can be numbered, without waiting for the copies
+  bool streams_cached_rows;  // and if those can be numbered and copied as they are, without waiting for the copies
 };
 
 }  // namespace rapt::gpu::prefill

@@ -40,14 +40,16 @@ class Epilogue {
   // A warp writes only the rows whose queries it has read.
   __device__ __forceinline__ void stage(const Output& o, char* tile) const {
     const uint32_t own = fragment_address(tile, place_.thread);
+    with_output_type<C::kOutType>(params_.problem, [&](auto type) {
 #pragma unroll
-    for (int j = 0; j < C::kVDim / 16; ++j) {
-      uint32_t pairs[4];
+      for (int j = 0; j < C::kVDim / 16; ++j) {
+        uint32_t pairs[4];
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
-        pairs[k] = ptx::pack<C::kType>(o[8 * j + 2 * k] * factors_[k % 2], o[8 * j + 2 * k + 1] * factors_[k % 2]);
-      ptx::stmatrix((own ^ j % 4 * 32) + j / 4 * C::kQPanelBytes, pairs);
-    }
+        for (int k = 0; k < 4; ++k)
+          pairs[k] = ptx::pack<type>(o[8 * j + 2 * k] * factors_[k % 2], o[8 * j + 2 * k + 1] * factors_[k % 2]);
+        ptx::stmatrix((own ^ j % 4 * 32) + j / 4 * C::kQPanelBytes, pairs);
+      }
+    });
     ptx::fence_proxy_async();
     __syncwarp();
   }
@@ -61,8 +63,10 @@ class Epilogue {
     }
     if (!is_whole || (kFinishesEmptyLate && job_.steps() == 0)) finish_rows();
     __syncwarp();
+    with_output_type<C::kOutType>(params_.problem, [&](auto type) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) store_row<C::kType>(o, r, factors_[r], to_[r], vectors_[r]);
+      for (int r = 0; r < 2; ++r) store_row<type>(o, r, factors_[r], to_[r], vectors_[r]);
+    });
   }
 
  private:

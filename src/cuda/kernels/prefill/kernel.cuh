@@ -1,7 +1,8 @@
 // Prefill: many packed rows per KV head, so the time is that of the tensor cores.
 //
 // Warps      a producer warpgroup (scheduler, Q loader, K loader, V loader), then a consumer warpgroup per 64 rows.
-// Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152.
+// Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152;
+//            where the V loader dequantises, 88 and 208.
 // Memory     see config.h: up to 224 KB of Q, K and V tiles.
 //
 // Barrier       arrivals               from                              awaited by
@@ -10,6 +11,7 @@
 // job empty     one per other warp     those warps                       the scheduler
 // first keys    1                      the K loader, once                the V loader
 // Q full        1, and the bytes       the Q loader                      the consumers
+// K, V landed   32, and the bytes      a loader's lanes                  the warp that dequantises, if one does
 // K, V full     32, and the bytes      a loader's lanes                  the consumers
 // Q, K, V empty one per consumer warp  those warps                       the loader, which may then store O
 // ping-pong     two warpgroups         the one that has just issued      the one that issues next
@@ -32,6 +34,11 @@ __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
   for (int stage = 0; stage < C::kQStages; ++stage) shared.q_pipeline.init_stage(stage, 1, C::kConsumerWarps);
   for (auto& pipeline : shared.pipelines) {
     for (int stage = 0; stage < C::kStages; ++stage) pipeline.init_stage(stage, kWarpSize, C::kConsumerWarps);
+  }
+  if constexpr (C::kHasFp8Cache) {
+    for (auto& barriers : shared.has_landed) {
+      for (ptx::MBarrier& barrier : barriers) barrier.init(kWarpSize);
+    }
   }
 }
 
@@ -59,7 +66,7 @@ __device__ __forceinline__ void clear_queries(Shared<C>& shared) {
 template <class C>
 __device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, int worker, char* memory) {
   static_assert(sizeof(Shared<C>) <= Layout{C::kDim, C::kVDim}.total_bytes());
-  constexpr int kProducerRegisters = C::kVDim == 128 ? 72 : 56;
+  constexpr int kProducerRegisters = C::value_loader_dequantises(kKeys) ? 88 : (C::kVDim == 128 ? 72 : 56);
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   using Group = Starters<kGroupThreads>;
   // The producers fetch their code while the consumers find the first job.
@@ -88,7 +95,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
         [&shared] { fill_first_job(shared); }, [&] { shared.jobs.publish_first(); },
         AlsoCached<sizeof shared.entries_before + sizeof(Job)>{shared.entries_before}, +shared.entries_before);
     ptx::setmaxnreg_inc<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
-    if (is_simple(params, shared.scheduler)) {
+    if (takes_simple_form<C>(params, shared.scheduler)) {
       Consumer<C, true>(params, maps, shared, warp / 4 - 1).run();
     } else {
       Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();
@@ -102,7 +109,7 @@ __global__ void __launch_bounds__((Layout{kDim, kVDim}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];
   prefetch_code();
-  run<Config<kType, kDim, kVDim>>(params, maps, blockIdx.x, block_memory);
+  run<Config<kType, kDim, kVDim, kCache>>(params, maps, blockIdx.x, block_memory);
 }
 
 }  // namespace rapt::gpu::prefill

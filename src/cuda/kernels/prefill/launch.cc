@@ -6,7 +6,7 @@ namespace {
 
 std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   const core::Dims& dims = target.dims;
-  const Instance* instance = find_instance("prefill", dims);
+  const Instance* instance = find_wgmma_instance("prefill", dims);
   if (instance == nullptr || !target.gpu.is_hopper || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0)
     return std::nullopt;
   const Layout layout{instance->qk_dim, instance->v_dim};
@@ -46,17 +46,28 @@ Estimate estimate_short_tiles(const Launch& launch, const Call& call) {
 void start(const Start& start) { start(make_maps(start)); }
 
 bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const core::Dims& dims,
-                const core::KeyForm& form, int kv_block_keys) {
+                const core::KeyForm& form, int kv_block_keys, int per_channel) {
   const auto mapping = [&](const core::RowsView& rows, int channels) -> Mapping {
     if (form.is_paged) return map_pages(rows, channels, form.page_size, dims.kv_heads, source.pages, kPageRun);
     return map_ragged(rows, channels, dims.kv_heads, source.pages, kv_block_keys);
   };
-  const Mapping k = mapping(source.k, dims.head_dim);
-  const Mapping v = mapping(source.v, dims.v_dim);
+  const Mapping k = mapping(source.k, dims.head_dim / per_channel);
+  const Mapping v = mapping(source.v, dims.v_dim / per_channel);
   if ((form.is_paged && form.page_size % kPageRun != 0) || !k.is_possible() || !v.is_possible()) return false;
   k.encode(maps[kKeys]);
   v.encode(maps[kValues]);
   return true;
+}
+
+// 16-bit fresh keys need an instantiation in their own type, which dequantises slowly.
+const Instance& instance_for(const Instance& found, const core::Problem& problem) {
+  core::Dims dims = problem.dims;
+  if (!problem.has_fresh || dims.kv_dtype == dims.dtype) return found;
+  dims.kv_dtype = kAnyType;
+  const Instance* own = find_instance(found.family, dims);
+  if (own == nullptr || own->qk_dim != found.qk_dim)
+    core::fail<Error::Kind::kRuntime>("this build of Rapt has no prefill kernel for fresh keys beside an FP8 cache");
+  return *own;
 }
 
 }  // namespace
@@ -67,22 +78,26 @@ TensorMaps make_maps(const Start& start) {
   const core::KeyForm& form = start.form;
   TensorMaps maps{};
   const core::Dims& dims = problem.dims;
-  map_packed(problem, problem.q, dims.head_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.q);
+  map_packed(problem, problem.q, dims.head_dim * core::size_of(dims.dtype) / 2, tiling.tile_heads, tiling.tile_tokens)
+      .encode(maps.q);
   if (dims.head_dim <= kLargestStagedDim && dims.v_dim <= kLargestStagedDim)
     map_packed(problem, problem.out.rows, dims.v_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.out);
-  maps.has_keys[kCached] = !core::is_fp8(problem.dims.kv_dtype) &&
-                           map_source(maps.keys[kCached], problem.cached, problem.dims, form, tiling.kv_block_keys);
+  const int per_channel = core::is_fp8(start.launch.instance_for(problem).kv_dtype) ? 2 : 1;
+  const bool is_copied_as_stored = per_channel * core::size_of(dims.kv_dtype) == 2;
+  maps.has_keys[kCached] = is_copied_as_stored && map_source(maps.keys[kCached], problem.cached, dims, form,
+                                                             tiling.kv_block_keys, per_channel);
   maps.has_keys[kFresh] =
-      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, problem.dims, {}, tiling.kv_block_keys);
+      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, dims, {}, tiling.kv_block_keys, per_channel);
   maps.streams_cached_rows =
-      !maps.has_keys[kCached] && !core::is_fp8(dims.kv_dtype) && form.is_paged && start.params.cached_rows.fits();
+      !maps.has_keys[kCached] && is_copied_as_stored && form.is_paged && start.params.cached_rows.fits();
   return maps;
 }
 
 constinit const Kernel kKernel{"prefill", kAccepts, [](const Target& target) { return configure(target, false); },
-                               estimate, start};
+                               estimate,  start,    instance_for};
 
-constinit const Kernel kShortTiles{"prefill-64", kAccepts, [](const Target& target) { return configure(target, true); },
-                                   estimate_short_tiles, start};
+constinit const Kernel kShortTiles{
+    "prefill-64",         kAccepts, [](const Target& target) { return configure(target, true); },
+    estimate_short_tiles, start,    instance_for};
 
 }  // namespace rapt::gpu::prefill

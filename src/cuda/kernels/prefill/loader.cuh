@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/kv_tile.cuh"
-#include "cuda/kernels/prefill/shared.cuh"
+#include "cuda/kernels/prefill/dequantise.cuh"
 #include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu::prefill {
@@ -31,18 +31,29 @@ class KeyLoader {
   }
 
  private:
-  static constexpr int kPanels = C::kDim / kPanelChannels;
-  static constexpr int kValuePanels = C::kVDim / kPanelChannels;
+  // In an instantiation for FP8, copies take two codes for a channel.
+  static constexpr int kPerChannel = C::kHasFp8Cache ? 2 : 1;
+  static constexpr int kPanels = core::ceil_div(C::kDim / kPerChannel, kPanelChannels);
+  static constexpr int kValuePanels = core::ceil_div(C::kVDim / kPerChannel, kPanelChannels);
   static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);  // of a key per lane
 
   // One copy of the code serves both sides even if V is narrower: short jobs are bound by instruction fetch.
-  __device__ int channels() const { return side_ == kKeys ? C::kDim : C::kVDim; }
+  __device__ int channels() const { return (side_ == kKeys ? C::kDim : C::kVDim) / kPerChannel; }
+  __device__ int panels() const { return side_ == kKeys ? kPanels : kValuePanels; }
   __device__ bool has_panel(int panel) const { return panel < kValuePanels || side_ == kKeys; }
-  __device__ int tile_bytes() const { return 2 * C::kKvBlockKeys * channels(); }
+  __device__ int tile_bytes() const { return panels() * C::kKeyPanelBytes; }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ Pipeline<C::kStages>& pipeline() const { return shared_.pipelines[side_]; }
-  __device__ char* tile() const { return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * tile_bytes(); }
-  __device__ int dim() const { return side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim; }
+  __device__ char* tile() const {
+    return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) +
+           at_.stage() * (2 * kPerChannel * C::kKvBlockKeys * channels());
+  }
+  __device__ ptx::MBarrier& barrier() const {
+    return C::dequantises(side_) ? shared_.has_landed[side_][at_.stage()] : pipeline().full_barrier(at_);
+  }
+  __device__ int dim() const {
+    return (side_ == kKeys ? params_.problem.dims.head_dim : params_.problem.dims.v_dim) / kPerChannel;
+  }
   __device__ const core::RowsView& rows_of(const core::SourceView& view) const {
     return side_ == kKeys ? view.k : view.v;
   }
@@ -78,6 +89,12 @@ class KeyLoader {
     while (key_ < end_) load_any_step(job.item, source, may_hide);
   }
 
+  // Once a step, as soon as it is known which loop takes that. The keys land while V's stage is still in use.
+  __device__ void begin_step() const {
+    if (C::value_loader_dequantises(kKeys) && side_ == kValues)
+      dequantise_stage<C, kKeys>(ptx::unhoisted(params_), ptx::unhoisted(shared_), at_);
+  }
+
   __device__ void next_step() {
     ++at_;
     key_ += C::kKvBlockKeys;
@@ -92,7 +109,7 @@ class KeyLoader {
     for (int panel = 0; panel < kPanels; ++panel) {
       if (!has_panel(panel)) break;
       ptx::tma_load(ptx::shared_address(tile()) + panel * C::kKeyPanelBytes + row * kPanelRowBytes,
-                    &maps_.keys[source][side_], corner_of_panel(panel), pipeline().full_barrier(at_), policy);
+                    &maps_.keys[source][side_], corner_of_panel(panel), barrier(), policy);
     }
   }
 
@@ -105,21 +122,22 @@ class KeyLoader {
     const auto policy = policy_for(item);
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
+      begin_step();
       const int keys = min(end_ - key_, C::kKvBlockKeys);
       const auto corner = [&](int panel) {
         return ragged_corner(panel, {0, kClippingRows - keys, head, first_row + key_ + keys});
       };
       if (at_.count == 0) {
-        if (own_lane() < channels() / kPanelChannels) ptx::tma_prefetch(&maps_.keys[source][side_], corner(own_lane()));
+        if (own_lane() < panels()) ptx::tma_prefetch(&maps_.keys[source][side_], corner(own_lane()));
         ptx::griddepcontrol_wait();
       }
       pipeline().wait_until_empty(at_);
       if (ptx::elect_sync()) {
-        ptx::mbarrier_expect_tx(pipeline().full_barrier(at_), tile_bytes());
+        ptx::mbarrier_expect_tx(barrier(), tile_bytes());
         copy_boxes(source, 0, corner, policy);
       }
       __syncwarp();
-      pipeline().publish(at_);
+      barrier().arrive();
     }
   }
 
@@ -138,6 +156,7 @@ class KeyLoader {
     for (; key_ < stop; next_step()) {
       const core::KeyPlace place = core::locate_key(lookup(), 0, key_ + own_run, id);
       if (__any_sync(kAllLanes, !core::is_in_pool(place.page, params_.problem.cached.pages))) return;
+      begin_step();
       if (key_ + C::kKvBlockKeys < stop)
         id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kKvBlockKeys + own_run);
       // All at once: a shuffle between two copies would take longer than they do.
@@ -149,7 +168,7 @@ class KeyLoader {
       }
       pipeline().wait_until_empty(at_);
       if (ptx::elect_sync()) {
-        ptx::mbarrier_expect_tx(pipeline().full_barrier(at_), tile_bytes());
+        ptx::mbarrier_expect_tx(barrier(), tile_bytes());
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
           const auto corner = [&](int panel) { return int4{panel * kPanelChannels, slots[run], head, pages[run]}; };
@@ -157,7 +176,7 @@ class KeyLoader {
         }
       }
       __syncwarp();
-      pipeline().publish(at_);
+      barrier().arrive();
     }
   }
 
@@ -206,6 +225,7 @@ class KeyLoader {
         numbers[block] = numbering.number(page, pages.page_size.remainder(key_of(key_, block)));
       }
       if (__any_sync(kAllLanes, is_bad)) return;
+      begin_step();
       if (key_ + C::kKvBlockKeys < end_) fetch(key_ + C::kKvBlockKeys);
       uint32_t to = ptx::hide_uniform_terms(own_place(0, lane), lane);
       const int rows = end_ - key_;
@@ -221,7 +241,11 @@ class KeyLoader {
             if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
             copy_four_rows<16>(
                 first_chunk + numbering.offset(own[row / 4]), to, row,
-                [&](int) { return row < rows - first - lane / 8; }, policy...);
+                [&](int panel) {
+                  const bool is_whole_panel = !C::kHasFp8Cache || (panel + 1) * kPanelChannels <= channels();
+                  return row < rows - first - lane / 8 && (is_whole_panel || lane % 8 < 4);
+                },
+                policy...);
           }
         };
         // A policy that is chosen at run time would be moved to uniform registers anew for each copy.
@@ -230,13 +254,16 @@ class KeyLoader {
 #pragma unroll
         for (int block = 1; block < kBlocks; ++block) numbers[block - 1] = numbers[block];
       }
-      pipeline().publish_after_copies(at_);
+      barrier().arrive_after_copies();
     }
   }
 
   // Asking the mask may take a lookup per token, so only values that are not finite do.
   __device__ void clear_hidden_values(const core::WorkItem& item, int rows) const {
-    constexpr uint32_t kExponents = C::kType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80, kSigns = 0x80008000;
+    constexpr uint32_t kWideExponents = C::kType == DType::kFloat16 ? 0x7C007C00 : 0x7F807F80;
+    constexpr uint32_t kExponents = C::kHasFp8Cache ? 0x7C7C7C7C : kWideExponents;  // e5m2's, which cover e4m3's NaN
+    constexpr uint32_t kSigns = C::kHasFp8Cache ? 0x80808080 : 0x80008000;
+    constexpr int kChunks = C::kVDim / kPerChannel / 8;
     __syncwarp();
 #pragma unroll 1
     for (int row = own_lane(); row < rows; row += kWarpSize) {
@@ -245,23 +272,24 @@ class KeyLoader {
       };
       uint32_t carries = 0;
 #pragma unroll 2
-      for (int nth = 0; nth < C::kVDim / 8; ++nth) {
+      for (int nth = 0; nth < kChunks; ++nth) {
         const uint4 x = chunk(nth);
         for (const uint32_t pair : {x.x, x.y, x.z, x.w}) carries |= (pair & kExponents) + (kSigns - kExponents);
       }
       if ((carries & kSigns) == 0 || item.sees(lookup(), key_ + row)) continue;
 #pragma unroll 1
-      for (int nth = 0; nth < C::kVDim / 8; ++nth) chunk(nth) = {};
+      for (int nth = 0; nth < kChunks; ++nth) chunk(nth) = {};
     }
   }
 
-  // FP8, hidden values, short rows, rows that cannot be numbered, pages outside the pool, and the last paged keys of a
-  // request, whose values need zeros after them.
+  // An FP8 cache beside 16-bit fresh keys, hidden values, short rows, rows that cannot be numbered, pages outside the
+  // pool, and the last paged keys of a request, whose values need zeros after them.
   __device__ void load_any_step(const core::WorkItem& item, Source source, bool may_hide) {
+    begin_step();
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
     const bool is_paged = source == kCached && lookup().page_ids;
-    const bool is_fp8 = source == kCached && core::is_fp8(problem.dims.kv_dtype);
+    const bool is_fp8 = !C::kHasFp8Cache && source == kCached && core::is_fp8(problem.dims.kv_dtype);
     const int lane = own_lane();
     const int rows = min(end_ - key_, C::kKvBlockKeys);
     const auto key_of = [&](int row) { return key_ + min(row + lane, rows - 1); };
@@ -302,7 +330,7 @@ class KeyLoader {
     if (is_fp8) dequantise_rows<C::kType>(problem.dims.kv_dtype, tile(), tile_bytes() / kRunBytes, kRunBytes, lane);
     if (may_hide) clear_hidden_values(item, rows);
     ptx::fence_proxy_async();
-    pipeline().publish(at_);
+    barrier().arrive();
     next_step();
   }
 

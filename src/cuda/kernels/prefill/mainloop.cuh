@@ -4,6 +4,7 @@
 // is lost. But a warp has issued its products some 400 clocks before they end: whatever can be done then, is.
 #pragma once
 
+#include "cuda/common/dequantise.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/kernels/prefill/epilogue.cuh"
 
@@ -87,14 +88,21 @@ class Consumer {
     return made_uniform(in_stage(shared_.v, at, sizeof shared_.v[0], C::kKeyPanelBytes));
   }
 
+  template <bool kAdds>
+  static __device__ __forceinline__ void multiply(Scores& s, ptx::Operand q, ptx::Operand k) {
+    if constexpr (C::kHasFp8Queries) {
+      ptx::wgmma_e4m3_scores<kAdds>(s, q, k);
+    } else {
+      ptx::wgmma_scores<C::kType, kAdds>(s, q, k);
+    }
+  }
+
   static __device__ __forceinline__ void issue_scores(Scores& s, ptx::Operand q, ptx::Operand k) {
     ptx::wgmma_fence();
-    ptx::wgmma_scores<C::kType, false>(s, q, k);
+    multiply<false>(s, q, k);
 #pragma unroll
-    for (int j = 1; j < C::kDim / 16; ++j) {
-      ptx::wgmma_scores<C::kType, true>(s, q + (j / 4 * C::kQPanelBytes + j % 4 * 32),
-                                        k + (j / 4 * C::kKeyPanelBytes + j % 4 * 32));
-    }
+    for (int j = 1; j < C::kQRowBytes / 32; ++j)
+      multiply<true>(s, q + (j / 4 * C::kQPanelBytes + j % 4 * 32), k + (j / 4 * C::kKeyPanelBytes + j % 4 * 32));
     ptx::wgmma_commit();
   }
 
@@ -111,6 +119,20 @@ class Consumer {
     ptx::pin(o);
     ptx::pin(p);
     release(shared_.pipelines[kValues], at);
+  }
+
+  // To float16, for the rows that this warp alone reads. Returns their units.
+  __device__ __forceinline__ float2 convert_queries() const {
+    const QueryStage q_stage{next_.q_count};
+    const uint32_t own = fragment_address(shared_.q[q_stage.stage()], Place::own().thread);
+    shared_.q_pipeline.wait_until_full(q_stage);
+    QueryConverter<C::kQPanelBytes> converter;
+    converter.look_at(own, C::kQPanels);
+    converter.settle();
+    converter.convert(own, C::kQPanels);
+    ptx::fence_proxy_async();
+    __syncwarp();
+    return converter.units();
   }
 
   // Leaves the last step's probabilities in `p`. Each step's scores are issued with the previous step's output.
@@ -133,6 +155,7 @@ class Consumer {
     if (ping_pongs) wait_for_turn();
     issue_scores(s, q, k);
     if (ping_pongs) pass_turn();
+    softmax.start();
     if (kWorksEarly) softmax.prepare(0);
     ptx::wgmma_wait<0>();
     take_scores(0);
@@ -171,6 +194,8 @@ class Consumer {
     const auto end_softmax = [&] {
       epilogue.take({softmax.final_state(0), softmax.final_state(1)}, softmax.output_unit());
     };
+    if (C::dequantises(kKeys) && params_.problem.dims.dtype == DType::kBFloat16 && next_.steps > 0)
+      softmax.take_query_units(convert_queries());
     Output o;
     ptx::clear(o);
     if (next_.steps > 0) {

@@ -9,9 +9,9 @@
 
 namespace rapt::gpu::prefill {
 
-template <DType kQueryType, int kHeadDim, int kValueDim, bool kIsAlone = true>
-struct Config {
-  static constexpr DType kType = kQueryType;
+template <DType kQueryType, int kHeadDim, int kValueDim, DType kCache, bool kIsAlone = true>
+struct Config : Types<kQueryType, kCache> {
+  using Types<kQueryType, kCache>::kHasFp8Cache, Types<kQueryType, kCache>::kHasFp8Queries;
   static constexpr int kDim = kHeadDim;
   static constexpr int kVDim = kValueDim;
   static constexpr bool kMayHaveChunks = kIsAlone;  // in its kernel; the mixed one is not batch-invariant
@@ -20,6 +20,8 @@ struct Config {
   static constexpr int kKvBlockKeys = Layout{kDim, kVDim}.kv_block_keys();
   static constexpr int kStages = Layout{kDim, kVDim}.stages();
   static constexpr int kQStages = Layout{kDim, kVDim}.q_stages();
+  static constexpr int kQRowBytes = kHasFp8Queries ? kDim : 2 * kDim;
+  static constexpr int kQPanels = core::ceil_div(kQRowBytes, kPanelRowBytes);
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kKvBlockKeys * kPanelRowBytes;
   static constexpr bool kHasSpareRegisters = kVDim <= 128;  // in a consumer, while both products are in flight
@@ -27,6 +29,13 @@ struct Config {
   static constexpr bool kPingPongs = kVDim == 128;
   static constexpr bool kStagesOutput = kQStages > 1;  // in the place of the job's Q
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
+
+  static RAPT_HOST_DEVICE constexpr bool dequantises(Side side) {
+    return kHasFp8Cache && (side == kValues || !kHasFp8Queries);
+  }
+  static RAPT_HOST_DEVICE constexpr bool value_loader_dequantises(Side side) {
+    return side == kKeys && dequantises(side) && kDim == 128;
+  }
 };
 
 template <class C>
@@ -38,7 +47,8 @@ struct Shared {
     PlanningSpace planning;  // until the first job is out
   };
   Pipeline<C::kQStages> q_pipeline;
-  Pipeline<C::kStages> pipelines[2];  // by side
+  Pipeline<C::kStages> pipelines[2];        // by side
+  ptx::MBarrier has_landed[2][C::kStages];  // likewise, for tiles that must be dequantised before they are full
   ptx::MBarrier has_first_keys_on_way;
   volatile uint32_t loaded_steps;  // by the K loader, of all jobs. It only times the scheduler's claims
   // From here to the first of the jobs, all is part of the plan cache.

@@ -27,7 +27,7 @@ std::optional<Launch> configure(const Target& target) {
 
 // It starts and ends sooner than the latent kernel, and takes longer over each key.
 Estimate estimate(const Launch& launch, const Call& call) {
-  const bool is_short = keys_per_block(launch.tiling(), call) <= (latent::has_own_values(call.problem) ? 128 : 192);
+  const bool is_short = keys_per_block(launch.tiling(), call) <= (core::has_own_values(call.problem) ? 128 : 192);
   return {is_short ? Estimate::kBest : Estimate::kFair};
 }
 

@@ -20,8 +20,11 @@ class Peer:
     name: str
     module: str
     settings: list[Setting]  # the fastest counts, among all the builds that share the name
+    takes_fp8_queries: bool = False
 
     def prepare(self, setting: Setting, work: Workload) -> Call | None:
+        if work.case.has_fp8_queries and not self.takes_fp8_queries:
+            return None
         module = import_module(self.module)
         if module.__name__ != self.module:
             raise ImportError(f"{self.module} is Rapt itself under `rapt run`")
@@ -45,8 +48,9 @@ def _all_peers(device_type: str) -> Iterator[Peer]:
     yield Peer("batch_attention", "flashinfer", [flashinfer.batch_attention])
     if _is_installed("flash_attn_interface"):
         paged = [partial(flash.fa3_paged, splits=splits) for splits in (0, 1)]
-        yield Peer("fa3", "flash_attn_interface", [flash.fa3_ragged, *paged])
-    yield Peer("fa3", "fa3_fwd_interface", [flash.fa3_ragged])  # a build without paging, which may be the faster one
+        yield Peer("fa3", "flash_attn_interface", [flash.fa3_ragged, *paged], takes_fp8_queries=True)
+    # A build without paging, which may be the faster one.
+    yield Peer("fa3", "fa3_fwd_interface", [flash.fa3_ragged], takes_fp8_queries=True)
     yield Peer("flashmla", "flash_mla", [flash.flash_mla])
     yield Peer("cudnn", "torch", [sdpa.cudnn])
 

@@ -36,7 +36,7 @@ def fa3_ragged(fa3: Any, work: Workload) -> Call | None:
 
 def fa3_paged(fa3: Any, work: Workload, splits: int) -> Call | None:
     case = work.case
-    if not case.page_size or not (_fa3_serves(case) or (case.latent and not case.fp8)):
+    if not case.page_size or not (_fa3_serves(case) or (case.latent and case.kv_dtype.itemsize == 2)):
         return None
     is_dense = len(set(case.q_lens)) == 1
     options = _fa3_visibility(case) | {
