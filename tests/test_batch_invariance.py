@@ -32,6 +32,10 @@ REQUESTS = {
     "FP8": TOKEN.but(kv_dtype=E4M3, kv_scales="head", key_form="table"),
     "a window": TOKEN.but(q_lengths=(2,), window_left=3000),
     "fresh keys": TOKEN.but(q_lengths=(3,), fresh_lengths=(3,), page_size=1),
+    "fresh keys beside FP8, a window": TOKEN.but(
+        q_lengths=(40,), fresh_lengths=(40,), kv_dtype=E4M3, dim=256, window_left=700
+    ),
+    "MLA over FP8": MLA.but(q_lengths=(2,), group=20, kv_dtype=E4M3, kv_scales="float"),
 }
 
 # The queries and keys of the requests before and after it.

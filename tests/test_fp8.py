@@ -21,6 +21,7 @@ STORAGE = {
     "ragged": {"key_form": "ragged"},
     "a mask": {"mask": "bits", "kv_scales": "request"},
     "a window": {"window_left": 150, "sinks": torch.float32, "soft_cap": 20.0},
+    "fresh keys": {"fresh_lengths": BATCH.q_lengths},
 }
 DIMS = {f"{dim}/{v_dim}": {"dim": dim, "v_dim": v_dim} for dim, v_dim in [(64, 64), (128, 128), (192, 128), (256, 256)]}
 DIMS["80/48"] = {"dim": 80, "v_dim": 48}
@@ -47,6 +48,8 @@ LATENT = {
     "a tail, many heads": {"tail_dim": 64, "group": 100, "page_size": 64},
     "shorter rows": {"dim": 336, "tail_dim": 32, "v_dim": 264, "key_form": "ragged"},
     "no tail, a mask": {"dim": 512, "mask": "bool", "page_size": 1, "window_left": 90},
+    "rows that outgrow their references": {"group": 32, "q_magnitudes": (1.0, 6.0, 0.0, 3.0), "page_size": 32},
+    "fresh keys": {"fresh_lengths": (3, 1, 0, 20, 2)},
 }
 MLA = {"MLA": {"q_lengths": (3, 1, 0, 20, 2), "kv_heads": 1, "group": 5, "dim": 576, "v_dim": 512, "v_place": "in k"}}
 

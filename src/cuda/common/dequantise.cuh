@@ -7,28 +7,38 @@
 
 namespace rapt::gpu::tile {
 
-// By one lane, for a row whose codes fill its first panels. From its end, so that it overwrites only what it has read.
-template <DType kCodes, int kChannels, int kPanelBytes, int kChunksAhead>
-__device__ __forceinline__ void dequantise_row(uint32_t first_panel, uint32_t row) {
-  const uint32_t first = first_panel + row * kPanelRowBytes + row % 8 * 16;
-  const auto place_of = [&](int chunk) { return (first ^ chunk % 8 * 16) + chunk / 8 * kPanelBytes; };
-  constexpr int kLast = kChannels / 16 - 1;
-  uint4 codes[kChunksAhead];
+// By kWarps warps, for a tile whose codes fill its first panels. A warp takes four rows at a time, chosen to avoid bank
+// conflicts, and each from its end, so that it overwrites only what it has read.
+template <DType kCodes, int kRows, int kPanels, int kWarps, int kLoadsAhead>
+__device__ __forceinline__ void dequantise_tile(uint32_t tile, uint32_t thread) {
+  constexpr int kPanelBytes = kRows * kPanelRowBytes, kCount = kRows / (4 * kWarps) * kPanels;
+  const auto first_row = [](uint32_t turn) { return turn / 2 * 8 + turn % 2 * 2; };
+  const uint32_t row = first_row(thread / kWarpSize) + thread / 8 % 2 * 4 + thread / 16 % 2, chunk = thread % 8;
+  const uint32_t first = tile + row * kPanelRowBytes + row % 8 * 16;
+  const auto moved = [&](uint32_t address, int n) {
+    const int rows = first_row(n / kPanels * kWarps);
+    return (address ^ rows % 8 * 16) + rows * kPanelRowBytes;
+  };
+  const auto panel_of = [](int n) { return kPanels - 1 - n % kPanels; };
+  const auto load = [&](int n) {
+    return ptx::ld_shared_8(moved(first ^ chunk * 8 ^ panel_of(n) % 2 * 64, n) + panel_of(n) / 2 * kPanelBytes);
+  };
+  uint2 codes[kLoadsAhead];
 #pragma unroll
-  for (int k = 0; k < kChunksAhead; ++k) codes[k] = ptx::ld_shared(place_of(kLast - k));
+  for (int n = 0; n < kLoadsAhead; ++n) codes[n] = load(n);
 #pragma unroll
-  for (int chunk = kLast; chunk >= 0; --chunk) {
-    uint4& own = codes[(kLast - chunk) % kChunksAhead];
-    ptx::st_shared(place_of(2 * chunk), ptx::dequantise_to<DType::kFloat16, kCodes>({own.x, own.y}));
-    ptx::st_shared(place_of(2 * chunk + 1), ptx::dequantise_to<DType::kFloat16, kCodes>({own.z, own.w}));
-    if (chunk >= kChunksAhead) own = ptx::ld_shared(place_of(chunk - kChunksAhead));
+  for (int n = 0; n < kCount; ++n) {
+    const uint4 values = ptx::dequantise_to<DType::kFloat16, kCodes>(codes[n % kLoadsAhead]);
+    if (n + kLoadsAhead < kCount) codes[n % kLoadsAhead] = load(n + kLoadsAhead);
+    __syncwarp();
+    ptx::st_shared(moved(first ^ chunk * 16, n) + panel_of(n) * kPanelBytes, values);
   }
 }
 
-// Calls work(type) with the cache's kind of FP8 as a constant.
+// Calls work(type) with the cache's kind of FP8 as a constant, which means nothing if it has 16 bits.
 template <class C, class Work>
 __device__ __forceinline__ void with_cache_type(const core::Problem& problem, Work work) {
-  if (C::kHasFp8Queries || problem.dims.kv_dtype == DType::kE4M3) {
+  if (!C::kHasFp8Cache || C::kHasFp8Queries || problem.dims.kv_dtype == DType::kE4M3) {
     work(std::integral_constant<DType, DType::kE4M3>{});
   } else {
     work(std::integral_constant<DType, DType::kE5M2>{});

@@ -7,7 +7,7 @@
 
 namespace rapt::gpu {
 
-// Of one row, whose pairs are spread over four neighbouring lanes.
+// Of one row, whose pairs are spread over neighbouring lanes.
 class QueryScaling {
  public:
   __device__ __forceinline__ void look_at(uint32_t first_pair, uint32_t second_pair) {
@@ -15,9 +15,10 @@ class QueryScaling {
   }
 
   // By the whole warp, once it has looked at all pairs.
+  template <int kLanes = 4>
   __device__ __forceinline__ void settle() {
-    const uint32_t largest =
-        reduce_lanes<1, 2>(max(largest_ >> 16, largest_ & 0xFFFF), [](uint32_t a, uint32_t b) { return max(a, b); });
+    const uint32_t largest = reduce_lanes<1, kLanes / 2>(max(largest_ >> 16, largest_ & 0xFFFF),
+                                                         [](uint32_t a, uint32_t b) { return max(a, b); });
     excess_ = max(static_cast<int>(largest >> 7) - 127 - 14, -64);
   }
 

@@ -23,6 +23,7 @@ template <DType kQueryType, DType kCache>
 struct Types {
   static constexpr bool kHasFp8Cache = kCache == DType::kE4M3;
   static constexpr bool kHasFp8Queries = kQueryType == DType::kE4M3;
+  static constexpr int kPerChannel = kHasFp8Cache ? 2 : 1;                     // copies take two codes for a channel
   static constexpr DType kType = kHasFp8Cache ? DType::kFloat16 : kQueryType;  // of all that is not multiplied in FP8
   static constexpr DType kOutType = kHasFp8Cache ? kAnyType : kQueryType;
 };

@@ -40,6 +40,7 @@ class Features {
   constexpr bool has(Feature feature) const { return has_all({feature}); }
   constexpr bool has_all(Features others) const { return (others.bits_ & ~bits_) == 0; }
   constexpr Features with(Features others) const { return Features(bits_ | others.bits_); }
+  constexpr Features without(Features others) const { return Features(bits_ & ~others.bits_); }
   constexpr Features shared_with(Features others) const { return Features(bits_ & others.bits_); }
 
  private:

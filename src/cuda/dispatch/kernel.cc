@@ -26,8 +26,8 @@ std::string Launch::describe(const core::Problem& problem) const {
     tiles += core::text(tiles.empty() ? "" : " and ", program.tiling.tile_tokens, " tokens by ",
                         program.tiling.tile_heads, " heads");
   }
-  return core::text(kernel->name, ": ", instance_for(problem).name, " on ", shape.blocks, " blocks of ", shape.threads,
-                    " threads, tiles of up to ", tiles, ", ", scratch_bytes(), " bytes of scratch");
+  return core::text(kernel->name, ": ", instance_for(problem).name, " on ", shape.blocks, " blocks, tiles of up to ",
+                    tiles, ", ", scratch_bytes(), " bytes of scratch");
 }
 
 int key_bytes(const core::Dims& dims) {

@@ -45,6 +45,7 @@ struct Launch {
   LaunchShape shape;
   std::array<Program, 2> all_programs;  // the second is a mixed launch's for decodes
   const Kernel* kernel;
+  Features declines;  // although its kernel accepts them
 
   bool is_mixed() const { return all_programs[1].tiling.parts > 0; }
   std::span<const Program> programs() const { return std::span(all_programs).first(is_mixed() ? 2 : 1); }
@@ -80,12 +81,13 @@ struct Start {
   const CudaStream& stream;
   const Launch& launch;
   const void* function;
+  LaunchShape shape;
   const core::KeyForm& form;
   AttentionParams& params;
   const AttentionParams* second_params;
 
   // With the kernel's arguments after `params`.
-  void operator()(const auto&... more) const { stream.launch_with_pdl(function, launch.shape, {&params, &more...}); }
+  void operator()(const auto&... more) const { stream.launch_with_pdl(function, shape, {&params, &more...}); }
 };
 
 struct Kernel {

@@ -14,7 +14,9 @@ const Kernel* find_kernel(std::string_view name) {
   return found == all_kernels().end() ? nullptr : *found;
 }
 
-bool serves(const Launch& launch, const Call& call) { return launch.kernel->accepts.has_all(call.features); }
+bool serves(const Launch& launch, const Call& call) {
+  return launch.kernel->accepts.without(launch.declines).has_all(call.features);
+}
 
 }  // namespace
 

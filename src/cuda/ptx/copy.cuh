@@ -35,9 +35,19 @@ __device__ __forceinline__ uint4 ld_shared(uint32_t address) {
   return x;
 }
 
+__device__ __forceinline__ uint2 ld_shared_8(uint32_t address) {
+  uint2 x;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "r"(address) : "memory");
+  return x;
+}
+
 __device__ __forceinline__ void st_shared(uint32_t address, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
                : "memory");
+}
+
+__device__ __forceinline__ void st_shared(uint32_t address, uint2 x) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x.x), "r"(x.y) : "memory");
 }
 
 // Copies 16 bytes, or writes 16 zeros if `is_valid` is false.

@@ -99,31 +99,38 @@ __device__ __forceinline__ void clear(uint32_t (&registers)[kCount]) {
     }                                                                                                            \
   }
 
-#define RAPT_REGISTERS_BY_SHARED(name, over_rows, n, count, operands)                                         \
-  template <DType kType>                                                                                      \
-  __device__ __forceinline__ void name(float(&d)[count], const uint32_t* a, Operand b) {                      \
-    RAPT_WGMMA(n, count, "+f", operands ", 1, 1, 1, " #over_rows, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), \
-               "l"(b.descriptor()))                                                                           \
+#define RAPT_FRAGMENT "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor())
+#define RAPT_REGISTERS_BY_SHARED(name, over_rows, n, count, operands)                    \
+  template <DType kType, bool kAdds = true>                                              \
+  __device__ __forceinline__ void name(float(&d)[count], const uint32_t* a, Operand b) { \
+    if constexpr (kAdds) {                                                               \
+      RAPT_WGMMA(n, count, "+f", operands ", 1, 1, 1, " #over_rows, RAPT_FRAGMENT)       \
+    } else {                                                                             \
+      RAPT_WGMMA(n, count, "=f", operands ", 0, 1, 1, " #over_rows, RAPT_FRAGMENT)       \
+    }                                                                                    \
   }
 
-#define RAPT_E4M3(n, count, constraint, rest)                                                                 \
+#define RAPT_E4M3(n, count, constraint, rest, ...)                                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" RAPT_NAMES_##count "}, " rest ";" \
                : RAPT_##count(constraint, 0)                                                                  \
-               : "l"(a.descriptor()), "l"(b.descriptor()))
+               : __VA_ARGS__)
 // Its sums keep fewer bits than float32: enough for a score, but not for a sum over keys.
-#define RAPT_E4M3_SCORES(n, count, operands)                                                  \
-  template <bool kAdds>                                                                       \
-  __device__ __forceinline__ void wgmma_e4m3_scores(float(&d)[count], Operand a, Operand b) { \
-    if constexpr (kAdds) {                                                                    \
-      RAPT_E4M3(n, count, "+f", operands ", 1, 1, 1");                                        \
-    } else {                                                                                  \
-      RAPT_E4M3(n, count, "=f", operands ", 0, 1, 1");                                        \
-    }                                                                                         \
+#define RAPT_E4M3_SCORES(n, count, First, operands, ...)                                    \
+  template <bool kAdds>                                                                     \
+  __device__ __forceinline__ void wgmma_e4m3_scores(float(&d)[count], First a, Operand b) { \
+    if constexpr (kAdds) {                                                                  \
+      RAPT_E4M3(n, count, "+f", operands ", 1, 1, 1", __VA_ARGS__);                         \
+    } else {                                                                                \
+      RAPT_E4M3(n, count, "=f", operands ", 0, 1, 1", __VA_ARGS__);                         \
+    }                                                                                       \
   }
+#define RAPT_DESCRIPTORS "l"(a.descriptor()), "l"(b.descriptor())
 
-RAPT_E4M3_SCORES(80, 40, "%40, %41")
-RAPT_E4M3_SCORES(96, 48, "%48, %49")
-RAPT_E4M3_SCORES(128, 64, "%64, %65")
+RAPT_E4M3_SCORES(64, 32, const uint32_t*, "{%32, %33, %34, %35}, %36", RAPT_FRAGMENT)
+RAPT_E4M3_SCORES(64, 32, Operand, "%32, %33", RAPT_DESCRIPTORS)
+RAPT_E4M3_SCORES(80, 40, Operand, "%40, %41", RAPT_DESCRIPTORS)
+RAPT_E4M3_SCORES(96, 48, Operand, "%48, %49", RAPT_DESCRIPTORS)
+RAPT_E4M3_SCORES(128, 64, Operand, "%64, %65", RAPT_DESCRIPTORS)
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 64, 32, "%32, %33")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 80, 40, "%40, %41")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 96, 48, "%48, %49")
@@ -133,5 +140,15 @@ RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 64, 32, "{%32, %33, %34, %35}, %36")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 64, 32, "{%32, %33, %34, %35}, %36")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 128, 64, "{%64, %65, %66, %67}, %68")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 256, 128, "{%128, %129, %130, %131}, %132")
+
+// Over 32 bytes of Q and K, in the queries' type.
+template <class C, bool kAdds = true, int kCount, class Queries>
+__device__ __forceinline__ void wgmma_scores_of(float (&s)[kCount], Queries q, Operand k) {
+  if constexpr (C::kHasFp8Queries) {
+    wgmma_e4m3_scores<kAdds>(s, q, k);
+  } else {
+    wgmma_scores<C::kType, kAdds>(s, q, k);
+  }
+}
 
 }  // namespace rapt::gpu::ptx

@@ -185,7 +185,7 @@ class MathWarp {
 
 template <class C, bool kMovesRegisters>
 __device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp, uint32_t key_note) {
-  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kDim == 64 ? 152 : 232>();
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kDim == 64 ? 152 : (C::kDim == 128 ? 168 : 232)>();
   if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item))
     MathWarp<C>(params, memory, warp).run(key_note);
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
@@ -195,7 +195,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, char* me
 // warps, and the math warps, which then are whole warpgroups, take from the other two what registers they lack.
 template <DType kCache, int kDim, bool kIsAlone = false>
 __device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
-  constexpr bool kMovesRegisters = !kIsAlone && kDim != 128;
+  constexpr bool kMovesRegisters = !kIsAlone && (kDim != 128 || core::is_fp8(kCache));
   Control& control = *reinterpret_cast<Control*>(memory);
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   const SchedulerState& scheduler = control.scheduler;
@@ -211,7 +211,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   if (uniform(does_math & is_plain) != 0)
     return run_math<Config<kCache, kDim, Form::kPlain>, kMovesRegisters>(params, memory, warp, key_note);
   if (does_math) return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp, key_note);
-  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kDim == 64 ? 104 : 136>();
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kDim == 64 ? 104 : (kDim == 128 ? 88 : 136)>();
   if (warp == params.math_warps) run_scheduler(params, memory, worker);
 }
 

@@ -19,17 +19,14 @@ inline constexpr int kRows = kGroupRows;
 inline constexpr int kKvBlockKeys = 64;
 inline constexpr int kPageRun = 16;  // the keys of one loader warp, and of one TMA copy
 inline constexpr int kPanelBytes = kKvBlockKeys * kPanelRowBytes;
-inline constexpr int kHalfSlots = 5;
-inline constexpr int kTailSlots = 3;
 
 inline constexpr int kMathThreads = 3 * kGroupThreads;
 inline constexpr int kThreads = kGroupThreads + kMathThreads;
-inline constexpr int kTileBytes = ((kHalfSlots + 1) * kHalfPanels + kTailSlots + 1) * kPanelBytes;
-inline constexpr int kSharedBytes = kTileBytes + 3072;
+inline constexpr int kSharedBytes = 227 << 10;
 
 // A split's partial result is its rows' vectors of 8 channels in float16, and then a record for each stretch of
 // `stretch_vectors`: the row's state, and the unit in which that stretch counts. A row's vectors are as threads hold
-// them: number 4n + c has channels 2c and 2c + 1 of every 8 from 32n on.
+// them: where L lanes share a row, number Ln + l has channels 2l and 2l + 1 of every 2L from 8Ln on.
 inline constexpr int kRowVectors = kMainChannels / 8;
 struct SlotShape {
   int rows;
@@ -37,7 +34,10 @@ struct SlotShape {
 
   RAPT_HOST_DEVICE constexpr int floats() const { return 4 * rows * (kRowVectors + kRowVectors / stretch_vectors); }
 };
-inline constexpr SlotShape kSlotShape{kRows, kRowVectors / 2};
+// A stretch is what one warp has of a row.
+RAPT_HOST_DEVICE constexpr SlotShape slot_shape(bool has_fp8_cache) {
+  return {kRows, kRowVectors / (has_fp8_cache ? 2 * kGroupWarps : 2)};
+}
 inline constexpr int kMaxSplits = 192;
 
 // A map's box is one panel. Q's are clipped. K's have the axes (channel, slot, head, page), and a box of kPageRun keys.

@@ -1,9 +1,10 @@
 // Latent attention (MLA): V is the leading channels of K, and a key is read once for both. A second instantiation
-// serves the same dims with V apart, at the pace of its loads. In those for FP8, the loaders dequantise the keys and
-// the scorer converts Q, both to float16.
+// serves the same dims with V apart, at the pace of its loads. In those for FP8, the keys stay codes in shared
+// memory: see codes.cuh.
 //
 // Warps      a loader warpgroup, a score warpgroup, and an output warpgroup per half of V.
 // Registers  48, 144 and 2 x 160. The scorer holds half of Q, which leaves memory for two and a half steps of keys.
+//            Over FP8 they are 48, 128 and 2 x 168, and memory holds three steps, or with FP8 queries four and a half.
 // Clocks     per step of 64 keys, the tensor cores need 1152 for the scores and 512 for each half of the output. The
 //            left half runs beside the next step's scores, and the right half under that step's softmax.
 //
@@ -27,13 +28,10 @@
 
 namespace rapt::gpu::latent {
 
-inline constexpr int kProducerRegisters = 48;
-inline constexpr int kOutputRegisters = 160;
-inline constexpr int kScorerRegisters = 512 - kProducerRegisters - 2 * kOutputRegisters;
-
-__device__ __forceinline__ void prepare_block(Shared& shared) {
+template <class C>
+__device__ __forceinline__ void prepare_block(Shared<C>& shared) {
   shared.jobs.init(kThreads / kWarpSize);
-  for (int slot = 0; slot < kHalfSlots; ++slot) shared.halves.init_stage(slot, kGroupThreads, kGroupWarps);
+  for (int slot = 0; slot < C::kHalfSlots; ++slot) shared.halves.init_stage(slot, kGroupThreads, kGroupWarps);
   shared.queries.init_stage(0, kGroupWarps, kGroupWarps);
   for (auto& barriers : shared.has_probabilities) {
     for (ptx::MBarrier& barrier : barriers) barrier.init(kGroupWarps);
@@ -51,7 +49,8 @@ __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
 }
 
 // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
-__device__ __forceinline__ void clear_queries(Tiles& tiles) {
+template <class C>
+__device__ __forceinline__ void clear_queries(Tiles<C>& tiles) {
 #pragma unroll 1
   for (int chunk = Place::own().thread; chunk < sizeof tiles.q_rest / 16; chunk += kMathThreads)
     reinterpret_cast<uint4*>(tiles.q_rest)[chunk] = {};
@@ -62,10 +61,12 @@ template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   using C = Config<kType, kCache, (kVDim > 0)>;
-  static_assert(kDim == kMainChannels + kTailChannels);
+  static_assert(kDim == kMainChannels + kTailChannels && sizeof(Shared<C>) <= kSharedBytes);
+  constexpr int kProducerRegisters = 48, kOutputRegisters = C::kHasFp8Cache ? 168 : 160;
+  constexpr int kScorerRegisters = 512 - kProducerRegisters - 2 * kOutputRegisters;
   extern __shared__ __align__(1024) char memory[];
   prefetch_code();
-  auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   using Group = Starters<kGroupThreads>;
   // The loaders fetch their code while the others find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
@@ -112,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
     const Threads<kLatentCombine> math{Place::own().thread, kMathThreads};
     shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, Share share) {
-      Slots(params, item).combine_share<C::kOutType>(share, math, shared.combine_space);
+      Slots<C>(params, item).template combine_share<C::kOutType>(share, math, shared.combine_space);
     });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }

@@ -22,7 +22,9 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
       core::Tiling::of(dims, kRows, kKvBlockKeys, std::min(target.sms, kMaxSplits), kMaxTeam, costs, tile_heads);
   // Blocks that read the same keys gain 3% by being on the same side of L2. Sharing their copies as well gains nothing.
   const bool is_in_pairs = tiling.team % 2 == 0 && tiling.head_tiles_per_kv_head % 2 == 0;
-  Program program{.tiling = tiling, .slot_floats = kSlotShape.floats(), .shares_combine = true};
+  // The slots for FP8 are the larger, so they also serve a run that needs another instantiation.
+  Program program{
+      .tiling = tiling, .slot_floats = slot_shape(core::is_fp8(instance->kv_dtype)).floats(), .shares_combine = true};
   if (target.is_batch_invariant) {
     program.slot_floats = kRows * partial_row_floats(kMainChannels);
     program.cut_into_chunks(std::clamp(32 * dims.group, 512, 2048));  // a fold takes as long as 4 keys per row
@@ -45,7 +47,10 @@ Estimate estimate(const Launch& launch, const Call& call) {
           keys * per_key + static_cast<double>(tokens * tiling.tile_heads) * kClocksPerRow - tiling.team};
 }
 
-TensorMaps make_maps(const core::Problem& problem, const core::KeyForm& form, const core::Tiling& tiling) {
+TensorMaps make_maps(const Start& start) {
+  const core::Problem& problem = start.params.problem;
+  const core::Tiling& tiling = start.params.tiling;
+  const core::KeyForm& form = start.form;
   TensorMaps maps{};
   const int tail_dim = problem.dims.head_dim - problem.main_dim;
   const int per_channel = core::is_fp8(problem.dims.dtype) ? 2 : 1;  // of a map
@@ -54,10 +59,12 @@ TensorMaps make_maps(const core::Problem& problem, const core::KeyForm& form, co
   if (tail_dim > 0)
     map_packed(problem, problem.q_tail, tail_dim / per_channel, tiling.tile_heads, tiling.tile_tokens)
         .encode(maps.q_tail);
-  if (form.page_size % kPageRun != 0 || core::is_fp8(problem.dims.kv_dtype) || core::has_own_values(problem))
-    return maps;
+  const int per_key_channel = core::is_fp8(start.launch.instance_for(problem).kv_dtype) ? 2 : 1;
+  const bool is_copied_as_stored = per_key_channel * core::size_of(problem.dims.kv_dtype) == 2;
+  if (form.page_size % kPageRun != 0 || !is_copied_as_stored || core::has_own_values(problem)) return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
-    return map_pages(rows, channels, form.page_size, problem.dims.kv_heads, problem.cached.pages, kPageRun);
+    return map_pages(rows, channels / per_key_channel, form.page_size, problem.dims.kv_heads, problem.cached.pages,
+                     kPageRun);
   };
   const Mapping main = mapping(problem.cached.k, problem.main_dim);
   const Mapping tail = tail_dim > 0 ? mapping(problem.cached.k_tail, tail_dim) : main;
@@ -68,7 +75,7 @@ TensorMaps make_maps(const core::Problem& problem, const core::KeyForm& form, co
 
 void start(const Start& start) {
   split_off_tails(start.params.problem);
-  start(make_maps(start.params.problem, start.form, start.params.tiling));
+  start(make_maps(start));
 }
 
 constexpr Features kAccepts =

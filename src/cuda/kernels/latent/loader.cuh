@@ -16,11 +16,12 @@ __device__ __forceinline__ void fill_job(Job& job, const SchedulerState& schedul
 }
 
 // The scheduler has no warp of its own: one lane of a loader does this between jobs.
-__device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared& shared) {
+template <class C>
+__device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared<C>& shared) {
   shared.combine.note(params, job.item);
   const bool has_item = !job.item.is_final && shared.scheduler.advance(params, blockIdx.x);
   ptx::forget_memory();  // the loader has too few registers to hold the item meanwhile
-  decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
+  typename decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
   shared.jobs.push(
       next, [&](Job& found) { fill_job(found, shared.scheduler, has_item, job.outline.q_count + (job.steps() > 0)); });
 }
@@ -28,7 +29,7 @@ __device__ __forceinline__ void queue_job_after(const Job& job, const AttentionP
 template <class C>
 class Loader {
  public:
-  __device__ Loader(const AttentionParams& params, const TensorMaps& maps, Shared& shared, int index)
+  __device__ Loader(const AttentionParams& params, const TensorMaps& maps, Shared<C>& shared, int index)
       : params_(params), maps_(maps), shared_(shared), first_row_(index * kPageRun) {}
 
   __device__ void run() {
@@ -42,6 +43,11 @@ class Loader {
 
  private:
   static constexpr int kPrefetchLead = 2;  // steps
+  static constexpr int kHalfSlots = C::kHalfSlots, kPanels = C::kPanels;
+  static constexpr int kHalfWidth = kPanels * kPanelChannels;        // as copies count channels
+  static constexpr int kLeftPanels = C::kSwapsScores ? 0 : kPanels;  // of Q, which go to registers
+  // A job's steps that find room while the job before still needs its Q.
+  static constexpr int kStepsBeforeQueries = (kHalfSlots - 2 - !C::kSwapsScores) / 2;
 
   struct Row {
     const char* main;
@@ -51,11 +57,14 @@ class Loader {
   static __device__ int own_lane() { return ptx::thread_index() % kWarpSize; }
   static __device__ bool is_first(const Job& job) { return job.outline.q_count == 0; }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
-  __device__ int tail_channels() const { return params_.problem.dims.head_dim - params_.problem.main_dim; }
+  __device__ int tail_channels() const {
+    return (params_.problem.dims.head_dim - params_.problem.main_dim) / C::kPerChannel;
+  }
 
   __device__ __forceinline__ void load(const Job& job) {
     auto id = fetch_page_id(job, 0);
-    load_left_queries(job);
+    if (!C::kSwapsScores) load_left_queries(job);
+    if (C::kSwapsScores && !is_first(job)) prefetch_queries(job);
     // Until the scorer has finished the job before, there is no place for the rest.
     if (is_first(job)) load_rest_of_queries(job);
 #pragma unroll 1
@@ -63,34 +72,53 @@ class Loader {
       if constexpr (C::kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
       const core::KeyPlace place = locate(job, step, id);
       id = fetch_page_id(job, step + 1);
-      const bool is_mapped = !C::kHasOwnValues && !C::kHasFp8Cache && step < count_mapped_steps(maps_, job);
+      const bool is_mapped = !C::kHasOwnValues && step < count_mapped_steps(maps_, job);
       const bool has_boxes =
           is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages));
       if (has_boxes) load_boxes(job, step, place);
       // As an else, this would come first in the code.
       if (C::kHasOwnValues || !ptx::unhoisted_value(has_boxes))
         load_rows(job, step, place, C::kHasOwnValues ? kValues : kKeys, is_mapped);
-      tail_.advance(1, kTailSlots);
-      if (step == 0 && !is_first(job)) load_rest_of_queries(job);
+      tail_.advance(1, C::kTailSlots);
+      if ((kStepsBeforeQueries == 1 ? step == 0 : step + 1 == min(kStepsBeforeQueries, job.steps())) && !is_first(job))
+        load_rest_of_queries(job);
     }
   }
 
-  // A panel for each warp, or with FP8 queries for every other.
-  static __device__ bool has_query_panel(int panel) { return !C::kHasFp8Queries || panel % 2 == 0; }
-  static __device__ ptx::Corner query_corner(int panel, int4 box) {
-    return ragged_corner(C::kHasFp8Queries ? panel / 2 : panel, box);
+  // Of kCount panels, those that this warp brings.
+  template <int kCount, class Visit>
+  __device__ __forceinline__ void for_own_panels(Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kCount; first += kGroupWarps) {
+      if (kCount % kGroupWarps == 0 || first_row_ < kCount * kPageRun) visit(first + first_row_ / kPageRun);
+    }
+  }
+
+  __device__ __forceinline__ void load_query_panel(const char* to, const CUtensorMap& map, ptx::Corner corner,
+                                                   ptx::MBarrier& full) const {
+    ptx::mbarrier_expect_tx(full, params_.tiling.tile_rows() * kPanelRowBytes);
+    ptx::tma_load(ptx::shared_address(to), &map, corner, full, query_policy());
+  }
+
+  __device__ __forceinline__ void prefetch_rest_of_queries(int4 box) const {
+    for_own_panels<C::kQPanels>(
+        [&](int panel) { ptx::tma_prefetch(&maps_.q, ragged_corner(kLeftPanels + panel, box)); });
+  }
+
+  __device__ __forceinline__ void prefetch_queries(const Job& job) const {
+    if (ptx::elect_sync()) prefetch_rest_of_queries(box_of(job.item));
+    __syncwarp();
   }
 
   __device__ __forceinline__ void load_left_queries(const Job& job) {
     const PipelineState at = take_slot();
-    const int panel = first_row_ / kPageRun;
-    if (has_query_panel(panel) && ptx::elect_sync()) {
-      ptx::MBarrier& full = shared_.halves.full_barrier(at);
+    if (ptx::elect_sync()) {
       const int4 box = box_of(job.item);
-      ptx::mbarrier_expect_tx(full, params_.tiling.tile_rows() * kPanelRowBytes);
-      ptx::tma_load(ptx::shared_address(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.q,
-                    query_corner(panel, box), full, query_policy());
-      if (!is_first(job)) ptx::tma_prefetch(&maps_.q, query_corner(kHalfPanels + panel, box));
+      for_own_panels<kPanels>([&](int panel) {
+        load_query_panel(shared_.tiles.halves[at.stage] + panel * kPanelBytes, maps_.q, ragged_corner(panel, box),
+                         shared_.halves.full_barrier(at));
+      });
+      if (!is_first(job)) prefetch_rest_of_queries(box);
     }
     __syncwarp();
     shared_.halves.publish(at);
@@ -98,20 +126,14 @@ class Loader {
 
   __device__ __forceinline__ void load_rest_of_queries(const Job& job) {
     shared_.queries.wait_until_empty(query_stage(job));
-    const int panel = first_row_ / kPageRun;
     if (ptx::elect_sync()) {
       ptx::MBarrier& full = shared_.queries.full_barrier(query_stage(job));
       const int4 box = box_of(job.item);
-      const uint32_t to = ptx::shared_address(shared_.tiles.q_rest);
-      const bool brings_tail = panel == kHalfPanels - 1;
-      ptx::mbarrier_expect_tx(full,
-                              (has_query_panel(panel) + brings_tail) * params_.tiling.tile_rows() * kPanelRowBytes);
-      if (has_query_panel(panel))
-        ptx::tma_load(to + panel * kPanelBytes, &maps_.q, query_corner(kHalfPanels + panel, box), full, query_policy());
-      if (brings_tail) {
-        ptx::tma_load(to + kHalfPanels * kPanelBytes, &maps_.q_tail, ragged_corner(tail_panel(), box), full,
-                      query_policy());
-      }
+      for_own_panels<C::kQPanels>([&](int panel) {
+        load_query_panel(shared_.tiles.q_rest[panel], maps_.q, ragged_corner(kLeftPanels + panel, box), full);
+      });
+      if (first_row_ == kKvBlockKeys - kPageRun)
+        load_query_panel(shared_.tiles.q_rest[C::kQPanels], maps_.q_tail, ragged_corner(tail_panel(), box), full);
       shared_.queries.publish(query_stage(job));
     }
     __syncwarp();
@@ -164,8 +186,8 @@ class Loader {
         }
       }
     };
-    copy(std::integral_constant<int, kHalfPanels>{}, panels, own.main + half * (kHalfChannels / 8 * kChunkBytes),
-         main_dim - half * kHalfChannels);
+    copy(std::integral_constant<int, kPanels>{}, panels, own.main + half * (kHalfWidth / 8 * kChunkBytes),
+         main_dim / C::kPerChannel - half * kHalfWidth);
     if (tail != nullptr) copy(std::integral_constant<int, 1>{}, tail, own.tail, tail_channels());
   }
 
@@ -173,7 +195,7 @@ class Loader {
   __device__ PipelineState take_slot() {
     const PipelineState at = take<kHalfSlots>(next_half_);
     shared_.halves.wait_until_empty(at);
-    constexpr int kSlotsInFlight = 2;
+    constexpr int kSlotsInFlight = C::kHasFp8Cache ? RAPT_X_SLOTS : 2;
     PipelineState earlier = at;
     earlier.advance(kHalfSlots - kSlotsInFlight, kHalfSlots);
     shared_.halves.wait_until_full({earlier.stage, earlier.parity ^ 1});
@@ -197,11 +219,11 @@ class Loader {
       const PipelineState at = take_slot();
       if (has_keys && ptx::elect_sync()) {
         ptx::MBarrier& full = shared_.halves.full_barrier(at);
-        ptx::mbarrier_expect_tx(full, (kHalfPanels + (half == kLeft)) * kPageRun * kPanelRowBytes);
+        ptx::mbarrier_expect_tx(full, (kPanels + (half == kLeft)) * kPageRun * kPanelRowBytes);
 #pragma unroll
-        for (int panel = 0; panel < kHalfPanels; ++panel) {
+        for (int panel = 0; panel < kPanels; ++panel) {
           ptx::tma_load(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.main,
-                        int4{half * kHalfChannels + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
+                        int4{half * kHalfWidth + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
         if (half == kLeft) {
           ptx::tma_load(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
@@ -213,22 +235,18 @@ class Loader {
     }
   }
 
-  // Small pages, ragged keys, FP8, V apart, custom masks, and pages outside the pool.
+  // Small pages, ragged keys, V apart, custom masks, and pages outside the pool.
   __device__ void load_rows(const Job& job, int step, core::KeyPlace place, Side side, bool is_mapped) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = step < job.cached_steps ? problem.cached : problem.fresh;
-    const bool is_fp8 = step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
+    const bool is_fp8 = !C::kHasFp8Cache && step < job.cached_steps && core::is_fp8(problem.dims.kv_dtype);
     const bool is_hidden = step >= job.first_masked_step && !job.item.sees(lookup(), own_key(job, step));
     KeyRows rows(params_, lookup(), job.item, view, place);
     rows.hide_if(is_hidden || (side == kValues && keys_left(job, step) <= own_lane() % kPageRun));
     const Row row{rows.k_or_v(side == kValues), side == kKeys ? rows.k_tail() : rows.v()};
     char* tail = side == kKeys ? shared_.tiles.tails[tail_.stage] : nullptr;
     const int main_dim = side == kKeys ? problem.main_dim : problem.dims.v_dim;
-    if constexpr (C::kHasFp8Cache) {
-      load_codes(row, main_dim, tail);
-    } else {
-      is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);
-    }
+    is_fp8 ? load_fp8(row, main_dim, tail) : load_halves(job, row, main_dim, tail, is_mapped);
   }
 
   // The scorer takes a step that `is_mapped` for TMA's, and does not fence it.
@@ -248,41 +266,9 @@ class Loader {
     }
   }
 
-  // Into every other panel, 16 codes to a lane.
-  __device__ void copy_codes(const char* panels, const char* own_row, int channels, int count) const {
-    const int lane = own_lane();
-    const uint32_t to = own_chunk(own_part(panels), lane);
-#pragma unroll
-    for (int row = 0; row < kPageRun; row += 4) {
-      const char* from = chunk_source<16>(own_row, row, lane);
-#pragma unroll
-      for (int panel = 0; panel < count; ++panel)
-        copy_chunk<16, 2 * kPanelBytes>(to, row, panel, from, panel * kPanelRowBytes + lane % 8 * 16 < channels);
-    }
-  }
-
   // The warp has to wait for its copies, so they had better come from L2.
   __device__ void prefetch(Row row, int main_dim) const {
     if (own_lane() >= kPageRun) ptx::prefetch_l2(row.tail), ptx::prefetch_bytes(row.main, main_dim);
-  }
-
-  __device__ void load_codes(Row row, int main_dim, char* tail) {
-    PipelineState at = next_half_;
-    copy_codes(shared_.tiles.halves[take_slot().stage], row.main, main_dim, kHalfPanels / 2);
-    copy_codes(tail, row.tail, tail_channels(), 1);
-    ptx::cp_async_commit_group();
-    prefetch(row, main_dim);
-    copy_codes(shared_.tiles.halves[take_slot().stage], row.main + kHalfChannels, main_dim - kHalfChannels,
-               kHalfPanels / 2);
-#pragma unroll 1
-    for (int half = kLeft; half <= kRight; ++half, at.advance(1, kHalfSlots)) {
-      ptx::cp_async_commit_and_wait<1>();
-      __syncwarp();
-      with_cache_type<C>(params_.problem, [&](auto type) {
-        dequantise_half<type>(shared_.tiles.halves[at.stage], half == kLeft ? tail : nullptr, first_row_);
-      });
-      shared_.halves.publish(at);
-    }
   }
 
   // For the instantiations in Q's type: beside fresh keys, or with V apart.
@@ -309,7 +295,7 @@ class Loader {
 
   const AttentionParams& params_;
   const TensorMaps& maps_;
-  Shared& shared_;
+  Shared<C>& shared_;
   int first_row_;
   PipelineState next_half_{};
   PipelineState tail_{};

@@ -4,6 +4,7 @@
 #include "cuda/common/accumulators.cuh"
 #include "cuda/common/chunks.cuh"
 #include "cuda/common/softmax.cuh"
+#include "cuda/kernels/latent/queries.cuh"
 #include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
@@ -11,7 +12,7 @@ namespace rapt::gpu::latent {
 template <class C, bool kIsSimple>
 class Scorer {
  public:
-  __device__ __forceinline__ Scorer(const AttentionParams& params, const TensorMaps& maps, Shared& shared)
+  __device__ __forceinline__ Scorer(const AttentionParams& params, const TensorMaps& maps, Shared<C>& shared)
       : params_(params), maps_(maps), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
@@ -20,18 +21,25 @@ class Scorer {
       Softmax softmax(params_, shared_.scheduler.assignment.lookup, job);
       if (uniform(job.steps()) > 0) {
         Queries q;
-        if constexpr (C::kHasFp8Cache) convert_queries(job, softmax);
-        receive_queries(job, q);
+        if constexpr (C::kSwapsScores) {
+          softmax.take_query_units(prepare_queries(job));
+        } else {
+          receive_queries(job, q);
+        }
         softmax.start();
         const int steps = uniform(job.steps()), mapped_steps = uniform(count_mapped_steps(maps_, job));
         look_ahead();
 #pragma unroll 1
         for (int index = 0; index < steps; ++index) {
           Scores s;
-          multiply(s, q, index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
+          if constexpr (C::kSwapsScores) {
+            multiply_swapped(s, index > 0, [&] { softmax.prepare(index); });
+          } else {
+            multiply(s, q, index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
+          }
           weigh(job, softmax, s, index);
         }
-        if (!C::kHasOwnValues) hand_over(kRight, previous_tail());
+        hand_over_held(true);
         shared_.queries.release_if(ptx::elect_sync(), query_stage(job));
       }
       finish(job, softmax);
@@ -44,9 +52,13 @@ class Scorer {
   using Softmax = tile::Softmax<C, kIsSimple>;
   using Scores = float[kKvBlockKeys / 2];
   using Probabilities = uint32_t[kKvBlockKeys / 4];
-  using Queries = uint32_t[kHalfChannels / 4];
-  static constexpr int kPanelProducts = kPanelChannels / 16;
-  static constexpr int kHalfProducts = kHalfPanels * kPanelProducts;
+  static constexpr int kHalfSlots = C::kHalfSlots, kTailSlots = C::kTailSlots;
+  static constexpr int kPanelProducts = kPanelRowBytes / 32;
+  static constexpr int kHalfProducts = C::kPanels * kPanelProducts;
+  using Queries = uint32_t[4 * kHalfProducts];
+  // Halves of the output that wait for the next step's scores, so that the tensor cores have work during its softmax.
+  // With V apart the loaders set the pace, and need the slots.
+  static constexpr int kHeldHalves = C::kHasOwnValues ? 0 : (C::kHasFp8Cache ? RAPT_X_HELD : 1);
 
   static __device__ constexpr uint32_t product_offset(int j) {
     return j / kPanelProducts * kPanelBytes + j % kPanelProducts * 32;
@@ -59,29 +71,24 @@ class Scorer {
     shared_.has_probabilities[half][tail].arrive_if(ptx::elect_sync() & has_step);
   }
 
-  // To float16, where they have landed.
-  __device__ __forceinline__ void convert_queries(const Job& job, Softmax& softmax) const {
-    if (params_.problem.dims.dtype == DType::kFloat16) return;
-    char *left = shared_.tiles.halves[next_half_.stage], *rest = shared_.tiles.q_rest[0];
+  __device__ void hand_over_held(bool has_step) const {
+#pragma unroll
+    for (int half = 2 - kHeldHalves; half <= kRight; ++half)
+      hand_over(static_cast<Half>(half), previous_tail(), has_step);
+  }
+
+  // Returns the units of the thread's rows.
+  __device__ __forceinline__ float2 prepare_queries(const Job& job) const {
     const Place place = Place::own();
-    shared_.halves.wait_until_full(next_half_);
+    const int rows = uniform(job.outline.rows);
+    float* units = shared_.scores.query_units;
     shared_.queries.wait_until_full(query_stage(job));
-    if constexpr (C::kHasFp8Queries) {
-      const int first_row = place.thread / kWarpSize * 16;
-      dequantise_half<DType::kE4M3>(left, nullptr, first_row);
-      dequantise_half<DType::kE4M3>(rest, rest + kHalfPanels * kPanelBytes, first_row);
-    } else {
-      const uint32_t own_left = fragment_address(left, place.thread), own_rest = fragment_address(rest, place.thread);
-      QueryConverter<kPanelBytes> converter;
-      converter.look_at(own_left, kHalfPanels), converter.look_at(own_rest, kHalfPanels + 1);
-      converter.settle();
-      converter.convert(own_left, kHalfPanels), converter.convert(own_rest, kHalfPanels + 1);
-      // Past the box the slot holds old keys, and the unit of a NaN would slow every step.
-      const auto unit = [&](int r, float own) { return place.first_row + 8 * r < job.outline.rows ? own : 0; };
-      softmax.take_query_units({unit(0, converter.units().x), unit(1, converter.units().y)});
-    }
+    convert_queries<C::kQPanels + 1>(shared_.tiles.q_rest[0], rows, params_.problem.dims.dtype == DType::kBFloat16,
+                                     units, place.thread);
     ptx::fence_proxy_async();
-    ptx::bar_sync(kLatentScores, kGroupThreads);  // a warp past the box reads another's last row
+    ptx::bar_sync(kLatentScores, kGroupThreads);
+    const auto unit = [&](int row) { return row < rows ? units[row] : 0; };
+    return {unit(place.first_row), unit(place.first_row + 8)};
   }
 
   __device__ __forceinline__ void receive_queries(const Job& job, Queries& q) {
@@ -117,9 +124,9 @@ class Scorer {
 #pragma unroll 1
     for (int chunk = keys * 8 + Place::own().thread; chunk < kKvBlockKeys * 8; chunk += kGroupThreads) {
 #pragma unroll
-      for (int panel = 0; panel < 2 * kHalfPanels; ++panel) {
-        char* half = shared_.tiles.halves[present_slot(panel < kHalfPanels ? kLeft : kRight)];
-        reinterpret_cast<uint4*>(half + panel % kHalfPanels * kPanelBytes)[chunk] = {};
+      for (int panel = 0; panel < 2 * C::kPanels; ++panel) {
+        char* half = shared_.tiles.halves[present_slot(panel < C::kPanels ? kLeft : kRight)];
+        reinterpret_cast<uint4*>(half + panel % C::kPanels * kPanelBytes)[chunk] = {};
       }
     }
   }
@@ -147,9 +154,9 @@ class Scorer {
     const auto at = [&](uint32_t offset, uint32_t slot, uint32_t bytes) {
       return ptx::Operand{first.low + offset / 16 + slot * (bytes / 16)};
     };
-    constexpr uint32_t kHalfBytes = kHalfPanels * kPanelBytes;
+    constexpr uint32_t kHalfBytes = C::kPanels * kPanelBytes;
     return {first, at(0, left, kHalfBytes), at(0, right, kHalfBytes),
-            at(offsetof(Tiles, tails), slots >> 8, kPanelBytes)};
+            at(offsetof(Tiles<C>, tails), slots >> 8, kPanelBytes)};
   }
 
   // The scorer sets the pace, and shared memory is so busy that each trip there costs a hundred clocks or more. So all
@@ -158,7 +165,7 @@ class Scorer {
   __device__ __forceinline__ void multiply(Scores& s, Queries& q, bool has_previous, bool is_mapped,
                                            Meanwhile meanwhile) {
     const auto [first, k_left, k_right, k_tail] = next_operands();
-    const ptx::Operand q_right = first + offsetof(Tiles, q_rest), q_tail = q_right + kHalfPanels * kPanelBytes;
+    const ptx::Operand q_right = first + offsetof(Tiles<C>, q_rest), q_tail = q_right + C::kQPanels * kPanelBytes;
     const auto wait_for_keys = [&](bool are_there) {
       const PipelineState slot = take<kHalfSlots>(next_half_);
       if (__builtin_expect(!(are_there & is_mapped), false)) {
@@ -168,19 +175,18 @@ class Scorer {
       ptx::wgmma_fence();
     };
     wait_for_keys(is_next_full_[kLeft]);
-    ptx::wgmma_scores<C::kType, false>(s, q_tail, k_tail);
+    ptx::wgmma_scores_of<C, false>(s, q_tail, k_tail);
 #pragma unroll
-    for (int j = 1; j < kPanelProducts; ++j)
-      ptx::wgmma_scores<C::kType>(s, q_tail + product_offset(j), k_tail + product_offset(j));
+    for (int j = 1; j < kPanelProducts / C::kPerChannel; ++j)
+      ptx::wgmma_scores_of<C>(s, q_tail + product_offset(j), k_tail + product_offset(j));
 #pragma unroll
-    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores<C::kType>(s, q + 4 * j, k_left + product_offset(j));
+    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores_of<C>(s, q + 4 * j, k_left + product_offset(j));
     ptx::wgmma_commit();
     wait_for_keys(is_next_full_[kRight]);
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) {
-      // Held back until now, so that the tensor cores have work during this step's softmax.
-      if (!C::kHasOwnValues && j == kHalfProducts / 2) hand_over(kRight, previous_tail(), has_previous);
-      ptx::wgmma_scores<C::kType>(s, q_right + product_offset(j), k_right + product_offset(j));
+      if (j == (C::kHasFp8Cache ? 0 : kHalfProducts / 2)) hand_over_held(has_previous);
+      ptx::wgmma_scores_of<C>(s, q_right + product_offset(j), k_right + product_offset(j));
     }
     ptx::wgmma_commit();
     if (C::kHasOwnValues) next_half_.advance(2, kHalfSlots);
@@ -191,6 +197,39 @@ class Scorer {
     ptx::wgmma_wait<0>();
     ptx::pin(s);
     ptx::pin(q);
+  }
+
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply_swapped(Scores& s, bool has_previous, Meanwhile meanwhile) {
+    constexpr int kTailProducts = kTailChannels / 16, kProducts = kMainChannels / 16 + kTailProducts;
+    const uint32_t thread = Place::own().thread;
+    const ptx::Operand q = operand(shared_.tiles.q_rest, 16 * lane_index());  // see next_operands
+    const PipelineState slots[] = {take<kHalfSlots>(next_half_), take<kHalfSlots>(next_half_)};
+    const uint32_t own[] = {fragment_address(shared_.tiles.halves[slots[kLeft].stage], thread),
+                            fragment_address(shared_.tiles.halves[slots[kRight].stage], thread),
+                            fragment_address(shared_.tiles.tails[tail_], thread)};
+    if (__builtin_expect(!(is_next_full_[kLeft] & is_next_full_[kRight]), false))
+      shared_.halves.wait_until_full(slots[kLeft]), shared_.halves.wait_until_full(slots[kRight]);
+    with_cache_type<C>(params_.problem, [&](auto type) {
+      multiply_codes<type, kKeys, kProducts, kPanelProducts, 3>(
+          [&](int pair) {
+            const int within = pair % kHalfProducts;
+            return (own[pair / kHalfProducts] ^ within % kPanelProducts * 32) + within / kPanelProducts * kPanelBytes;
+          },
+          [&](int j, const uint32_t* k) {
+            if (j == kProducts - RAPT_X_LEAD) hand_over_held(has_previous);
+            if (j == 0) return ptx::wgmma_scores<C::kType, false>(s, k, q);
+            ptx::wgmma_scores<C::kType>(s, k, q + product_offset(j));
+          });
+      look_ahead();
+      ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the scores of the step before
+      ptx::wgmma_wait<0>();
+      ptx::pin(s);
+    });
+    shared_.scores.exchange.write(s, thread);
+    meanwhile();
+    ptx::bar_sync(kLatentScores, kGroupThreads);
+    shared_.scores.exchange.read(s, thread);
   }
 
   __device__ __forceinline__ void weigh(const Job& job, Softmax& softmax, Scores& s, int index) {
@@ -218,8 +257,8 @@ class Scorer {
 
   __device__ __forceinline__ void publish() {
     __syncwarp();
-    hand_over(kLeft, tail_);
-    if (C::kHasOwnValues) hand_over(kRight, tail_);  // the loaders set the pace, and need the slot
+#pragma unroll
+    for (int half = kLeft; half < 2 - kHeldHalves; ++half) hand_over(static_cast<Half>(half), tail_);
     tail_ = next_tail();
   }
 
@@ -231,7 +270,7 @@ class Scorer {
     const int row = place.first_row + place.thread % 2 * 8;
     const core::SoftmaxState state = place.thread % 2 == 0 ? states[0] : states[1];
     float factor = job.steps() > 0 ? softmax.output_unit() : 1;
-    RowEnd end{nullptr};
+    Ending::Row end{nullptr};
     if (!job.outline.is_whole) {
       end.state = state;
       if (params_.tiling.has_chunks() && job.has_one_source()) factor = 1;
@@ -243,8 +282,8 @@ class Scorer {
     const PipelineCounter<1> ending{shared_.jobs.number_of(job)};
     shared_.endings.wait_until_empty(ending);
     if (place.thread % 4 < 2) {
-      shared_.row_ends[row] = end;
-      shared_.final_factors[row] = factor;
+      shared_.ending.rows[row] = end;
+      shared_.ending.factors[row] = factor;
     }
     __syncwarp();
     if (ptx::elect_sync()) shared_.endings.publish(ending);
@@ -261,7 +300,7 @@ class Scorer {
 
   const AttentionParams& params_;
   const TensorMaps& maps_;
-  Shared& shared_;
+  Shared<C>& shared_;
   PipelineState next_half_{};
   bool is_next_full_[2] = {};
   int tail_ = 0;

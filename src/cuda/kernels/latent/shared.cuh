@@ -5,17 +5,37 @@
 #include "cuda/common/job.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/scheduler.cuh"
+#include "cuda/kernels/latent/codes.cuh"
 #include "cuda/kernels/latent/config.h"
 #include "cuda/kernels/latent/split_kv.cuh"
 
+#ifndef RAPT_X_HELD
+#define RAPT_X_HELD 1
+#endif
+#ifndef RAPT_X_LEAD
+#define RAPT_X_LEAD 8
+#endif
+#ifndef RAPT_X_SLOTS
+#define RAPT_X_SLOTS 4
+#endif
 namespace rapt::gpu::latent {
 
 static_assert(kKvBlockKeys == kGroupWarps * kPageRun);
 
 template <DType kQueryType, DType kCache, bool kHasOwnValuesToo>
 struct Config : Types<kQueryType, kCache> {
+  using Base = Types<kQueryType, kCache>;
+  using Lanes = RowLanes<Base::kHasFp8Cache ? 8 : 4>;
   static constexpr bool kHasOwnValues = kHasOwnValuesToo;  // then a step takes four halves
   static constexpr int kKvBlockKeys = latent::kKvBlockKeys;
+  static constexpr bool kSwapsScores = Base::kHasFp8Cache && !Base::kHasFp8Queries;
+  static constexpr int kPanels = kHalfPanels / Base::kPerChannel;  // of a half of K
+  // The main panels of Q that stay in shared memory. Unless the scores are swapped, its left half goes to registers.
+  static constexpr int kQPanels = kSwapsScores ? 2 * kHalfPanels : kPanels;
+  // As many as fit.
+  static constexpr int kHalfSlots = kSwapsScores ? 6 : (Base::kHasFp8Cache ? 9 : 5);
+  static constexpr int kTailSlots = kHalfSlots / 2 + 1;
+  static constexpr SlotShape kSlotShape = slot_shape(Base::kHasFp8Cache);
 };
 
 enum Half : core::uint8_t { kLeft, kRight };
@@ -27,55 +47,56 @@ __device__ __forceinline__ int count_mapped_steps(const TensorMaps& maps, const 
 
 __device__ __forceinline__ PipelineState query_stage(const Job& job) { return PipelineCounter<1>{job.outline.q_count}; }
 
-using Slots = SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors>;
+template <class C>
+using Slots = SplitUnit<kRows, C::kSlotShape.stretch_vectors, typename C::Lanes>;
 
-// What the scorer tells the output warpgroups of a row, at the end of a job.
-union RowEnd {
-  uint4* out;                // null for rows that the job lacks
-  core::SoftmaxState state;  // of a split
+// What the scorer tells the output warpgroups at the end of a job.
+struct Ending {
+  union Row {
+    uint4* out;                // null for rows that the job lacks
+    core::SoftmaxState state;  // of a split
+  };
+
+  Row rows[kRows];
+  float factors[kRows];
 };
 
+template <class C>
 struct Tiles {
   // A job's left half of Q, on its way to registers. Then each step's halves of K, and of V if that is apart.
-  char halves[kHalfSlots][kHalfPanels * kPanelBytes];
-  // A step's tail of K, and once that has been scored, its probabilities. A slot is free when the loaders have got a
-  // place for the left half three steps on, so it needs no barriers of its own.
-  char tails[kTailSlots][kPanelBytes];
-  char q_rest[kHalfPanels + 1][kPanelBytes];  // its right half and its tail
+  char halves[C::kHalfSlots][C::kPanels * kPanelBytes];
+  // A step's tail of K, and once that has been scored, its probabilities. There are more than half as many of these, so
+  // one is free when the loaders have got a place for its next step's left half, and needs no barriers of its own.
+  char tails[C::kTailSlots][kPanelBytes];
+  char q_rest[C::kQPanels + 1][kPanelBytes];  // the last is its tail
 };
-static_assert(2 * kTailSlots > kHalfSlots && sizeof(Tiles) == kTileBytes);
 
+struct SwappedScores {
+  ScoreExchange exchange;
+  float query_units[kRows];
+};
+struct DirectScores {};
+
+template <class C>
 struct Shared {
   union {
     PlanningSpace planning;  // until the first job is out
-    Tiles tiles;
-    Slots::Space combine_space;  // after the last one
+    Tiles<C> tiles;
+    typename Slots<C>::Space combine_space;  // after the last one
   };
-  Pipeline<kHalfSlots> halves;
-  Pipeline<1> queries;                             // the rest of Q
-  ptx::MBarrier has_probabilities[2][kTailSlots];  // by half
-  float2 step_factors[kTailSlots][kRows / 2];      // for a thread's two rows, before a step is added
+  std::conditional_t<C::kSwapsScores, SwappedScores, DirectScores> scores;
+  Pipeline<C::kHalfSlots> halves;
+  Pipeline<1> queries;                                // the rest of Q
+  ptx::MBarrier has_probabilities[2][C::kTailSlots];  // by half
+  float2 step_factors[C::kTailSlots][kRows / 2];      // for a thread's two rows, before a step is added
   Pipeline<1> endings;
-  RowEnd row_ends[kRows];
-  float final_factors[kRows];
+  Ending ending;
   JobPipeline<Job, 2> jobs;
   Tracer tracer;
   SchedulerState scheduler;
   Counters counters;
   SharedCombine combine;
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
-
-// A warp's 16 rows of a half, whose codes have landed in its first and third panels, and of the tail if there is one.
-template <DType kCodes>
-__device__ __forceinline__ void dequantise_half(const char* half, const char* tail, uint32_t first_row) {
-  const uint32_t lane = ptx::thread_index() % kWarpSize, row = first_row + lane % kPageRun;
-  if (tail != nullptr && lane < kPageRun)
-    dequantise_row<kCodes, kTailChannels, kPanelBytes, 2>(ptx::shared_address(tail), row);
-  __syncwarp();
-  dequantise_row<kCodes, kHalfChannels / 2, kPanelBytes, 2>(
-      ptx::shared_address(half) + lane / kPageRun * 2 * kPanelBytes, row);
-}
 
 template <int kStages>
 __device__ __forceinline__ PipelineState take(PipelineState& next) {

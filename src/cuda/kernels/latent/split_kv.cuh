@@ -10,17 +10,27 @@
 
 namespace rapt::gpu::latent {
 
-// Four lanes have a stretch of a row, and own(nth, k) gives channel k of a lane's nth vector there. This is by how many
-// powers of two its largest channel exceeds 2^14. By the whole warp.
-template <int kStretchVectors, class Own>
+// The lanes that share a row: a row of the accumulators has 4, and a column 8.
+template <int kLanes>
+struct RowLanes {
+  static constexpr int kCount = kLanes;
+  static constexpr int kStride = kLanes == 4 ? 1 : 4;
+
+  static __device__ uint32_t own() { return ptx::thread_index() / kStride % kLanes; }
+  static __device__ float max(float value) { return max_of_lanes<kStride, kStride * kLanes / 2>(value); }
+};
+
+// own(nth, k) gives channel k of a lane's nth vector in a stretch of a row. This is by how many powers of two the
+// stretch's largest channel exceeds 2^14. By the whole warp.
+template <int kStretchVectors, class Lanes = RowLanes<4>, class Own>
 __device__ __forceinline__ int excess_of_stretch(Own own) {
   float largest = 0;
 #pragma unroll
-  for (int i = 0; i < kStretchVectors * 2; ++i) {
+  for (int i = 0; i < 8 * kStretchVectors / Lanes::kCount; ++i) {
     // An infinity says nothing about the others. This makes it NaN, which the maximum passes over.
     largest = fmaxf(largest, fmaf(own(i / 8, i % 8), 0, fabsf(own(i / 8, i % 8))));
   }
-  const int exponent = static_cast<int>(__float_as_uint(max_of_lanes<1, 2>(largest)) >> 23) - 127;
+  const int exponent = static_cast<int>(__float_as_uint(Lanes::max(largest)) >> 23) - 127;
   return max(exponent - 14, -100);  // a smaller unit, times a split's weight, would be flushed to zero
 }
 
@@ -40,20 +50,20 @@ struct HalfVector {
 };
 
 // Vector number `vector` of a row of the output.
-template <DType kType, class Sum>
+template <DType kType, class Lanes = RowLanes<4>, class Sum>
 __device__ __forceinline__ void store_vector(const core::Problem& problem, char* row, uint32_t vector, const Sum& sum,
                                              float factor) {
-  const int first_pair = vector / 4 * 16 + vector % 4;
+  const int first_pair = vector / Lanes::kCount * 4 * Lanes::kCount + vector % Lanes::kCount;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     const uint32_t pair = ptx::pack<kType>(sum[2 * k] * factor, sum[2 * k + 1] * factor);
-    if (2 * (first_pair + 4 * k) < problem.dims.v_dim)
-      __stwb(reinterpret_cast<uint32_t*>(row) + first_pair + 4 * k, pair);
+    if (2 * (first_pair + Lanes::kCount * k) < problem.dims.v_dim)
+      __stwb(reinterpret_cast<uint32_t*>(row) + first_pair + Lanes::kCount * k, pair);
   }
 }
 
 // A unit's partial results. Their vectors are numbered through all rows.
-template <int kSlotRows, int kStretchVectors>
+template <int kSlotRows, int kStretchVectors, class Lanes = RowLanes<4>>
 class SplitUnit {
  public:
   // Room for one share of every split.
@@ -72,16 +82,16 @@ class SplitUnit {
   template <class Own>
   __device__ __forceinline__ void store_stretch(int row, int stretch, core::SoftmaxState state, float unit, int excess,
                                                 Own own) const {
-    const uint32_t c = ptx::thread_index() % 4, first = row * kRowVectors + stretch * kStretchVectors;
+    const uint32_t c = Lanes::own(), first = row * kRowVectors + stretch * kStretchVectors;
     const float4 record{state.reference, state.sum, unit * __int_as_float((127 + excess) << 23), 0};
     if (c == 0) __stcg(reinterpret_cast<float4*>(record_at(item_.split, first)), record);
     const float factor = __int_as_float((127 - excess) << 23);
 #pragma unroll
-    for (int nth = 0; nth < kStretchVectors / 4; ++nth) {
+    for (int nth = 0; nth < kStretchVectors / Lanes::kCount; ++nth) {
       const auto pair = [&](int k) {
         return ptx::pack<DType::kFloat16>(own(nth, k) * factor, own(nth, k + 1) * factor);
       };
-      __stcg(vector_at(item_.split, first + c) + 4 * nth, {pair(0), pair(2), pair(4), pair(6)});
+      __stcg(vector_at(item_.split, first + c) + Lanes::kCount * nth, {pair(0), pair(2), pair(4), pair(6)});
     }
   }
 
@@ -160,7 +170,7 @@ class SplitUnit {
     const RowIndex row = RowIndex::of(params_.tiling, item_, vector / kRowVectors);
     const float factor = finish_row(problem, item_, row, sum.state, vector % kRowVectors == 0);
     with_output_type<kType>(problem, [&](auto type) {
-      store_vector<type>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
+      store_vector<type, Lanes>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
     });
   }
 

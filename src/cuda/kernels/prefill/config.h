@@ -17,16 +17,21 @@ inline constexpr int kLargestStagedDim = 128;
 struct Layout {
   int dim;
   int v_dim;
+  DType cache;  // as in the instantiation's key
 
   // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
   RAPT_HOST_DEVICE constexpr int groups() const { return dim == 64 ? 3 : 2; }
+  // A warpgroup of them, if the block has room.
+  RAPT_HOST_DEVICE constexpr bool has_dequantisers() const { return cache == DType::kE4M3 && groups() == 2; }
   // The most that registers and shared memory hold.
-  RAPT_HOST_DEVICE constexpr int kv_block_keys() const { return dim == 256 ? 80 : (dim == 64 ? 96 : 128); }
+  RAPT_HOST_DEVICE constexpr int kv_block_keys() const {
+    return dim == 256 ? (has_dequantisers() ? 64 : 80) : (dim == 64 ? 96 : 128);
+  }
   RAPT_HOST_DEVICE constexpr int stages() const { return dim == 64 ? 4 : 2; }
   RAPT_HOST_DEVICE constexpr int q_stages() const { return dim <= kLargestStagedDim ? 2 : 1; }
 
   RAPT_HOST_DEVICE constexpr int rows() const { return groups() * kGroupRows; }
-  RAPT_HOST_DEVICE constexpr int threads() const { return (groups() + 1) * kGroupThreads; }
+  RAPT_HOST_DEVICE constexpr int threads() const { return (1 + groups() + has_dequantisers()) * kGroupThreads; }
   RAPT_HOST_DEVICE constexpr int total_bytes() const {
     return 2 * (q_stages() * rows() * dim + stages() * kv_block_keys() * (dim + v_dim)) + kControlBytes;
   }

@@ -1,6 +1,5 @@
-// An FP8 tile lands in the first panels of its stage, and becomes float16 there. A tile takes one warp most of a step,
-// and the warp that has asked for it could not ask for the next meanwhile. So the Q loader takes V, and K too unless
-// the V loader has the registers for that.
+// An FP8 tile lands in the first panels of its stage, and becomes float16 there. That would take one warp most of a
+// step, so a warpgroup of its own does it. Beside three consumers there is no room for one, and the Q loader does.
 #pragma once
 
 #include "cuda/common/dequantise.cuh"
@@ -10,19 +9,38 @@ namespace rapt::gpu::prefill {
 
 template <class C, Side kSide>
 __device__ __forceinline__ void dequantise_stage(const AttentionParams& params, Shared<C>& shared, PipelineState at) {
-  constexpr int kChannels = kSide == kKeys ? C::kDim : C::kVDim;
-  constexpr int kChunksAhead =
-      C::value_loader_dequantises(kSide) ? 4 : (C::kDim == 128 ? 6 : 4);  // what the registers hold
+  constexpr int kPanels = (kSide == kKeys ? C::kDim : C::kVDim) / kPanelChannels;
+  constexpr int kWarps = C::kDequantisingWarps;
+  constexpr int kLoadsAhead = C::kDim == 256 ? 3 : RAPT_X_AHEAD;  // what the registers hold
   const uint32_t tile = ptx::shared_address(kSide == kKeys ? shared.k[at.stage] : shared.v[at.stage]);
   shared.has_landed[kSide][at.stage].wait(at.parity);
   with_cache_type<C>(params.problem, [&](auto type) {
-#pragma unroll 1
-    for (uint32_t row = ptx::thread_index() % kWarpSize; row < C::kKvBlockKeys; row += kWarpSize)
-      dequantise_row<type, kChannels, C::kKeyPanelBytes, kChunksAhead>(tile, row);
+    dequantise_tile<type, C::kKvBlockKeys, kPanels, kWarps, kLoadsAhead>(tile,
+                                                                         ptx::thread_index() % (kWarps * kWarpSize));
   });
   ptx::fence_proxy_async();
   __syncwarp();
-  shared.pipelines[kSide].publish(at);
+  if (ptx::elect_sync()) shared.pipelines[kSide].publish(at);
+}
+
+// In the order of their use. Calls between() once the job's first values are out.
+template <class C, class Between>
+__device__ __forceinline__ void dequantise_job(const AttentionParams& params, Shared<C>& shared, const Job& job,
+                                               PipelineCounter<C::kStages>& tiles, Between between) {
+  const int steps = uniform(job.steps());
+#pragma unroll 1
+  for (int step = 0; step <= steps; ++step) {
+    if (C::dequantises(kKeys) && step < steps) dequantise_stage<C, kKeys>(params, shared, tiles);
+    if (step > 0) dequantise_stage<C, kValues>(params, shared, tiles.previous());
+    if (step == 1) between();
+    tiles.count += step < steps;
+  }
+}
+
+template <class C>
+__device__ __forceinline__ void run_dequantisers(const AttentionParams& params, Shared<C>& shared) {
+  PipelineCounter<C::kStages> tiles;
+  shared.jobs.for_each([&](const Job& job) { dequantise_job(params, shared, job, tiles, [] {}); });
 }
 
 }  // namespace rapt::gpu::prefill

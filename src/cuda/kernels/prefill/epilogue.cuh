@@ -106,7 +106,11 @@ class Epilogue {
     }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (v > 0 && v % kLoadsInFlight == 0) __threadfence_block();
+      if (v > 0 && v % kLoadsInFlight == 0) {
+        // Or ptxas would put off the sums, and run out of registers.
+        if (C::kHasDequantisers && !C::kHasSpareRegisters) ptx::compute_first(o[4 * v - 1]);
+        __threadfence_block();
+      }
       const float4 x = from[v * kWarpSize];
       const float values[] = {x.x, x.y, x.z, x.w};
 #pragma unroll

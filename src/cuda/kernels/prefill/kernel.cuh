@@ -1,8 +1,9 @@
 // Prefill: many packed rows per KV head, so the time is that of the tensor cores.
 //
-// Warps      a producer warpgroup (scheduler, Q loader, K loader, V loader), then a consumer warpgroup per 64 rows.
+// Warps      a producer warpgroup (scheduler, Q loader, K loader, V loader), then a consumer warpgroup per 64 rows;
+//            over FP8 and with two of those, then a warpgroup that dequantises.
 // Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152;
-//            where the V loader dequantises, 88 and 208.
+//            Beside dequantisers, who have 32, they are 64 and 208; at dim 256, 56 and 216 beside 24.
 // Memory     see config.h: up to 224 KB of Q, K and V tiles.
 //
 // Barrier       arrivals               from                              awaited by
@@ -11,8 +12,9 @@
 // job empty     one per other warp     those warps                       the scheduler
 // first keys    1                      the K loader, once                the V loader
 // Q full        1, and the bytes       the Q loader                      the consumers
-// K, V landed   32, and the bytes      a loader's lanes                  the warp that dequantises, if one does
+// K, V landed   32, and the bytes      a loader's lanes                  the warps that dequantise, if any do
 // K, V full     32, and the bytes      a loader's lanes                  the consumers
+//               or one per warp        the warps that dequantise
 // Q, K, V empty one per consumer warp  those warps                       the loader, which may then store O
 // ping-pong     two warpgroups         the one that has just issued      the one that issues next
 #pragma once
@@ -26,14 +28,16 @@ namespace rapt::gpu::prefill {
 
 template <class C>
 __device__ __forceinline__ void init_barriers(Shared<C>& shared) {
-  shared.jobs.init(3 + C::kConsumerWarps);
+  shared.jobs.init(3 + C::kConsumerWarps + (C::kHasDequantisers ? kGroupWarps : 0));
   shared.has_first_keys_on_way.init(1);
   shared.loaded_steps = 0;
   shared.counters.init();
   shared.tracer.init();
   for (int stage = 0; stage < C::kQStages; ++stage) shared.q_pipeline.init_stage(stage, 1, C::kConsumerWarps);
-  for (auto& pipeline : shared.pipelines) {
-    for (int stage = 0; stage < C::kStages; ++stage) pipeline.init_stage(stage, kWarpSize, C::kConsumerWarps);
+  for (const Side side : {kKeys, kValues}) {
+    for (int stage = 0; stage < C::kStages; ++stage)
+      shared.pipelines[side].init_stage(stage, C::dequantises(side) ? C::kDequantisingWarps : kWarpSize,
+                                        C::kConsumerWarps);
   }
   if constexpr (C::kHasFp8Cache) {
     for (auto& barriers : shared.has_landed) {
@@ -65,8 +69,7 @@ __device__ __forceinline__ void clear_queries(Shared<C>& shared) {
 // By the whole block. `memory` starts at a multiple of 1024.
 template <class C>
 __device__ __forceinline__ void run(const AttentionParams& params, const TensorMaps& maps, int worker, char* memory) {
-  static_assert(sizeof(Shared<C>) <= Layout{C::kDim, C::kVDim}.total_bytes());
-  constexpr int kProducerRegisters = C::value_loader_dequantises(kKeys) ? 88 : (C::kVDim == 128 ? 72 : 56);
+  static_assert(sizeof(Shared<C>) <= C::kLayout.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   using Group = Starters<kGroupThreads>;
   // The producers fetch their code while the consumers find the first job.
@@ -75,7 +78,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     if (threadIdx.x == 0) prefetch_maps<C>(maps);
     __syncwarp();
     Group::wait_for_release();
-    ptx::setmaxnreg_dec<kProducerRegisters>();
+    ptx::setmaxnreg_dec<C::kProducerRegisters>();
     if (warp >= 2) {
       KeyLoader<C>(params, maps, shared, warp == 2 ? kKeys : kValues).run();
     } else if (warp == 1) {
@@ -84,28 +87,37 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       run_scheduler(params, shared, worker);
     }
   } else {
+    const auto dequantises = [] {
+      return C::kHasDequantisers && uniform(Place::own().thread) >= C::kGroups * kGroupThreads;
+    };
     static_assert(sizeof shared.entries_before % alignof(Job) == 0);
     start_block<Group>(
         params, worker, ptx::unhoisted(shared.planning), shared.scheduler,
         [&] {
           if (Group::index() == 0) init_barriers(shared);
           Group::release_others();
-          if (params.tiling.tile_rows() % kGroupRows != 0) clear_queries(shared);
+          if (params.tiling.tile_rows() % kGroupRows != 0 && !dequantises()) clear_queries(shared);
         },
         [&shared] { fill_first_job(shared); }, [&] { shared.jobs.publish_first(); },
         AlsoCached<sizeof shared.entries_before + sizeof(Job)>{shared.entries_before}, +shared.entries_before);
-    ptx::setmaxnreg_inc<C::kGroups == 2 ? (504 - kProducerRegisters) / 2 : 152>();
-    if (takes_simple_form<C>(params, shared.scheduler)) {
-      Consumer<C, true>(params, maps, shared, warp / 4 - 1).run();
+    if (dequantises()) {
+      if constexpr (C::kHasDequantisers)
+        ptx::setmaxnreg_dec<C::kDequantiserRegisters>(), run_dequantisers(params, shared);
     } else {
-      Consumer<C, false>(params, maps, shared, warp / 4 - 1).run();
+      ptx::setmaxnreg_inc<C::kConsumerRegisters>();
+      const int group = C::kHasDequantisers ? uniform(Place::own().thread / kGroupThreads) : warp / 4 - 1;
+      if (takes_simple_form<C>(params, shared.scheduler)) {
+        Consumer<C, true>(params, maps, shared, group).run();
+      } else {
+        Consumer<C, false>(params, maps, shared, group).run();
+      }
     }
   }
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
 template <DType kType, int kDim, int kVDim, DType kCache>
-__global__ void __launch_bounds__((Layout{kDim, kVDim}).threads(), 1)
+__global__ void __launch_bounds__((Layout{kDim, kVDim, kCache}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];
   prefetch_code();

@@ -4,12 +4,14 @@
 namespace rapt::gpu::prefill {
 namespace {
 
+Layout layout_of(const Instance& instance) { return {instance.qk_dim, instance.v_dim, instance.kv_dtype}; }
+
 std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   const core::Dims& dims = target.dims;
   const Instance* instance = find_wgmma_instance("prefill", dims);
   if (instance == nullptr || !target.gpu.is_hopper || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0)
     return std::nullopt;
-  const Layout layout{instance->qk_dim, instance->v_dim};
+  const Layout layout = layout_of(*instance);
   const int rows = has_short_tiles ? kGroupRows : layout.rows();
   // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some, or all of its time
   // to a lone warpgroup's.
@@ -26,7 +28,12 @@ std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   constexpr int kSectionBytes = 32 << 20;
   program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
   if (target.is_batch_invariant) program.cut_into_chunks(1024);
-  return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
+  Launch launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
+  // 16-bit fresh keys need another instantiation, whose steps must then begin where this one's do.
+  const bool has_other_steps = Layout{layout.dim, layout.v_dim, kAnyType}.kv_block_keys() != layout.kv_block_keys();
+  launch.declines.add_if(target.is_batch_invariant && has_other_steps && !core::is_fp8(dims.dtype),
+                         Feature::kUnlikeSources);
+  return launch;
 }
 
 Estimate estimate(const Launch& /*launch*/, const Call& call) {
@@ -43,7 +50,12 @@ Estimate estimate_short_tiles(const Launch& launch, const Call& call) {
   return is_small && !call.may_meet_any_mix() ? Estimate{estimate(launch, call).fit, -1} : Estimate{Estimate::kPoor};
 }
 
-void start(const Start& start) { start(make_maps(start)); }
+void start(const Start& start) {
+  const Layout layout = layout_of(start.launch.instance_for(start.params.problem));
+  Start own = start;
+  own.shape.threads = layout.threads(), own.shape.shared_bytes = layout.total_bytes();
+  own(make_maps(start));
+}
 
 bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const core::Dims& dims,
                 const core::KeyForm& form, int kv_block_keys, int per_channel) {
@@ -82,12 +94,13 @@ TensorMaps make_maps(const Start& start) {
       .encode(maps.q);
   if (dims.head_dim <= kLargestStagedDim && dims.v_dim <= kLargestStagedDim)
     map_packed(problem, problem.out.rows, dims.v_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.out);
-  const int per_channel = core::is_fp8(start.launch.instance_for(problem).kv_dtype) ? 2 : 1;
+  const Layout layout = layout_of(start.launch.instance_for(problem));
+  const int per_channel = core::is_fp8(layout.cache) ? 2 : 1;
   const bool is_copied_as_stored = per_channel * core::size_of(dims.kv_dtype) == 2;
   maps.has_keys[kCached] = is_copied_as_stored && map_source(maps.keys[kCached], problem.cached, dims, form,
-                                                             tiling.kv_block_keys, per_channel);
+                                                             layout.kv_block_keys(), per_channel);
   maps.has_keys[kFresh] =
-      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, dims, {}, tiling.kv_block_keys, per_channel);
+      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, dims, {}, layout.kv_block_keys(), per_channel);
   maps.streams_cached_rows =
       !maps.has_keys[kCached] && is_copied_as_stored && form.is_paged && start.params.cached_rows.fits();
   return maps;

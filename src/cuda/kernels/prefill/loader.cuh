@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/common/kv_tile.cuh"
-#include "cuda/kernels/prefill/dequantise.cuh"
+#include "cuda/kernels/prefill/shared.cuh"
 #include "cuda/ptx/hopper.cuh"
 
 namespace rapt::gpu::prefill {
@@ -31,8 +31,7 @@ class KeyLoader {
   }
 
  private:
-  // In an instantiation for FP8, copies take two codes for a channel.
-  static constexpr int kPerChannel = C::kHasFp8Cache ? 2 : 1;
+  static constexpr int kPerChannel = C::kPerChannel;
   static constexpr int kPanels = core::ceil_div(C::kDim / kPerChannel, kPanelChannels);
   static constexpr int kValuePanels = core::ceil_div(C::kVDim / kPerChannel, kPanelChannels);
   static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);  // of a key per lane
@@ -89,12 +88,6 @@ class KeyLoader {
     while (key_ < end_) load_any_step(job.item, source, may_hide);
   }
 
-  // Once a step, as soon as it is known which loop takes that. The keys land while V's stage is still in use.
-  __device__ void begin_step() const {
-    if (C::value_loader_dequantises(kKeys) && side_ == kValues)
-      dequantise_stage<C, kKeys>(ptx::unhoisted(params_), ptx::unhoisted(shared_), at_);
-  }
-
   __device__ void next_step() {
     ++at_;
     key_ += C::kKvBlockKeys;
@@ -122,7 +115,6 @@ class KeyLoader {
     const auto policy = policy_for(item);
 #pragma unroll 1
     for (; key_ < end_; next_step()) {
-      begin_step();
       const int keys = min(end_ - key_, C::kKvBlockKeys);
       const auto corner = [&](int panel) {
         return ragged_corner(panel, {0, kClippingRows - keys, head, first_row + key_ + keys});
@@ -156,7 +148,6 @@ class KeyLoader {
     for (; key_ < stop; next_step()) {
       const core::KeyPlace place = core::locate_key(lookup(), 0, key_ + own_run, id);
       if (__any_sync(kAllLanes, !core::is_in_pool(place.page, params_.problem.cached.pages))) return;
-      begin_step();
       if (key_ + C::kKvBlockKeys < stop)
         id = core::fetch_page_id(lookup(), request.page_begin, key_ + C::kKvBlockKeys + own_run);
       // All at once: a shuffle between two copies would take longer than they do.
@@ -225,7 +216,6 @@ class KeyLoader {
         numbers[block] = numbering.number(page, pages.page_size.remainder(key_of(key_, block)));
       }
       if (__any_sync(kAllLanes, is_bad)) return;
-      begin_step();
       if (key_ + C::kKvBlockKeys < end_) fetch(key_ + C::kKvBlockKeys);
       uint32_t to = ptx::hide_uniform_terms(own_place(0, lane), lane);
       const int rows = end_ - key_;
@@ -235,12 +225,18 @@ class KeyLoader {
         uint32_t own[kWarpSize / 4];
 #pragma unroll
         for (int row = 0; row < kWarpSize; row += 4) own[row / 4] = __shfl_sync(kAllLanes, numbers[0], row + lane / 8);
+        // All at once, where the registers allow: one that a copy has yet to read cannot take the next address.
+        constexpr bool kAreFoundFirst = C::kProducerRegisters > 64;
+        const auto find = [&](int row) { return first_chunk + numbering.offset(own[row / 4]); };
+        const char* found[kWarpSize / 4];
+#pragma unroll
+        for (int row = 0; row < kWarpSize * kAreFoundFirst; row += 4) found[row / 4] = ptx::unhoisted_value(find(row));
         const auto copy = [&](auto... policy) {
 #pragma unroll
           for (int row = 0; row < kWarpSize; row += 4) {
             if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
             copy_four_rows<16>(
-                first_chunk + numbering.offset(own[row / 4]), to, row,
+                kAreFoundFirst ? found[row / 4] : find(row), to, row,
                 [&](int panel) {
                   const bool is_whole_panel = !C::kHasFp8Cache || (panel + 1) * kPanelChannels <= channels();
                   return row < rows - first - lane / 8 && (is_whole_panel || lane % 8 < 4);
@@ -285,7 +281,6 @@ class KeyLoader {
   // An FP8 cache beside 16-bit fresh keys, hidden values, short rows, rows that cannot be numbered, pages outside the
   // pool, and the last paged keys of a request, whose values need zeros after them.
   __device__ void load_any_step(const core::WorkItem& item, Source source, bool may_hide) {
-    begin_step();
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = source == kCached ? problem.cached : problem.fresh;
     const bool is_paged = source == kCached && lookup().page_ids;

@@ -88,29 +88,29 @@ class Consumer {
     return made_uniform(in_stage(shared_.v, at, sizeof shared_.v[0], C::kKeyPanelBytes));
   }
 
-  template <bool kAdds>
-  static __device__ __forceinline__ void multiply(Scores& s, ptx::Operand q, ptx::Operand k) {
-    if constexpr (C::kHasFp8Queries) {
-      ptx::wgmma_e4m3_scores<kAdds>(s, q, k);
-    } else {
-      ptx::wgmma_scores<C::kType, kAdds>(s, q, k);
-    }
-  }
-
   static __device__ __forceinline__ void issue_scores(Scores& s, ptx::Operand q, ptx::Operand k) {
     ptx::wgmma_fence();
-    multiply<false>(s, q, k);
+    ptx::wgmma_scores_of<C, false>(s, q, k);
 #pragma unroll
     for (int j = 1; j < C::kQRowBytes / 32; ++j)
-      multiply<true>(s, q + (j / 4 * C::kQPanelBytes + j % 4 * 32), k + (j / 4 * C::kKeyPanelBytes + j % 4 * 32));
+      ptx::wgmma_scores_of<C>(s, q + (j / 4 * C::kQPanelBytes + j % 4 * 32),
+                              k + (j / 4 * C::kKeyPanelBytes + j % 4 * 32));
     ptx::wgmma_commit();
   }
 
   static __device__ __forceinline__ void issue_output(Output& o, Probabilities& p, ptx::Operand v) {
+    // ptxas refuses an instruction that needs more registers than the block starts with.
+    constexpr int kChannels = C::kHasDequantisers ? 128 : C::kVDim;
     ptx::wgmma_fence();
 #pragma unroll
-    for (int j = 0; j < C::kKvBlockKeys / 16; ++j)
-      ptx::wgmma_values<C::kType>(o, p + 4 * j, v + j * 16 * kPanelRowBytes);
+    for (int j = 0; j < C::kKvBlockKeys / 16; ++j) {
+#pragma unroll
+      for (int part = 0; part < C::kVDim / kChannels; ++part) {
+        ptx::wgmma_values<C::kType>(
+            reinterpret_cast<float(*)[kChannels / 2]>(o)[part], p + 4 * j,
+            v + (j * 16 * kPanelRowBytes + part * kChannels / kPanelChannels * C::kKeyPanelBytes));
+      }
+    }
     ptx::wgmma_commit();
   }
 
@@ -164,7 +164,9 @@ class Consumer {
 #pragma unroll 1
     for (int step = 0;;) {
       if (!kWorksEarly) softmax.prepare(step), softmax.apply_rules(s, step);
-      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) { rescale(o, factors); });
+      // Masking takes every predicate, and there is no register for one that ptxas would compute before it.
+      const bool is_first = (C::kHasDequantisers && !C::kHasSpareRegisters ? uniform(step + lane_index()) : step) == 0;
+      softmax.step(p, s, is_first, [&](const float(&factors)[2]) { rescale(o, factors); });
       ptx::pin(p);
       ptx::pin(o);
       if (++step == steps) break;

@@ -1,5 +1,4 @@
 // The prefill kernel's warp for Q. With two stages it also stores the output, which the consumers leave in Q's place.
-// Over an FP8 cache it dequantises tiles.
 #pragma once
 
 #include "cuda/kernels/prefill/dequantise.cuh"
@@ -68,16 +67,9 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
     }
     __syncwarp();
     if (job.steps() == 0) return;
-    if constexpr (C::kHasFp8Cache) {
-      // In the order of their use. A job's first values are needed before the job before has ended in all warps.
-#pragma unroll 1
-      for (int step = 0; step <= job.steps(); ++step) {
-        if (C::dequantises(kKeys) && !C::value_loader_dequantises(kKeys) && step < job.steps())
-          dequantise_stage<C, kKeys>(params, shared, tiles);
-        if (step > 0) dequantise_stage<C, kValues>(params, shared, tiles.previous());
-        if (step == 1) move_on_to(job);
-        tiles.count += step < job.steps();
-      }
+    if constexpr (C::kHasFp8Cache && !C::kHasDequantisers) {
+      // A job's first values are needed before the job before has ended in all warps.
+      dequantise_job(params, shared, job, tiles, [&] { move_on_to(job); });
     } else {
       move_on_to(job);
     }

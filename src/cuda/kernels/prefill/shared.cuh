@@ -7,6 +7,9 @@
 #include "cuda/common/split_kv.cuh"
 #include "cuda/kernels/prefill/config.h"
 
+#ifndef RAPT_X_AHEAD
+#define RAPT_X_AHEAD 6
+#endif
 namespace rapt::gpu::prefill {
 
 template <DType kQueryType, int kHeadDim, int kValueDim, DType kCache, bool kIsAlone = true>
@@ -15,11 +18,12 @@ struct Config : Types<kQueryType, kCache> {
   static constexpr int kDim = kHeadDim;
   static constexpr int kVDim = kValueDim;
   static constexpr bool kMayHaveChunks = kIsAlone;  // in its kernel; the mixed one is not batch-invariant
-  static constexpr int kGroups = Layout{kDim, kVDim}.groups();
-  static constexpr int kRows = Layout{kDim, kVDim}.rows();
-  static constexpr int kKvBlockKeys = Layout{kDim, kVDim}.kv_block_keys();
-  static constexpr int kStages = Layout{kDim, kVDim}.stages();
-  static constexpr int kQStages = Layout{kDim, kVDim}.q_stages();
+  static constexpr Layout kLayout{kDim, kVDim, kCache};
+  static constexpr int kGroups = kLayout.groups();
+  static constexpr int kRows = kLayout.rows();
+  static constexpr int kKvBlockKeys = kLayout.kv_block_keys();
+  static constexpr int kStages = kLayout.stages();
+  static constexpr int kQStages = kLayout.q_stages();
   static constexpr int kQRowBytes = kHasFp8Queries ? kDim : 2 * kDim;
   static constexpr int kQPanels = core::ceil_div(kQRowBytes, kPanelRowBytes);
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
@@ -29,12 +33,15 @@ struct Config : Types<kQueryType, kCache> {
   static constexpr bool kPingPongs = kVDim == 128;
   static constexpr bool kStagesOutput = kQStages > 1;  // in the place of the job's Q
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
+  static constexpr bool kHasDequantisers = kLayout.has_dequantisers();
+  static constexpr int kDequantisingWarps = kHasDequantisers ? kGroupWarps : 1;
+  static constexpr int kDequantiserRegisters = kHasDequantisers ? (kDim == 256 ? 24 : 32) : 0;
+  static constexpr int kProducerRegisters = kVDim == 128 ? (kHasDequantisers ? 64 : 72) : 56;
+  static constexpr int kConsumerRegisters =
+      kGroups == 3 ? 152 : ((kHasDequantisers ? 512 : 504) - kProducerRegisters - kDequantiserRegisters) / 2;
 
   static RAPT_HOST_DEVICE constexpr bool dequantises(Side side) {
     return kHasFp8Cache && (side == kValues || !kHasFp8Queries);
-  }
-  static RAPT_HOST_DEVICE constexpr bool value_loader_dequantises(Side side) {
-    return side == kKeys && dequantises(side) && kDim == 128;
   }
 };
 
