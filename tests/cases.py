@@ -115,8 +115,14 @@ def without_defaults(record) -> str:
 
 
 def for_striped(case: Case) -> Case:
-    """Without what the striped kernel cannot serve: an FP8 cache, and scales that differ by source."""
-    return case.but(kv_dtype=None, kv_scales=case.kv_scales if case.fresh_lengths is None else None)
+    """Without what the striped kernel cannot serve: fresh keys unlike the cache, e5m2, and e4m3 with V apart."""
+    is_served = case.kv_dtype == E4M3 and case.v_place == "in k" and (case.fresh_lengths is None or case.dtype == E4M3)
+    if not is_served:
+        case = case.but(
+            kv_dtype=None,
+            **{"dtype": torch.bfloat16, "q_scales": None, "out_dtype": None} if case.dtype == E4M3 else {},
+        )
+    return case.but(kv_scales=case.kv_scales if case.fresh_lengths is None else None)
 
 
 class Result(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pytest
 
 import rapt
-from cases import E4M3, Case, Problem
+from cases import E4M3, E5M2, Case, Problem
 
 _TUNED = ("decode", "prefill", "mixed", "latent", "striped")
 
@@ -43,7 +43,8 @@ _LIMITS: list[tuple[str, tuple[str, ...], Callable[[Case], bool]]] = [
     ("these dims", ("latent", "striped"), lambda case: case.dim <= 256 or _dims(case)[1] > 512),
     ("tails", ("decode", "prefill", "mixed"), lambda case: case.tail_dim > 0),
     ("FP8 queries with V apart", ("latent",), lambda case: case.dtype == E4M3 and case.v_place != "in k"),
-    ("an FP8 cache", ("striped",), _is_fp8),
+    ("an e5m2 cache", ("striped",), lambda case: case.kv_dtype == E5M2),
+    ("an FP8 cache with V apart", ("striped",), lambda case: _is_fp8(case) and case.v_place != "in k"),
     ("an FP8 cache above dim 128", ("mixed",), lambda case: _is_fp8(case) and case.dim > 128),
     ("fresh keys unlike the cached ones", ("decode", "mixed", "striped"), _has_unlike_sources),
     ("an output of another type", _TUNED[1:], _has_unusual_output),

@@ -12,7 +12,7 @@ from reference import assert_same_bits
 from routes import KERNELS, PLANS, Route, along, cases_along
 
 GROUPED = [route for route in KERNELS if not route.is_mla]
-WITH_LATENT = [*GROUPED, Route(doors.ATTENTION, "latent", is_mla=True)]
+WITH_LATENT = [*GROUPED, *(Route(doors.ATTENTION, kernel, is_mla=True) for kernel in ("latent", "striped"))]
 BATCH = Case(q_lengths=(200, 1, 0, 70, 3), key_lengths=(700, 129, 5, 70, 400), causal=True, kv_heads=2, group=2)
 BATCH = BATCH.but(kv_dtype=E4M3, kv_scales="head", sampled_queries=24)
 STORAGE = {
@@ -46,7 +46,7 @@ def test_every_way_into_the_prefill_kernel(route, case):
 LATENT = {
     "one tensor": {},
     "a tail, many heads": {"tail_dim": 64, "group": 100, "page_size": 64},
-    "shorter rows": {"dim": 336, "tail_dim": 32, "v_dim": 264, "key_form": "ragged"},
+    "shorter rows": {"dim": 336, "tail_dim": 32, "v_dim": 272, "key_form": "ragged"},
     "no tail, a mask": {"dim": 512, "mask": "bool", "page_size": 1, "window_left": 90},
     "rows that outgrow their references": {"group": 32, "q_magnitudes": (1.0, 6.0, 0.0, 3.0), "page_size": 32},
     "fresh keys": {"fresh_lengths": (3, 1, 0, 20, 2)},
@@ -54,8 +54,8 @@ LATENT = {
 MLA = {"MLA": {"q_lengths": (3, 1, 0, 20, 2), "kv_heads": 1, "group": 5, "dim": 576, "v_dim": 512, "v_place": "in k"}}
 
 
-@cases_along([Route(doors.ATTENTION, "latent")], crossed(TYPES, MLA, LATENT))
-def test_every_way_into_the_latent_kernel(route, case):
+@cases_along([Route(doors.ATTENTION, kernel) for kernel in ("latent", "striped")], crossed(TYPES, MLA, LATENT))
+def test_every_way_into_the_mla_kernels(route, case):
     problem = route.draw(case)
     problem.verify(problem.attention(max_sms=3))
     problem.verify(problem.attention())
@@ -74,7 +74,7 @@ QUERIES |= {
 }
 
 
-@cases_along([*GROUPED, *(route for route in PLANS if not route.is_mla), Route(doors.PLAN, "latent")], QUERIES)
+@cases_along([*GROUPED, *(route for route in PLANS if not route.is_mla or route.device == "cuda")], QUERIES)
 def test_fp8_queries(route, case):
     problem = route.draw(case)
     problem.verify(route.call(problem))

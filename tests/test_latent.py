@@ -412,12 +412,12 @@ def test_split_calls_on_several_streams_do_not_wait_for_each_other(latent_kernel
     {
         "16 heads, drafts": MLA.but(q_lengths=(4,) * 32, key_lengths=(2048,) * 32, group=16),
         "128 heads, table": MLA.but(q_lengths=(1,) * 32, key_lengths=(2048,) * 32, group=128, key_form="table"),
-        "tails, e4m3, pages of 1": FP8.but(tail_dim=64, page_size=1),
+        "tails, e4m3, pages of 1": FP8.but(tail_dim=64, page_size=1, q_lengths=(1,) * 32, key_lengths=(2048,) * 32),
         "a long extend": MLA.but(q_lengths=(500,), fresh_lengths=(500,), key_lengths=(100,), group=16),
         "300 requests": crowd(300, longest=1000).but(group=128),
     }
 )
-def test_large_or_fp8_mla_goes_to_the_latent_kernel_by_default(hopper, case):
+def test_large_mla_goes_to_the_latent_kernel_by_default(hopper, case):
     assert Problem(case, "cuda").kernel().startswith("latent")
 
 
@@ -430,16 +430,19 @@ def test_drafts_that_fill_narrow_tiles_get_those_by_default(hopper, tokens, kern
 
 
 @pytest.mark.gpu
-def test_tiny_mla_goes_to_the_striped_kernel_by_default(runnable_kernels):
+@pytest.mark.parametrize("kv_dtype", [None, E4M3], ids=str)
+def test_tiny_mla_goes_to_the_striped_kernel_by_default(runnable_kernels, kv_dtype):
     if "striped" not in runnable_kernels:
         pytest.skip("this build has no striped kernel for this GPU")
-    assert Problem(LONG.but(key_lengths=(30,), group=16, page_size=16, padding_rows=0), "cuda").kernel() == "striped"
+    case = LONG.but(key_lengths=(30,), group=16, page_size=16, padding_rows=0, kv_dtype=kv_dtype)
+    assert Problem(case, "cuda").kernel() == "striped"
 
 
 @on_striped
 @over(
     {
-        "e4m3": (FP8, False),
+        "e5m2": (FP8.but(kv_dtype=E5M2), False),
+        "e4m3 with V apart": (FP8.but(v_place="apart"), False),
         "scales by source": (EXTEND.but(kv_scales="float"), False),
         "batch-invariant": (MLA, True),
     },

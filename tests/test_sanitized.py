@@ -84,6 +84,8 @@ CALLS = [
     ("prefill", "tiles from the queue", Call(QUEUED, is_split=False, planned=True, max_sms=2)),
     ("decode", "planner kernel", Call(CROWD, is_split=False, planned=False)),
     *((kernel, "V apart", Call(APART, is_split=True, planned=False)) for kernel in ("latent", "striped")),
+    ("striped", "FP8 queries", FP8_QUERIES),
+    ("striped", "FP8 in pages of 1", Call(SHORT.but(kv_dtype=E4M3, page_size=1), is_split=False, planned=True)),
     ("striped", "options, traced", Call(OPTIONS, is_split=True, planned=False, traced=True)),
     ("general", "unaligned, RoPE", Call(AWKWARD, is_split=False, planned=False)),
     ("general", "narrow rows", Call(NARROW, is_split=True, planned=False)),

@@ -16,6 +16,7 @@ foreach(q BFloat16 Float16)
     striped_${q}_576_0_${q} striped_${q}_576_512_${q}
     general_${q}_64_64_Any  general_${q}_128_128_Any general_${q}_256_256_Any general_${q}_576_576_Any)
 endforeach()
+list(APPEND instantiations striped_Any_576_0_E4M3)
 foreach(cache E4M3 E5M2)
   list(APPEND instantiations decode_Any_64_64_${cache} decode_Any_128_128_${cache} decode_Any_256_256_${cache})
 endforeach()

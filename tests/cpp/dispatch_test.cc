@@ -26,6 +26,7 @@ struct Step {
   bool is_captured = false;
   bool has_rope = false;
   bool is_batch_invariant = false;
+  DType q_type = DType::kBFloat16, cache_type = q_type;
   GpuLimits gpu = kH100;
 
   template <class Visit>
@@ -36,8 +37,8 @@ struct Step {
                       .max_q_len = max_q_len,
                       .max_kv_len = max_kv_len};
     const std::int64_t v_dim = std::min<std::int64_t>(dim, 512);
-    const Tensor cache = on_gpu(DType::kBFloat16, {10'000, kPageSize, kv_heads, dim});
-    Operands operands{.q = on_gpu(DType::kBFloat16, {rows, heads, dim}),
+    const Tensor cache = on_gpu(cache_type, {10'000, kPageSize, kv_heads, dim});
+    Operands operands{.q = on_gpu(q_type, {rows, heads, dim}),
                       .cached = {.k = cache, .v = cache},
                       .out = on_gpu(DType::kBFloat16, {rows, heads, v_dim})};
     operands.cached.v.shape[3] = v_dim;
@@ -86,6 +87,19 @@ TEST_F(Dispatch, OtherGpusGetThePortableKernels) {
   EXPECT_EQ((Step{.requests = 64, .gpu = kA100}.kernel()), "decode");
   EXPECT_EQ((Step{.rows = 4096, .gpu = kA100}.kernel()), "general");
   EXPECT_EQ((Step{.requests = 128, .heads = 128, .kv_heads = 1, .dim = 576, .gpu = kA100}.kernel()), "striped");
+}
+
+TEST_F(Dispatch, MlaOverFp8GetsAKernelThatServesItsValues) {
+  const auto with_own_values = [](const auto& launches, Call call) {
+    call.features.add_if(true, Feature::kOwnValues);
+    return launches[choose_launch(launches, call)].kernel->name;
+  };
+  Step step{.heads = 16, .kv_heads = 1, .dim = 576, .cache_type = DType::kE4M3};
+  EXPECT_EQ(step.kernel(), "striped");
+  EXPECT_EQ(step.visit(with_own_values), "latent");
+  step.q_type = DType::kE4M3;
+  EXPECT_EQ(step.kernel(), "striped");
+  EXPECT_EQ(step.visit(with_own_values), "general");
 }
 
 TEST_F(Dispatch, AFeatureThatNoKernelListsIsRefused) {

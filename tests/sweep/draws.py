@@ -58,7 +58,7 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
         v_place=dice.rarely("combined", "in k", otherwise="apart"),
         views=dice.choice(["contiguous", "strided"]),
     )
-    if case.kv_dtype == E4M3 and aim != "striped" and dice.chance(0.5):
+    if case.kv_dtype == E4M3 and dice.chance(0.5):
         case = case.but(dtype=E4M3, q_scales=dice.choice([None, *Q_SCALE_FORMS]), out_dtype=dice.rarely(torch.float16))
     unit = 16 if case.kv_dtype else 8  # rows of a multiple of 16 bytes
     if aim in MLA_KERNELS:

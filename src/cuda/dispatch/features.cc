@@ -71,7 +71,7 @@ Features features_of(const core::CheckedBatch& batch, const core::Problem& probl
   features.add_if(q_scale.per_head != nullptr, kScalesPerHead);
   features.add_if(!q.is_aligned_to(16), kUnalignedRows);
   features.add_if(!can_map_packed(problem, q), kQueriesNotForTma);
-  features.add_if(core::is_fp8(dims.dtype) && core::has_own_values(problem), kOwnValuesForFp8Queries);
+  features.add_if(core::has_own_values(problem), kOwnValues);
   features.add_if(!numbering.fits(), kLargePool);
   if (has_fresh) {
     add_source(features, fresh);
@@ -82,6 +82,7 @@ Features features_of(const core::CheckedBatch& batch, const core::Problem& probl
   if (main_dim < dims.head_dim) {
     features.add_if(true, kTail);
     features.add_if(main_dim > kMlaMainDim || dims.head_dim - main_dim > kMlaTailDim, kUnusualTail);
+    features.add_if(main_dim * core::size_of(dims.kv_dtype) % 16 != 0, kTailInsideChunk);
     features.add_if(main_dim * core::size_of(dims.dtype) % 16 != 0 || !q_tail.is_aligned_to(16), kUnalignedRows);
     features.add_if(!can_map_packed(problem, q_tail), kQueriesNotForTma);
   }

@@ -19,13 +19,14 @@ enum class Feature : core::uint8_t {
   kScalesPerHead,
   kTrace,
   kRope,
-  kTail,                    // Q and K in two tensors each
-  kUnusualTail,             // wider than MLA's, or after more channels
-  kUnlikeSources,           // fresh keys whose type or scales are not the cache's
-  kUnalignedRows,           // of Q, K or V, to 16 bytes
-  kUnusualOutput,           // of another type than a 16-bit Q, or not aligned to 16 bytes
-  kLargePool,               // whose rows cannot be numbered in 32 bits
-  kOwnValuesForFp8Queries,  // V apart from K
+  kTail,             // Q and K in two tensors each
+  kUnusualTail,      // wider than MLA's, or after more channels
+  kTailInsideChunk,  // it begins within 16 bytes of a cached row
+  kUnlikeSources,    // fresh keys whose type or scales are not the cache's
+  kUnalignedRows,    // of Q, K or V, to 16 bytes
+  kUnusualOutput,    // of another type than a 16-bit Q, or not aligned to 16 bytes
+  kLargePool,        // whose rows cannot be numbered in 32 bits
+  kOwnValues,        // V apart from K
   kQueriesNotForTma,
   kOutputNotForTma,
 };
@@ -52,7 +53,7 @@ class Features {
 // The options whose code is in src/core and src/cuda/common, and which every kernel has been tested with.
 inline constexpr Features kCommonOptions = {Feature::kMask,          Feature::kFreshKeys, Feature::kSoftCap,
                                             Feature::kAlibi,         Feature::kSinks,     Feature::kTemperature,
-                                            Feature::kScalesPerHead, Feature::kTrace};
+                                            Feature::kScalesPerHead, Feature::kTrace,     Feature::kOwnValues};
 
 CacheNumbering number_cache(const core::CheckedBatch& batch, const core::Problem& problem);
 

@@ -7,14 +7,13 @@
 namespace rapt::gpu {
 
 namespace decode {
-inline constexpr Features kAccepts = kCommonOptions.with(
-    {Feature::kUnusualOutput, Feature::kOwnValuesForFp8Queries, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+inline constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kUnusualOutput, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 extern const Kernel kKernel;
 }  // namespace decode
 
 namespace prefill {
-inline constexpr Features kAccepts =
-    kCommonOptions.with({Feature::kUnlikeSources, Feature::kLargePool, Feature::kOwnValuesForFp8Queries});
+inline constexpr Features kAccepts = kCommonOptions.with({Feature::kUnlikeSources, Feature::kLargePool});
 extern const Kernel kKernel;
 extern const Kernel kShortTiles;  // of one warpgroup, to spread a small batch over more SMs
 TensorMaps make_maps(const Start& start);

@@ -36,7 +36,7 @@ std::optional<Launch> configure(const Target& target) {
 constexpr Features kAccepts =
     kCommonOptions.with({Feature::kRope, Feature::kTail, Feature::kUnusualTail, Feature::kUnlikeSources,
                          Feature::kUnalignedRows, Feature::kUnusualOutput, Feature::kLargePool,
-                         Feature::kOwnValuesForFp8Queries, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+                         Feature::kTailInsideChunk, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 
 }  // namespace
 

@@ -26,7 +26,7 @@ inline constexpr int kSharedBytes = 227 << 10;
 
 // A split's partial result is its rows' vectors of 8 channels in float16, and then a record for each stretch of
 // `stretch_vectors`: the row's state, and the unit in which that stretch counts. A row's vectors are as threads hold
-// them: where L lanes share a row, number Ln + l has channels 2l and 2l + 1 of every 2L from 8Ln on.
+// them: see RowLanes in split_kv.cuh.
 inline constexpr int kRowVectors = kMainChannels / 8;
 struct SlotShape {
   int rows;

@@ -29,7 +29,9 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
     program.slot_floats = kRows * partial_row_floats(kMainChannels);
     program.cut_into_chunks(std::clamp(32 * dims.group, 512, 2048));  // a fold takes as long as 4 keys per row
   }
-  return Launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
+  Launch launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
+  launch.declines.add_if(core::is_fp8(dims.dtype), Feature::kOwnValues);
+  return launch;
 }
 
 // Tiles of fewer heads mean more KV blocks, but less of Q and of partial results for each SM to move; and the more
@@ -78,8 +80,8 @@ void start(const Start& start) {
   start(make_maps(start));
 }
 
-constexpr Features kAccepts =
-    kCommonOptions.with({Feature::kTail, Feature::kUnlikeSources, Feature::kLargePool, Feature::kOutputNotForTma});
+constexpr Features kAccepts = kCommonOptions.with({Feature::kTail, Feature::kTailInsideChunk, Feature::kUnlikeSources,
+                                                   Feature::kLargePool, Feature::kOutputNotForTma});
 
 }  // namespace
 

@@ -10,14 +10,19 @@
 
 namespace rapt::gpu::latent {
 
-// The lanes that share a row: a row of the accumulators has 4, and a column 8.
-template <int kLanes>
+// The lanes that share a row: a row of the accumulators has 4, and a column 8. They take turns on its channels, with so
+// many pairs each.
+template <int kLanes, int kPairs = 1>
 struct RowLanes {
   static constexpr int kCount = kLanes;
   static constexpr int kStride = kLanes == 4 ? 1 : 4;
 
   static __device__ uint32_t own() { return ptx::thread_index() / kStride % kLanes; }
   static __device__ float max(float value) { return max_of_lanes<kStride, kStride * kLanes / 2>(value); }
+  // Where a vector's kth pair of channels is in the row.
+  static __device__ int pair_of(uint32_t vector, int k) {
+    return vector / kLanes * 4 * kLanes + vector % kLanes * kPairs + (k / kPairs * kLanes * kPairs + k % kPairs);
+  }
 };
 
 // own(nth, k) gives channel k of a lane's nth vector in a stretch of a row. This is by how many powers of two the
@@ -53,25 +58,27 @@ struct HalfVector {
 template <DType kType, class Lanes = RowLanes<4>, class Sum>
 __device__ __forceinline__ void store_vector(const core::Problem& problem, char* row, uint32_t vector, const Sum& sum,
                                              float factor) {
-  const int first_pair = vector / Lanes::kCount * 4 * Lanes::kCount + vector % Lanes::kCount;
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     const uint32_t pair = ptx::pack<kType>(sum[2 * k] * factor, sum[2 * k + 1] * factor);
-    if (2 * (first_pair + Lanes::kCount * k) < problem.dims.v_dim)
-      __stwb(reinterpret_cast<uint32_t*>(row) + first_pair + Lanes::kCount * k, pair);
+    if (const int place = Lanes::pair_of(vector, k); 2 * place < problem.dims.v_dim)
+      __stwb(reinterpret_cast<uint32_t*>(row) + place, pair);
   }
 }
+
+// Room for one share of every split.
+template <int kSlotRows, int kStretchVectors>
+struct CombineSpace {
+  static constexpr int kVectors = kSlotRows * kRowVectors + 2 * kMaxSplits;
+  uint4 vectors[kVectors];
+  uint4 records[kVectors / kStretchVectors + 2 * kMaxSplits];
+};
 
 // A unit's partial results. Their vectors are numbered through all rows.
 template <int kSlotRows, int kStretchVectors, class Lanes = RowLanes<4>>
 class SplitUnit {
  public:
-  // Room for one share of every split.
-  struct Space {
-    static constexpr int kVectors = kSlotRows * kRowVectors + 2 * kMaxSplits;
-    uint4 vectors[kVectors];
-    uint4 records[kVectors / kStretchVectors + 2 * kMaxSplits];
-  };
+  using Space = CombineSpace<kSlotRows, kStretchVectors>;
 
   __device__ __forceinline__ SplitUnit(const AttentionParams& params, const core::WorkItem& item)
       : params_(params),

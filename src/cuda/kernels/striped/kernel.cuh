@@ -29,7 +29,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   }
 }
 
-template <DType kType, bool kHasOwnValues, bool kIsSimple>
+template <class C, bool kIsSimple>
 __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& shared) {
   const Threads<kStripedMath> threads{static_cast<int>(math_thread()), kMathThreads};
 #pragma unroll 1
@@ -38,7 +38,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     if (job.steps() < 0 || ptx::timed_out()) break;
     shared.tracer.begin(params, !kIsSimple && threads.index == 0, job.item);
     if (threads.index == kMathThreads / 2) shared.combine.note(params, job.item);
-    Math<kType, kHasOwnValues, kIsSimple> math(params, shared);
+    Math<C, kIsSimple> math(params, shared);
     math.attend();
     math.store();
     shared.tracer.end(params, !kIsSimple && threads.index == 0);
@@ -46,14 +46,14 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     shared.jobs.release(number, lane_index() == 0);
   }
   shared.combine.run(params, shared.counters, shared.tracer, threads, [&](const core::WorkItem& item, Share share) {
-    Slots(params, item).combine_share<kType>(share, threads, shared.combine_space);
+    Slots<typename C::Lanes>(params, item).template combine_share<C::kOutType>(share, threads, shared.combine_space);
   });
 }
 
 template <DType kType, int kDim, int kVDim, DType kCache>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ AttentionParams params) {
-  constexpr bool kHasOwnValues = kVDim > 0;
-  static_assert(kDim == latent::kMainChannels + latent::kTailChannels && kCache == kType);
+  using C = Config<kType, kCache, (kVDim > 0)>;
+  static_assert(kDim == latent::kMainChannels + latent::kTailChannels && (kCache == kType || C::kIsFp8));
   extern __shared__ __align__(128) char memory[];
   prefetch_code();
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -80,10 +80,12 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
     fill_padding(params, scheduler.assignment);
   } else if (scheduler.has_first_item) {
     ptx::griddepcontrol_wait();
-    if (is_simple(params, scheduler)) {
-      run_math<kType, kHasOwnValues, true>(params, shared);
+    const bool is_plain =
+        params.has_linear_scores && scheduler.assignment.lookup.mask == nullptr && !params.problem.trace;
+    if (C::kIsFp8 ? uniform(is_plain) != 0 : is_simple(params, scheduler)) {
+      run_math<C, true>(params, shared);
     } else {
-      run_math<kType, kHasOwnValues, false>(params, shared);
+      run_math<C, false>(params, shared);
     }
   }
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));

@@ -5,7 +5,11 @@ namespace rapt::gpu::striped {
 namespace {
 
 std::optional<Launch> configure(const Target& target) {
-  const Instance* instance = latent::find_instance_for("striped", target.dims);
+  const bool is_fp8 = core::is_fp8(target.dims.kv_dtype);
+  if (is_fp8 && target.dims.kv_dtype != DType::kE4M3) return std::nullopt;
+  core::Dims dims = target.dims;
+  if (is_fp8) dims.dtype = kAnyType;  // one instantiation takes queries of every type
+  const Instance* instance = latent::find_instance_for("striped", dims);
   if (instance == nullptr || target.is_batch_invariant || target.gpu.max_shared_bytes < kSharedBytes) {
     return std::nullopt;
   }
@@ -22,7 +26,9 @@ std::optional<Launch> configure(const Target& target) {
   const Program program{.tiling = core::Tiling::of(target.dims, kRows, kKvBlockKeys, workers, kMaxTeam, costs),
                         .slot_floats = kSlotShape.floats(),
                         .shares_combine = true};
-  return Launch{instance, {program.tiling.workers(), kThreads, kSharedBytes}, {program}};
+  Launch launch{instance, {program.tiling.workers(), kThreads, kSharedBytes}, {program}};
+  launch.declines.add_if(is_fp8, Feature::kOwnValues);
+  return launch;
 }
 
 // It starts and ends sooner than the latent kernel, and takes longer over each key.

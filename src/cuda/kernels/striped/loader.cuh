@@ -7,7 +7,7 @@
 
 namespace rapt::gpu::striped {
 
-template <bool kHasOwnValues, bool kIsSimple>
+template <class C, bool kIsSimple>
 class Loader {
  public:
   __device__ Loader(const AttentionParams& params, Shared& shared, uint32_t thread)
@@ -18,16 +18,17 @@ class Loader {
         lane_(thread % kWarpSize),
         warp_(thread / kWarpSize) {}
 
-  // Requests Q and the first keys.
-  __device__ __forceinline__ void start() const {
+  // Requests the first keys, and Q: over FP8 by load_queries().
+  template <class LoadQueries>
+  __device__ __forceinline__ void start(LoadQueries load_queries) const {
     const auto page_id = fetch_page_id(0);
-    find_queries();
+    C::kIsFp8 ? load_queries() : find_queries();
     find_keys(0, page_id);
     sync_math();
     copy_keys(0);
-    copy_queries();
+    if (!C::kIsFp8) copy_queries();
     ptx::cp_async_commit_group();
-    if (kHasOwnValues) {
+    if (C::kHasOwnValues) {
       copy_values(0);
     } else if (item_.keys.size() > kKvBlockKeys) {
       copy_keys(1);
@@ -53,7 +54,7 @@ class Loader {
     }
     const uint32_t thread = math_thread();
     shared_.key_rows.main[thread] = main, shared_.key_rows.tail[thread] = tail;
-    if (kHasOwnValues) shared_.value_rows[thread] = value;
+    if (C::kHasOwnValues) shared_.value_rows[thread] = value;
   }
 
   // By the threads that are least likely to have a key.
@@ -86,11 +87,13 @@ class Loader {
   }
 
   // With V apart, K has one stage and V the other.
-  __device__ uint32_t keys(uint32_t step) const { return stage(kHasOwnValues ? 0 : step % kStages); }
-  __device__ uint32_t values(uint32_t step) const { return stage(kHasOwnValues ? 1 : step % kStages); }
+  __device__ uint32_t keys(uint32_t step) const { return stage(C::kHasOwnValues ? 0 : step % kStages); }
+  __device__ uint32_t values(uint32_t step) const { return stage(C::kHasOwnValues ? 1 : step % kStages); }
   __device__ uint32_t queries() const { return ptx::shared_address(shared_.scores[warp_]); }
 
  private:
+  static constexpr uint32_t kChannelBytes = core::size_of(C::kCache);
+
   __device__ uint32_t stage(uint32_t index) const { return ptx::shared_address(shared_.stages[index][warp_]); }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ const char* zeros() const { return KeyRows::zeros(params_); }
@@ -105,10 +108,11 @@ class Loader {
   // A lane takes the same chunk of consecutive rows. Rows from `count` on and channels from `dim` on become zeros.
   template <int kCount>
   __device__ __forceinline__ void copy_main(uint32_t to, const char* const* rows, uint32_t count, int dim) const {
-    constexpr uint32_t kLanesPerRow = kStripeChannels / 8, kOwnRows = kCount * kLanesPerRow / kWarpSize;
+    constexpr uint32_t kLanesPerRow = kStripeChannels * kChannelBytes / 16,
+                       kOwnRows = kCount * kLanesPerRow / kWarpSize;
     const uint32_t first_row = lane_ / kLanesPerRow * kOwnRows, own_byte = lane_ % kLanesPerRow * 16;
-    const uint32_t byte = warp_ * kTailOffset + own_byte;
-    const int own_count = byte < 2 * dim ? count - first_row : 0;
+    const uint32_t byte = warp_ * kStripeChannels * kChannelBytes + own_byte;
+    const int own_count = byte < kChannelBytes * dim ? count - first_row : 0;
     struct alignas(16) Four {
       const char* rows[4];
     };
@@ -123,8 +127,8 @@ class Loader {
   }
 
   __device__ __forceinline__ void copy_tail(uint32_t to, const char* const* rows, uint32_t count) const {
-    const uint32_t channel = warp_ * kTailStripeChannels;
-    ptx::cp_async_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 2 * channel,
+    const uint32_t channel = warp_ * 16 / kChannelBytes;
+    ptx::cp_async_16(to + lane_ * kRowBytes + kTailOffset, rows[lane_] + 16 * warp_,
                      channel < tail_dim() && lane_ < count);
   }
 

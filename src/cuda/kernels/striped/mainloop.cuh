@@ -4,11 +4,12 @@
 #pragma once
 
 #include "cuda/kernels/striped/loader.cuh"
+#include "cuda/kernels/striped/products.cuh"
 
 namespace rapt::gpu::striped {
 
-// The simple form is for calls that are `is_simple`.
-template <DType kType, bool kHasOwnValues, bool kIsSimple>
+// Over FP8 the dot products have K's and Q's scales in them, so any of those allow the simple form.
+template <class C, bool kIsSimple>
 class Math {
  public:
   __device__ Math(const AttentionParams& params, Shared& shared)
@@ -20,12 +21,15 @@ class Math {
         loader_(params, shared, thread_) {}
 
   __device__ __forceinline__ void attend() {
-    loader_.start();
+    loader_.start([&] {
+      if constexpr (C::kIsFp8) products_.load_queries(params_, item_, thread_);
+    });
     find_window();
     if constexpr (!kIsSimple) prepare_rules();
+    if constexpr (C::kIsFp8) products_.convert_queries(params_.problem.dims.dtype);
     wait_for_stage();
-    read_queries();
-    // A batch of keys is found when the last load of the one before is out.
+    if constexpr (!C::kIsFp8) products_.read_queries(loader_.queries(), thread_ % kWarpSize);
+      // A batch of keys is found when the last load of the one before is out.
 #pragma unroll 1
     for (int step = 0, batch_end = kBatchSteps;; batch_end = step + kStepsAhead + kBatchSteps) {
       const int steps = job_.steps();
@@ -58,6 +62,9 @@ class Math {
   }
 
  private:
+  using Products = std::conditional_t<C::kIsFp8, CodeProducts<C>, WideProducts<C>>;
+  static constexpr DType kType = C::kType;
+  static constexpr bool kHasOwnValues = C::kHasOwnValues;
   static constexpr int kStepsAhead = kHasOwnValues ? 1 : kStages;
   static constexpr int kRowThreads = kMathThreads / kRows;
   static constexpr int kOwnVectors = kStripeChannels / 32;  // of each row
@@ -74,15 +81,6 @@ class Math {
   static __device__ void wait_for_stage() {
     ptx::cp_async_commit_and_wait<kStages - 1>();
     __syncwarp();
-  }
-
-  __device__ __forceinline__ void read_queries() {
-    const uint32_t own_row = loader_.queries() + thread_ % kRows * kRowBytes;
-#pragma unroll
-    for (int k = 0; k < kStripeChannels / 16; ++k) q_[k] = ptx::ldmatrix(own_row + (thread_ & 16) + 32 * k);
-    const uint4 tail = ptx::ldmatrix(own_row + kTailOffset);
-    q_tail_ = {tail.x, tail.y};
-    __syncwarp();  // the scores take their place
   }
 
   __device__ __forceinline__ void take_step(int step) {
@@ -106,14 +104,7 @@ class Math {
 #pragma unroll
     for (int first = 0; first < kKvBlockKeys; first += 16) {
       float s[2][4] = {};
-      const uint4 tails = ptx::ldmatrix(own_row + first * kRowBytes + kTailOffset);
-      ptx::mma_sync<kType>(s[0], q_tail_, tails.x), ptx::mma_sync<kType>(s[1], q_tail_, tails.z);
-#pragma unroll
-      for (int k = 0; k < kStripeChannels / 16; ++k) {
-        const uint4 keys = ptx::ldmatrix(own_row + (lane & 8) * 2 + first * kRowBytes + 32 * k);
-        ptx::mma_sync<kType>(s[0], q_[k], {keys.x, keys.y});
-        ptx::mma_sync<kType>(s[1], q_[k], {keys.z, keys.w});
-      }
+      products_.score(s, own_row + first * kRowBytes, lane);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         *reinterpret_cast<float2*>(own_scores + i % 2 * 8 * kScorePitch + first + i / 2 * 8) = {
@@ -126,8 +117,8 @@ class Math {
     const core::Problem& problem = params_.problem;
     const int row = math_thread();
     if (row < kRows)
-      shared_.rules[row] =
-          RowRule::of(problem, item_, row, problem.cached.k_scale.at(item_.request.index, item_.kv_head));
+      shared_.rules[row] = RowRule::of(problem, item_, row,
+                                       C::kIsFp8 ? 1 : problem.cached.k_scale.at(item_.request.index, item_.kv_head));
   }
 
   __device__ __forceinline__ void apply_rare_rules(float (&x)[2], int step) const {
@@ -157,7 +148,9 @@ class Math {
     if constexpr (kIsSimple) {
 #pragma unroll
       for (int k = 0; k < 2; ++k)
-        x[k] = window_.contains(step * kKvBlockKeys + k) ? x[k] * params_.simple_scale : -core::kInfinity;
+        x[k] = window_.contains(step * kKvBlockKeys + k)
+                   ? x[k] * (C::kIsFp8 ? params_.linear_scale : params_.simple_scale)
+                   : -core::kInfinity;
     } else {
       apply_rare_rules(x, step);
     }
@@ -177,23 +170,18 @@ class Math {
     }
     const uint32_t own_p = ptx::shared_address(&shared_.probabilities[lane % 16][lane / 16 * 4]);
     const uint4 p[] = {ptx::ldmatrix(own_p), ptx::ldmatrix(own_p + 32)};
-#pragma unroll
-    for (int k = 0; k < kStripeChannels / 8; ++k) {
-      const uint4 values = ptx::ldmatrix_trans(loader_.values(step) + lane * kRowBytes + 16 * k);
-      ptx::mma_sync<kType>(o_[k], p[0], {values.x, values.y});
-      ptx::mma_sync<kType>(o_[k], p[1], {values.z, values.w});
-    }
+    Products::add_values(o_, p, loader_.values(step) + lane * kRowBytes);
   }
 
-  // Channel k of the thread's nth vector of a row.
-  __device__ __forceinline__ float output(int r, int nth, int k) const { return o_[4 * nth + k / 2][2 * r + k % 2]; }
+  __device__ __forceinline__ float output(int r, int nth, int k) const { return Products::output(o_, r, nth, k); }
   __device__ int row_of(int r) const { return thread_ % kWarpSize / 4 + 8 * r; }
 
   __device__ __forceinline__ void store_partial(int r, float unit) const {
     const auto own = [&](int nth, int k) { return output(r, nth, k); };
     const int excess = latent::excess_of_stretch<kSlotShape.stretch_vectors>(own);
     if (const int row = row_of(r); row < item_.rows()) {
-      Slots(params_, item_).store_stretch(row, thread_ / kWarpSize, shared_.states[row], unit, excess, own);
+      Slots<typename C::Lanes>(params_, item_)
+          .store_stretch(row, thread_ / kWarpSize, shared_.states[row], unit, excess, own);
     }
     __syncwarp();
   }
@@ -209,7 +197,10 @@ class Math {
       float sums[8];
 #pragma unroll
       for (int k = 0; k < 8; ++k) sums[k] = output(r, nth, k);
-      latent::store_vector<kType>(problem, index.in(problem.out.rows, item_), first_vector + 4 * nth, sums, factor);
+      with_output_type<C::kOutType>(problem, [&](auto type) {
+        latent::store_vector<type, typename C::Lanes>(problem, index.in(problem.out.rows, item_),
+                                                      first_vector + 4 * nth, sums, factor);
+      });
     }
   }
 
@@ -218,11 +209,10 @@ class Math {
   const Job& job_;
   const core::WorkItem& item_;
   uint32_t thread_;
-  Loader<kHasOwnValues, kIsSimple> loader_;
+  Loader<C, kIsSimple> loader_;
   core::KeyRange window_;  // counted from the thread's first key
-  uint4 q_[kStripeChannels / 16];
-  uint2 q_tail_;
-  float o_[kStripeChannels / 8][4] = {};
+  Products products_;
+  Output o_ = {};
   core::SoftmaxState state_ = core::SoftmaxState::empty();
 };
 

@@ -9,6 +9,16 @@
 
 namespace rapt::gpu::striped {
 
+template <DType kQueryType, DType kCacheType, bool kHasOwnValuesToo>
+struct Config {
+  static constexpr DType kCache = kCacheType;
+  static constexpr bool kIsFp8 = core::is_fp8(kCache);
+  static constexpr DType kType = kIsFp8 ? DType::kFloat16 : kCache;  // of the products
+  static constexpr DType kOutType = kQueryType;
+  static constexpr bool kHasOwnValues = kHasOwnValuesToo;
+  using Lanes = latent::RowLanes<4, kIsFp8 ? 2 : 1>;
+};
+
 // The scheduler is the block's first warp.
 __device__ __forceinline__ uint32_t math_thread() {
   const uint32_t thread = ptx::thread_index() - kWarpSize;
@@ -31,6 +41,7 @@ struct Job {
 };
 
 // A row in a stripe is its main channels and then its tail, which also keeps ldmatrix free of bank conflicts.
+// FP8 codes fill half of the first, and the first four warps have 16 of the tail's each.
 inline constexpr int kTailOffset = 2 * kStripeChannels;
 inline constexpr int kRowBytes = kTailOffset + 2 * kTailStripeChannels;
 inline constexpr int kScorePitch = kKvBlockKeys + 8;  // the padding avoids bank conflicts
@@ -44,12 +55,13 @@ struct alignas(16) RowAddresses {
 
 inline constexpr int kBatchSteps = kMathThreads / kKvBlockKeys;
 
-using Slots = latent::SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors>;
+template <class Lanes>
+using Slots = latent::SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors, Lanes>;
 
 struct Shared {
   union {
     char stages[kStages][kMathWarps][kKvBlockKeys][kRowBytes];
-    Slots::Space combine_space;  // after the last job
+    latent::CombineSpace<kSlotShape.rows, kSlotShape.stretch_vectors> combine_space;  // after the last job
   };
   union {
     PlanningSpace planning;                        // until the first job is out
