@@ -7,6 +7,7 @@
 //            Over FP8 they are 48, 128 and 2 x 168, and memory holds three steps, or with FP8 queries four and a half.
 // Clocks     per step of 64 keys, the tensor cores need 1152 for the scores and 512 for each half of the output. The
 //            left half runs beside the next step's scores, and the right half under that step's softmax.
+//            Over FP8 both run under it.
 //
 // Barrier        arrivals            from                             awaited by
 // start (named)  five warps          the scorer's first warp          the loaders, before any other

@@ -195,7 +195,7 @@ class Loader {
   __device__ PipelineState take_slot() {
     const PipelineState at = take<kHalfSlots>(next_half_);
     shared_.halves.wait_until_empty(at);
-    constexpr int kSlotsInFlight = C::kHasFp8Cache ? RAPT_X_SLOTS : 2;
+    constexpr int kSlotsInFlight = C::kSwapsScores ? 4 : (C::kHasFp8Cache ? 3 : 2);
     PipelineState earlier = at;
     earlier.advance(kHalfSlots - kSlotsInFlight, kHalfSlots);
     shared_.halves.wait_until_full({earlier.stage, earlier.parity ^ 1});

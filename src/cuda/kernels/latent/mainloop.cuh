@@ -58,7 +58,7 @@ class Scorer {
   using Queries = uint32_t[4 * kHalfProducts];
   // Halves of the output that wait for the next step's scores, so that the tensor cores have work during its softmax.
   // With V apart the loaders set the pace, and need the slots.
-  static constexpr int kHeldHalves = C::kHasOwnValues ? 0 : (C::kHasFp8Cache ? RAPT_X_HELD : 1);
+  static constexpr int kHeldHalves = C::kHasOwnValues ? 0 : (C::kHasFp8Cache ? 2 : 1);
 
   static __device__ constexpr uint32_t product_offset(int j) {
     return j / kPanelProducts * kPanelBytes + j % kPanelProducts * 32;
@@ -174,13 +174,20 @@ class Scorer {
       }
       ptx::wgmma_fence();
     };
+    // An FP8 sum drops what is 2^13 times smaller than it, so there the tail, which has the largest channels, comes
+    // last.
+    constexpr bool kEndsWithTail = C::kHasFp8Queries;
+    const auto multiply_tail = [&](ptx::Operand k) {
+      ptx::wgmma_scores_of<C, kEndsWithTail>(s, q_tail, k);
+#pragma unroll
+      for (int j = 1; j < kPanelProducts / C::kPerChannel; ++j)
+        ptx::wgmma_scores_of<C>(s, q_tail + product_offset(j), k + product_offset(j));
+    };
     wait_for_keys(is_next_full_[kLeft]);
-    ptx::wgmma_scores_of<C, false>(s, q_tail, k_tail);
+    if (!kEndsWithTail) multiply_tail(k_tail);
+    ptx::wgmma_scores_of<C, !kEndsWithTail>(s, q + 0, k_left);
 #pragma unroll
-    for (int j = 1; j < kPanelProducts / C::kPerChannel; ++j)
-      ptx::wgmma_scores_of<C>(s, q_tail + product_offset(j), k_tail + product_offset(j));
-#pragma unroll
-    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores_of<C>(s, q + 4 * j, k_left + product_offset(j));
+    for (int j = 1; j < kHalfProducts; ++j) ptx::wgmma_scores_of<C>(s, q + 4 * j, k_left + product_offset(j));
     ptx::wgmma_commit();
     wait_for_keys(is_next_full_[kRight]);
 #pragma unroll
@@ -188,12 +195,14 @@ class Scorer {
       if (j == (C::kHasFp8Cache ? 0 : kHalfProducts / 2)) hand_over_held(has_previous);
       ptx::wgmma_scores_of<C>(s, q_right + product_offset(j), k_right + product_offset(j));
     }
+    if (kEndsWithTail) multiply_tail(k_tail);
     ptx::wgmma_commit();
     if (C::kHasOwnValues) next_half_.advance(2, kHalfSlots);
     look_ahead();
-    ptx::wgmma_wait<1>();
+    if (kEndsWithTail) meanwhile();
+    ptx::wgmma_wait<kEndsWithTail ? 0 : 1>();
     ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
-    meanwhile();
+    if (!kEndsWithTail) meanwhile();
     ptx::wgmma_wait<0>();
     ptx::pin(s);
     ptx::pin(q);
@@ -217,7 +226,7 @@ class Scorer {
             return (own[pair / kHalfProducts] ^ within % kPanelProducts * 32) + within / kPanelProducts * kPanelBytes;
           },
           [&](int j, const uint32_t* k) {
-            if (j == kProducts - RAPT_X_LEAD) hand_over_held(has_previous);
+            if (j == kProducts - 2 * kPanelProducts) hand_over_held(has_previous);
             if (j == 0) return ptx::wgmma_scores<C::kType, false>(s, k, q);
             ptx::wgmma_scores<C::kType>(s, k, q + product_offset(j));
           });

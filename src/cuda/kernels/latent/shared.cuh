@@ -9,15 +9,6 @@
 #include "cuda/kernels/latent/config.h"
 #include "cuda/kernels/latent/split_kv.cuh"
 
-#ifndef RAPT_X_HELD
-#define RAPT_X_HELD 1
-#endif
-#ifndef RAPT_X_LEAD
-#define RAPT_X_LEAD 8
-#endif
-#ifndef RAPT_X_SLOTS
-#define RAPT_X_SLOTS 4
-#endif
 namespace rapt::gpu::latent {
 
 static_assert(kKvBlockKeys == kGroupWarps * kPageRun);

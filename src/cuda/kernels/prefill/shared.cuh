@@ -7,9 +7,6 @@
 #include "cuda/common/split_kv.cuh"
 #include "cuda/kernels/prefill/config.h"
 
-#ifndef RAPT_X_AHEAD
-#define RAPT_X_AHEAD 6
-#endif
 namespace rapt::gpu::prefill {
 
 template <DType kQueryType, int kHeadDim, int kValueDim, DType kCache, bool kIsAlone = true>

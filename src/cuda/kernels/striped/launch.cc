@@ -33,7 +33,9 @@ std::optional<Launch> configure(const Target& target) {
 
 // It starts and ends sooner than the latent kernel, and takes longer over each key.
 Estimate estimate(const Launch& launch, const Call& call) {
-  const bool is_short = keys_per_block(launch.tiling(), call) <= (core::has_own_values(call.problem) ? 128 : 192);
+  int most_keys = core::has_own_values(call.problem) ? 128 : 192;
+  if (core::is_fp8(call.problem.dims.kv_dtype)) most_keys = 512;
+  const bool is_short = keys_per_block(launch.tiling(), call) <= most_keys;
   return {is_short ? Estimate::kBest : Estimate::kFair};
 }
 
