@@ -2,7 +2,7 @@
 //
 // Warps      a producer warpgroup (scheduler, Q loader, K loader, V loader), then a consumer warpgroup per 64 rows;
 //            over FP8 and with two of those, then a warpgroup that dequantises.
-// Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152;
+// Registers  72 and 216 for the producer and each consumer; at dim 256, 56 and 224; with three consumers, 56 and 152.
 //            Beside dequantisers, who have 32, they are 64 and 208; at dim 256, 56 and 216 beside 24.
 // Memory     see config.h: up to 224 KB of Q, K and V tiles.
 //
