@@ -114,6 +114,25 @@ def test_scales_may_be_tensors(device, cache_dtype, scales):
         assert_holds(cache, (rows.float() / scale.view(-1, 1)).to(cache_dtype))
 
 
+@pytest.mark.parametrize("views", ["contiguous", "strided", "unaligned"])
+@pytest.mark.parametrize("k_dim, v_dim, heads", [(128, 128, 9), (36, 72, 3), (5, 8, 1)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_quantising_rows_of_any_size(device, dtype, k_dim, v_dim, heads, views):
+    k, v = (as_view(new_rows(device, dim, dtype, heads), views) for dim in (k_dim, v_dim))
+    k_cache, v_cache = (as_view(new_cache(device, dim, E4M3, heads), views) for dim in (k_dim, v_dim))
+    scales = torch.linspace(0.03, 0.7, heads, device=device)
+    rapt.append(k, v, k_cache, v_cache, torch.tensor(SLOTS, device=device), k_scale=scales, v_scale=0.25)
+    assert_holds(k_cache, (k.float() / scales[:, None]).to(E4M3))
+    assert_holds(v_cache, (v.float() * 4).to(E4M3))
+
+
+def test_more_rows_than_a_launch_has_blocks(device):
+    k, v = (torch.randn(10_000, 5, 128, device=device).bfloat16() for _ in "kv")
+    cache, slots = poisoned((len(k), 2, 1, 5, 128), torch.bfloat16, device), torch.randperm(len(k), device=device)
+    rapt.append(k, v, cache, None, slots)
+    assert_same_bits(cache[slots, :, 0], torch.stack([k, v], dim=1))
+
+
 def test_rows_past_the_last_slot_are_padding(device):
     rows, positions = new_rows(device), new_positions(device)
     fewer = rapt.Positions(positions.requests[:4], positions.positions[:4], positions.indptr, positions.indices)

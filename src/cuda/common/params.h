@@ -194,6 +194,14 @@ struct PlannerParams {
 };
 
 inline constexpr int kPlannerThreads = 256;
-inline constexpr int kRowKernelThreads = 128;  // append and merge: a warp per row and head
+inline constexpr int kRowKernelThreads = 128;  // of append and merge
+
+// A thread of the append kernel takes 16 bytes of one head's new K or V: a run.
+struct AppendRuns {
+  int channels;
+  int of_keys;
+  int of_head;  // K's, and then V's
+  int blocks_per_row;
+};
 
 }  // namespace rapt::gpu

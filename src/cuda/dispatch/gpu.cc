@@ -5,27 +5,25 @@
 #include "cuda/runtime/memory.h"
 
 namespace rapt::gpu {
-namespace {
-
-LaunchShape warp_per_row(const DeviceState& device, int64_t rows) {
-  const int64_t blocks = core::ceil_div<int64_t>(rows, kRowKernelThreads / kWarpSize);
-  return {static_cast<int>(core::clamped<int64_t>(blocks, 1, int64_t{64} * device.limits().sms)), kRowKernelThreads, 0};
-}
-
-}  // namespace
 
 void append(Device device, const core::AppendProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const FaultSlot* fault_slot = state.fault_slot();
+  AppendRuns runs{.channels = 16 / core::size_of(problem.from_dtype)};
+  runs.of_keys = core::ceil_div(problem.k.dim, runs.channels);
+  runs.of_head = std::max(runs.of_keys + core::ceil_div(problem.v.dim, runs.channels), 1);
+  runs.blocks_per_row = std::max(core::ceil_div(problem.heads * runs.of_head, kRowKernelThreads), 1);
+  const int rows_at_once = core::clamped(problem.rows, 1, core::ceil_div(32 * state.limits().sms, runs.blocks_per_row));
   CudaStream(state, stream)
-      .launch_with_pdl(append_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads),
-                       {&problem, &fault_slot});
+      .launch_with_pdl(append_kernel(), {rows_at_once * runs.blocks_per_row, kRowKernelThreads, 0},
+                       {&problem, &runs, &fault_slot});
 }
 
 void merge(Device device, const core::MergeProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
-  CudaStream(state, stream)
-      .launch_with_pdl(merge_kernel(), warp_per_row(state, int64_t{problem.rows} * problem.heads), {&problem});
+  const auto wanted = core::ceil_div<int64_t>(int64_t{problem.rows} * problem.heads, kRowKernelThreads / kWarpSize);
+  const auto blocks = static_cast<int>(core::clamped<int64_t>(wanted, 1, int64_t{64} * state.limits().sms));
+  CudaStream(state, stream).launch_with_pdl(merge_kernel(), {blocks, kRowKernelThreads, 0}, {&problem});
 }
 
 void check() {

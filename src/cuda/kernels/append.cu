@@ -1,41 +1,66 @@
-// Cache append: a warp per row and KV head.
+// Cache append: a thread per run of channels. A decode step's call is all latency, so a thread makes one trip to
+// memory, for its slot, its scale and its channels at once.
+#include <cuda_fp8.h>
+
 #include "core/append_problem.h"
+#include "cuda/common/code.cuh"
 #include "cuda/common/faults.cuh"
-#include "cuda/common/threads.cuh"
 #include "cuda/dispatch/instances.h"
+#include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu {
 namespace {
 
-__device__ void write_row(const core::AppendProblem& problem, const core::AppendSide& side, int row, int head,
-                          core::KeyPlace place) {
-  const char* from = side.from.row(row, head);
-  char* to = side.to.row(place, head);
-  const int bytes = side.dim * core::size_of(problem.to_dtype);
-  if (problem.copies_bits(side) &&
-      (reinterpret_cast<uintptr_t>(from) | reinterpret_cast<uintptr_t>(to) | bytes) % 16 == 0) {
-    for (int chunk = lane_index(); chunk < bytes / 16; chunk += kWarpSize) {
-      reinterpret_cast<uint4*>(to)[chunk] = reinterpret_cast<const uint4*>(from)[chunk];
-    }
-    return;
-  }
-  const float scale = side.scale.at(0, head);
-  for (int channel = lane_index(); channel < side.dim; channel += kWarpSize) {
-    core::append_element(problem, side, from, to, channel, scale);
-  }
+template <class Vector>
+__device__ bool is_aligned(const char* address) {
+  return reinterpret_cast<uintptr_t>(address) % sizeof(Vector) == 0;
+}
+
+// From 16 bits to FP8, with the codes that core::store_number gives.
+__device__ uint2 quantise(const core::AppendProblem& problem, uint4 run, float scale) {
+  // Rounded to float32, a product with this is the quotient exactly, and takes no branch.
+  const double factor = 1.0 / scale;
+  const auto codes_of = [&](uint32_t pair) -> uint32_t {
+    const float2 x = problem.from_dtype == DType::kFloat16 ? ptx::unpack<DType::kFloat16>(pair)
+                                                           : ptx::unpack<DType::kBFloat16>(pair);
+    return __nv_cvt_float2_to_fp8x2({static_cast<float>(x.x * factor), static_cast<float>(x.y * factor)},
+                                    __NV_SATFINITE, problem.to_dtype == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2);
+  };
+  return {codes_of(run.x) | codes_of(run.y) << 16, codes_of(run.z) | codes_of(run.w) << 16};
 }
 
 __global__ void __launch_bounds__(kRowKernelThreads)
-    append(const __grid_constant__ core::AppendProblem problem, FaultSlot* fault_slot) {
+    append(const __grid_constant__ core::AppendProblem problem, AppendRuns runs, FaultSlot* fault_slot) {
+  prefetch_code();
+  const uint32_t own = blockIdx.x % runs.blocks_per_row * kRowKernelThreads + threadIdx.x;
+  const int head = own / runs.of_head, nth = own % runs.of_head;
+  const core::AppendSide& side = nth < runs.of_keys ? problem.k : problem.v;
+  const int first = (nth < runs.of_keys ? nth : nth - runs.of_keys) * runs.channels;
+  const int channels = min(side.dim - first, runs.channels);
+  const bool quantises = core::is_16_bit(problem.from_dtype) && core::is_fp8(problem.to_dtype);
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
-  for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
+  if (head >= problem.heads) return;
+#pragma unroll 1
+  for (uint32_t row = blockIdx.x / runs.blocks_per_row; row < problem.rows; row += gridDim.x / runs.blocks_per_row) {
+    const char* from = side.from.row(row, head) + first * core::size_of(problem.from_dtype);
+    const bool is_whole = channels == runs.channels && is_aligned<uint4>(from);
+    const uint4 run = is_whole ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
+    const float scale = side.scale.at(0, head);
     const core::Destination destination = core::find_destination(problem, row);
-    if (destination.fault && head == 0 && lane_index() == 0) report(fault_slot, destination.fault);
-    if (!destination.is_written) return;
-    write_row(problem, problem.k, row, head, destination.place);
-    write_row(problem, problem.v, row, head, destination.place);
-  });
+    char* to = side.to.row(destination.place, head) + first * core::size_of(problem.to_dtype);
+    if (!destination.is_written) {
+      if (destination.fault && own == 0) report(fault_slot, destination.fault);
+    } else if (is_whole && problem.copies_bits(side) && is_aligned<uint4>(to)) {
+      *reinterpret_cast<uint4*>(to) = run;
+    } else if (is_whole && quantises && is_aligned<uint2>(to)) {
+      *reinterpret_cast<uint2*>(to) = quantise(problem, run, scale);
+    } else {
+#pragma unroll 1
+      for (int channel = 0; channel < channels; ++channel)
+        core::append_element(problem, side, from, to, channel, scale);
+    }
+  }
 }
 
 }  // namespace

@@ -9,15 +9,18 @@ namespace {
 __global__ void __launch_bounds__(kRowKernelThreads) merge(const __grid_constant__ core::MergeProblem problem) {
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
-  for_each_row_and_head(problem.rows, problem.heads, [&](int row, int head) {
-    if (!problem.is_wanted(row)) return;
+  constexpr int64_t kWarps = kRowKernelThreads / kWarpSize;
+  for (int64_t index = blockIdx.x * kWarps + threadIdx.x / kWarpSize; index < int64_t{problem.rows} * problem.heads;
+       index += gridDim.x * kWarps) {
+    const auto row = static_cast<int>(index / problem.heads), head = static_cast<int>(index % problem.heads);
+    if (!problem.is_wanted(row)) continue;
     const core::SoftmaxState merged = problem.merged_state(row, head);
     for (int channel = lane_index(); channel < problem.dim; channel += kWarpSize) {
       problem.merge_channel(row, head, merged, channel);
     }
     __syncwarp();
     if (lane_index() == 0) problem.store_lse(row, head, merged);
-  });
+  }
 }
 
 }  // namespace
