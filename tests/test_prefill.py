@@ -140,6 +140,21 @@ def test_scores_that_move_along_a_row(dim, dtype, trend):
         assert_lse_close(lse, want_lse, dtype)
 
 
+@pytest.mark.parametrize("kv_dtype, dtype", [(torch.bfloat16,) * 2, (E4M3, torch.bfloat16), (E4M3, E4M3)], ids=str)
+@every_tile
+def test_single_warps_outgrow_their_references(dim, v_dim, kv_dtype, dtype):
+    """Each leaves the loop of plain steps alone: in neighbouring steps, before the last plain one, and in that."""
+    q, k, v = (torch.randn(rows, 1, size, device="cuda") for rows, size in ((384, dim), (3000, dim), (3000, v_dim)))
+    q[..., -4:] = k[..., -4:] = 0
+    for warp, keys in enumerate([(300, 400, 500), (130, 2500, 2600), (2700, 2800, 2900, 2990)]):
+        q[16 * warp + 3 :: 64, 0, -1 - warp] = 8
+        k[keys, 0, -1 - warp] = 32 * torch.arange(1.0, len(keys) + 1, device="cuda")
+    q, k, v = q.to(dtype), k.to(kv_dtype), v.to(kv_dtype)
+    want, _ = attend(q.float(), k.float(), v.float(), scale=1 / 8)
+    too_small_to_split = torch.empty(16, dtype=torch.uint8, device="cuda")
+    assert_rows_close(rapt.attention(q, k, v, scale=1 / 8, scratch=too_small_to_split), want, torch.bfloat16)
+
+
 @pytest.mark.parametrize("page_id", ["just outside", -1, WILD_ID, 2**32])
 @over(
     {

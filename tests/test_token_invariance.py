@@ -31,6 +31,7 @@ PROMPTS = {
     "FP8, one scale, peaked": PROMPT.but(kv_dtype=E4M3, kv_scales="float", q_magnitudes=(1.0, 12.0), window_left=900),
     "FP8 queries": PROMPT.but(dtype=E4M3, q_scales="query head", kv_scales="element", window_left=1100),
     "FP8 at dim 256, a window": PROMPT.but(dim=256, kv_dtype=E4M3, kv_scales="head", window_left=511),
+    "FP8 queries at dim 256": PROMPT.but(dim=256, dtype=E4M3, q_scales="element", kv_scales="request"),
     "one scale": PROMPT.but(kv_scales="float"),
     "ALiBi, a temperature": PROMPT.but(alibi_slopes=torch.float32, steepest_slope=0.01, temperature_length=128),
     "RoPE at an odd size": PROMPT.but(dim=20, rope=rapt.Rope(), q_magnitudes=(0.3,), window_left=400),

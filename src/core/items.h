@@ -29,8 +29,9 @@ struct WorkItem {
 
   RAPT_HOST_DEVICE int rows() const { return tokens * heads; }
   RAPT_HOST_DEVICE bool is_whole() const { return splits == 1 && !follows_chunks; }
-  RAPT_HOST_DEVICE bool sees(const Lookup& lookup, int key) const {
-    return is_seen_by_any(lookup, request, first_token, tokens, key);
+  template <class... Agree>
+  RAPT_HOST_DEVICE bool sees(const Lookup& lookup, int key, Agree... agree) const {
+    return is_seen_by_any(lookup, request, first_token, tokens, key, agree...);
   }
   RAPT_HOST_DEVICE int partial_slot(int nth) const { return first_slot + nth; }
 };

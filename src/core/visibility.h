@@ -51,15 +51,21 @@ RAPT_HOST_DEVICE bool mask_allows(const Lookup& lookup, const Request& request, 
 }
 
 // Whether any of these queries sees a key that is not past the bounds of all. If none does, a kernel must keep its
-// value out of the product, since zero times NaN is NaN.
-RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens,
-                                     int key) {
+// value out of the product, since zero times NaN is NaN. The lanes of a warp that ask together may `agree` on each of
+// the mask's answers, which shows the compiler that they leave the loop together.
+template <class... Agree>
+RAPT_HOST_DEVICE bool is_seen_by_any(const Lookup& lookup, const Request& request, int first_token, int tokens, int key,
+                                     Agree... agree) {
   const int own_token = key - request.position(0);
   if (lookup.mask == nullptr) return own_token + request.left >= first_token;
   const int earliest = greater(first_token, own_token - request.right);
   int token = lesser(first_token + tokens - 1, own_token + request.left);
-  while (token >= earliest && !mask_allows(lookup, request, token, key)) --token;
-  return token >= earliest;
+  for (; token >= earliest; --token) {
+    bool allows = mask_allows(lookup, request, token, key);
+    ((allows = agree(allows)), ...);
+    if (allows) return true;
+  }
+  return false;
 }
 
 }  // namespace rapt::core

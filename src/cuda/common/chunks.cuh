@@ -34,7 +34,7 @@ class ChunkFolder {
       const int pitch = follows ? own_slot(params_, item_) - first_slot : params_.partials.slot_floats;
       const bool is_end = !follows || item_.splits == 1;
 #pragma unroll 1
-      for (int row = threads.index / kWarpSize; row < item_.rows(); row += threads.count / kWarpSize) {
+      for (int row = uniform(threads.index / kWarpSize); row < item_.rows(); row += threads.count / kWarpSize) {
         float* first_row = first_slot + row * partial_row_floats(channels_);
         Row sum;
         fold(sum, first_row, pitch, follows ? 2 : item_.splits);

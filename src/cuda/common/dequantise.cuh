@@ -32,6 +32,7 @@ __device__ __forceinline__ void dequantise_tile(uint32_t tile, uint32_t thread) 
     if (n + kLoadsAhead < kCount) codes[n % kLoadsAhead] = load(n + kLoadsAhead);
     __syncwarp();
     ptx::st_shared(moved(first ^ chunk * 16, n) + panel_of(n) * kPanelBytes, values);
+    if (kLoadsAhead == 2) ptx::keep_order();  // or ptxas would work further ahead, and spill
   }
 }
 
@@ -45,42 +46,24 @@ __device__ __forceinline__ void with_cache_type(const core::Problem& problem, Wo
   }
 }
 
-// For a warp's 16 rows of bfloat16 queries. It reads them twice, since they would not fit the registers. `own` is from
-// fragment_address.
-template <int kPanelBytes>
-class QueryConverter {
- public:
-  __device__ __forceinline__ void look_at(uint32_t own, int panels) {
-    for_each_fragment(own, panels, [&](uint4 x, uint32_t) { upper_.look_at(x.x, x.z), lower_.look_at(x.y, x.w); });
-  }
-
-  __device__ __forceinline__ void settle() { upper_.settle(), lower_.settle(); }
-
-  __device__ __forceinline__ void convert(uint32_t own, int panels) const {
-    for_each_fragment(own, panels, [&](uint4 x, uint32_t address) {
-      const uint32_t pairs[] = {upper_.converted(x.x), lower_.converted(x.y), upper_.converted(x.z),
-                                lower_.converted(x.w)};
-      ptx::stmatrix(address, pairs);
-    });
-  }
-
-  __device__ float2 units() const { return {upper_.unit(), lower_.unit()}; }
-
- private:
-  template <class Visit>
-  static __device__ __forceinline__ void for_each_fragment(uint32_t own, int panels, Visit visit) {
-#pragma unroll 1
-    for (; panels > 0; --panels, own += kPanelBytes) {
-      uint4 pairs[4];
+// For a warp's 16 rows of bfloat16 queries, where `own` is from fragment_address. Returns a thread's two rows' units.
+template <int kPanels, int kPanelBytes>
+__device__ __forceinline__ float2 convert_queries(uint32_t own) {
+  const auto address = [&](int n) { return (own ^ n % 4 * 32) + n / 4 * kPanelBytes; };
+  uint4 fragments[4 * kPanels];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) pairs[j] = ptx::ldmatrix(own ^ j * 32);
+  for (int n = 0; n < 4 * kPanels; ++n) fragments[n] = ptx::ldmatrix(address(n));
+  QueryScaling upper, lower;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) visit(pairs[j], own ^ j * 32);
-    }
+  for (const uint4& x : fragments) upper.look_at(x.x, x.z), lower.look_at(x.y, x.w);
+  upper.settle(), lower.settle();
+#pragma unroll
+  for (int n = 0; n < 4 * kPanels; ++n) {
+    const uint4 x = fragments[n];
+    const uint32_t pairs[] = {upper.converted(x.x), lower.converted(x.y), upper.converted(x.z), lower.converted(x.w)};
+    ptx::stmatrix(address(n), pairs);
   }
-
-  QueryScaling upper_;
-  QueryScaling lower_;
-};
+  return {upper.unit(), lower.unit()};
+}
 
 }  // namespace rapt::gpu::tile

@@ -44,6 +44,7 @@ __device__ __forceinline__ void apply_mask(uint32_t (&visible)[2], const core::L
     const int key = min(own_key + column_of(entry), end - 1);
 #pragma unroll
     for (int r = 0; r < 2; ++r) visible[r] &= ~(uint32_t{!core::mask_allows(lookup, request, tokens[r], key)} << entry);
+    __syncwarp();  // or ptxas takes the caller's loop for divergent
   }
 }
 

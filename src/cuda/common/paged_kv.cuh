@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/faults.cuh"
+#include "cuda/common/threads.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
@@ -20,13 +21,21 @@ class KeyRows {
  public:
   __device__ __forceinline__ KeyRows(const AttentionParams& params, const core::Lookup& lookup,
                                      const core::WorkItem& item, const core::SourceView& source, core::KeyPlace place)
-      : params_(params),
-        source_(source),
-        item_(item),
-        place_(place),
-        is_outside_(!core::is_in_pool(place.page, source.pages)) {
+      : KeyRows(params, item, source, place) {
     if (__builtin_expect(is_outside_, false))
       report(params.fault_slot, core::page_fault(lookup, item.request.index, place.page));
+  }
+
+  // The same by a whole warp, whose lanes stay together.
+  static __device__ __forceinline__ KeyRows of_warp(const AttentionParams& params, const core::Lookup& lookup,
+                                                    const core::WorkItem& item, const core::SourceView& source,
+                                                    core::KeyPlace place) {
+    const KeyRows rows(params, item, source, place);
+    if (const uint32_t lanes = __ballot_sync(kAllLanes, rows.is_outside_); lanes != 0) {
+      const int64_t page = __shfl_sync(kAllLanes, place.page, __ffs(lanes) - 1);
+      report(params.fault_slot, core::page_fault(lookup, item.request.index, page));
+    }
+    return rows;
   }
 
   // Also hides the key if the mask does.
@@ -52,6 +61,14 @@ class KeyRows {
   }
 
  private:
+  __device__ __forceinline__ KeyRows(const AttentionParams& params, const core::WorkItem& item,
+                                     const core::SourceView& source, core::KeyPlace place)
+      : params_(params),
+        source_(source),
+        item_(item),
+        place_(place),
+        is_outside_(!core::is_in_pool(place.page, source.pages)) {}
+
   __device__ __forceinline__ const char* row(const core::RowsView& rows, bool is_value) const {
     if (!is_outside_ && !is_hidden_) return rows.row(place_, item_.kv_head);
     return is_value || is_hidden_ ? zeros(params_) : params_.nan_row;

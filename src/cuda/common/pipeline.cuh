@@ -1,6 +1,8 @@
 // Pipelines: rings of stages in shared memory, handed from producers to consumers and back.
 #pragma once
 
+#include <bit>
+
 #include "cuda/common/threads.cuh"
 
 namespace rapt::gpu {
@@ -20,13 +22,16 @@ struct PipelineState {
 // A position in one register, for a pipeline that is walked a stage at a time.
 template <int kStages>
 struct PipelineCounter {
-  static_assert((kStages & (kStages - 1)) == 0, "the count must be free to wrap");
+  // The count must be free to wrap, so with three stages it skips every fourth number.
+  static constexpr uint32_t kLap = std::bit_ceil<uint32_t>(kStages), kSkipped = kLap - kStages;
   uint32_t count = 0;
 
-  __device__ int stage() const { return count % kStages; }
-  __device__ operator PipelineState() const { return {stage(), count / kStages % 2}; }
-  __device__ PipelineCounter previous() const { return {count - 1}; }
-  __device__ void operator++() { ++count; }
+  __device__ int stage() const { return count % kLap; }
+  __device__ operator PipelineState() const { return {stage(), count / kLap % 2}; }
+  __device__ uint32_t steps_taken() const { return count - count / kLap * kSkipped; }
+  __device__ PipelineCounter previous() const { return {count - 1 - (stage() == 0 ? kSkipped : 0)}; }
+  __device__ PipelineCounter next() const { return {count + 1 + (stage() == kStages - 1 ? kSkipped : 0)}; }
+  __device__ void operator++() { *this = next(); }
 };
 
 // A parity tells only neighbouring laps apart: whoever waits on a stage must know that its previous lap has ended.
@@ -113,7 +118,7 @@ class JobPipeline {
       visit(slot.job);
       at = slot.at;
       __syncwarp();
-      if (lane_index() == 0) pipeline_.release(at);
+      pipeline_.release_if(ptx::thread_index() % kWarpSize == 0, at);
     }
   }
 

@@ -67,7 +67,8 @@ class Softmax {
     if constexpr (kEarlyPairs > 0) is_narrow_ = __all_sync(kAllLanes, (visible_[0] | visible_[1]) >> kEarlyPairs == 0);
   }
 
-  // Of a step that has been prepared: whether every row sees every key, with a linear score.
+  // Whether every row sees every key, with a linear score. Exact for the step last prepared; a later one may be plain
+  // although this says no.
   __device__ bool is_plain(int index) const { return index < plain_end_; }
 
   __device__ __forceinline__ void apply_rules(Scores& s, int index) {
@@ -87,7 +88,7 @@ class Softmax {
       uint32_t early[kEarlyPairs];
       if (kGuessesReference || !is_first) {
         exponentiate<0, kEarlyPairs>(early, s, early_sums_, {scale(0), scale(1)}, offsets_);
-        ptx::compute_first(early_sums_[0] + early_sums_[1]);
+        ptx::pin(early), ptx::pin(early_sums_);
       } else {
         ptx::clear(early);
       }
@@ -132,6 +133,23 @@ class Softmax {
     for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
   }
 
+  // The rest of a plain step after the first, without a branch. If this returns false, a row has outgrown its
+  // reference, and `step` is still due.
+  __device__ __forceinline__ bool try_plain_step(Probabilities& p, const Scores& s) {
+    if constexpr (kEarlyPairs > 0) {
+      // Without a branch after them, ptxas would drop start_step's copies, and then serialise the products.
+      const uint32_t zero = static_cast<uint32_t>(params_.problem.dims.group) >> 31;
+#pragma unroll
+      for (int i = 0; i < kEarlyPairs; ++i) p[i] |= zero;
+    }
+    float sums[2] = {early_sums_[0], early_sums_[1]};
+    exponentiate<kEarlyPairs, kPairs>(p, s, sums, {scale(0), scale(1)}, offsets_);
+    if (!__all_sync(kAllLanes, (sums[0] <= kLargestSum) & (sums[1] <= kLargestSum))) return false;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
+    return true;
+  }
+
   __device__ core::SoftmaxState final_state(int r) const {
     const float sum = sum_of_lanes<1, 2>(states_[r].sum) * kProbabilityUnbias<C::kType>;
     return {sum == 0 ? -core::kInfinity : states_[r].reference, sum};
@@ -141,9 +159,9 @@ class Softmax {
   __device__ float output_unit() const {
     if constexpr (kHasOneScale) return params_.problem.cached.v_scale.value * kProbabilityUnbias<C::kType>;
     // Where the unit never changes, a scale of 0 gives what it does in the simple form.
-    const Source last = job_.source_of(job_.steps() - 1);
+    const Source last = source_of(job_.steps() - 1);
     const float v_scale = view_of(last).v_scale.at(job_.item.request.index, job_.item.kv_head);
-    return (unit_of(last) == unit_of(kCached) ? v_scale : unit_of(last)) * kProbabilityUnbias<C::kType>;
+    return (kIsSimple || unit_of(last) == unit_of(kCached) ? v_scale : unit_of(last)) * kProbabilityUnbias<C::kType>;
   }
 
  private:
@@ -161,7 +179,9 @@ class Softmax {
     for (int i = 0; i < C::kKvBlockKeys / 2; ++i) visit(s[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
 
-  __device__ const core::ScoreView& score() const { return ptx::unhoisted(params_).problem.score; }
+  // The simple form has registers for what is hoisted, and an indexed constant takes long to load.
+  __device__ const AttentionParams& params() const { return kIsSimple ? params_ : ptx::unhoisted(params_); }
+  __device__ const core::ScoreView& score() const { return params().problem.score; }
 
   // A row that sees one key so gives it a weight of exactly 1. If the first is hidden, 0 is as good a guess as any.
   __device__ __forceinline__ void guess_references(const Scores& s) {
@@ -181,13 +201,17 @@ class Softmax {
     return segment.key_of_step_0 + index * C::kKvBlockKeys + 2 * (place.thread % 4);
   }
 
+  // In the simple form both sources have the same scales, and those of Q and K serve every request.
+  __device__ Source source_of(int index) const { return kIsSimple ? kCached : job_.source_of(index); }
+  __device__ int scaled_request() const { return kIsSimple ? 0 : job_.item.request.index; }
+
   __device__ const core::SourceView& view_of(Source source) const {
-    const core::Problem& problem = ptx::unhoisted(params_).problem;
+    const core::Problem& problem = params().problem;
     return source == kCached ? problem.cached : problem.fresh;
   }
   __device__ float unit_of(Source source) const { return accumulator_unit(view_of(source), job_.item); }
   __device__ float k_scale(int index) const {
-    return view_of(job_.source_of(index)).k_scale.at(job_.item.request.index, job_.item.kv_head);
+    return view_of(source_of(index)).k_scale.at(scaled_request(), job_.item.kv_head);
   }
 
   // From a row of Q as it is multiplied to its real values.
@@ -196,7 +220,7 @@ class Softmax {
     if constexpr (C::kHasFp8Queries) {
       const int last_head = job_.item.first_head + job_.item.heads - 1;  // a tile may have more
       const int head = min(job_.row(params_.tiling, Place::own().first_row + 8 * r).head, last_head);
-      return core::scale_of_query(ptx::unhoisted(params_).problem, job_.item.request.index, job_.item.kv_head, head);
+      return core::scale_of_query(params().problem, scaled_request(), job_.item.kv_head, head);
     }
     const float2 units = ptx::unpack<DType::kBFloat16>(query_units_);
     return r == 0 ? units.x : units.y;
@@ -208,8 +232,8 @@ class Softmax {
     bool are_positive = true;
 #pragma unroll 1
     for (int head = ptx::thread_index() % kWarpSize; head < item.heads; head += kWarpSize)
-      are_positive &= core::scale_of_query(ptx::unhoisted(params_).problem, item.request.index, item.kv_head,
-                                           item.first_head + head) > 0;
+      are_positive &=
+          core::scale_of_query(params().problem, item.request.index, item.kv_head, item.first_head + head) > 0;
     return __all_sync(kAllLanes, are_positive);
   }
 

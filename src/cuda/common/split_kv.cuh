@@ -107,9 +107,9 @@ __device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, co
   if (item.arrivals == 0) return false;
   ptx::bar_sync(barrier, threads);
   if (item.arrivals == item.splits) return true;
-  const bool is_last =
-      counts && ptx::atom_add_acq_rel(counters.at(counter), item.arrivals) + item.arrivals == item.splits;
-  return ptx::bar_red_or(barrier, threads, is_last);
+  const uint32_t before = ptx::atom_add_acq_rel_if(counts, counters.at(counter), item.arrivals);
+  const bool is_last = counts & (before + item.arrivals == item.splits);
+  return __any_sync(kAllLanes, ptx::bar_red_or(barrier, threads, is_last));  // ptxas does not know it to be uniform
 }
 
 // Of a unit's rows. A unit has as many as it has splits.

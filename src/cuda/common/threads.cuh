@@ -8,7 +8,6 @@ namespace rapt::gpu {
 
 inline constexpr uint32_t kAllLanes = ~0U;
 
-// Prefill has one of each of its own per warpgroup.
 enum NamedBarrier {
   kWholeBlock,
   kDecodeMath,
@@ -16,8 +15,7 @@ enum NamedBarrier {
   kLatentScores,
   kLatentCombine,
   kStripedMath,
-  kPingPong,
-  kPrefillGroup = kPingPong + 3,
+  kPrefillGroup,  // and one more for each further warpgroup
   kBlockStart = kPrefillGroup + 3
 };
 
@@ -78,16 +76,6 @@ __device__ __forceinline__ float max_of_lanes(float value) {
 template <int kFirst, int kLast, class T>
 __device__ __forceinline__ T sum_of_lanes(T value) {
   return reduce_lanes<kFirst, kLast>(value, [](T a, T b) { return a + b; });
-}
-
-// For kernels of kRowKernelThreads threads that give each warp a row of one head at a time.
-template <class Visit>
-__device__ __forceinline__ void for_each_row_and_head(int rows, int heads, Visit visit) {
-  constexpr int64_t kWarps = kRowKernelThreads / kWarpSize;
-  for (int64_t index = blockIdx.x * kWarps + threadIdx.x / kWarpSize; index < int64_t{rows} * heads;
-       index += gridDim.x * kWarps) {
-    visit(static_cast<int>(index / heads), static_cast<int>(index % heads));
-  }
 }
 
 }  // namespace rapt::gpu

@@ -1,4 +1,4 @@
-// A block's record of its items. One thread keeps it, in shared memory.
+// A block's record of its items, in shared memory. One thread keeps it, or all lanes of one warp with the same stores.
 #pragma once
 
 #include "cuda/common/params.h"
@@ -6,14 +6,15 @@
 
 namespace rapt::gpu {
 
-class Tracer {
+template <bool kIsKeptByWarp>
+class BasicTracer {
  public:
   __device__ void init() { writer_ = {}; }
 
   __device__ __forceinline__ void begin(const AttentionParams& params, bool is_keeper, core::Event event) {
     if (!is_on(params) || !is_keeper) return;
     ptx::griddepcontrol_wait();  // which may be the one that clears the buffer
-    writer_.begin(ptx::unhoisted(params).problem.trace, now(), event);
+    update([&](core::TraceWriter& writer) { writer.begin(ptx::unhoisted(params).problem.trace, now(), event); });
   }
 
   __device__ __forceinline__ void begin(const AttentionParams& params, bool is_keeper, const core::WorkItem& item) {
@@ -21,7 +22,8 @@ class Tracer {
   }
 
   __device__ __forceinline__ void end(const AttentionParams& params, bool is_keeper) {
-    if (is_on(params) && is_keeper) writer_.end(ptx::unhoisted(params).problem.trace, now());
+    if (!is_on(params) || !is_keeper) return;
+    update([&](core::TraceWriter& writer) { writer.end(ptx::unhoisted(params).problem.trace, now()); });
   }
 
   static __device__ bool is_on(const AttentionParams& params) {
@@ -33,7 +35,20 @@ class Tracer {
     return {ptx::block_index(), ptx::block_count(), ptx::smid(), ptx::globaltimer()};
   }
 
+  template <class Change>
+  __device__ __forceinline__ void update(Change change) {
+    if constexpr (!kIsKeptByWarp) return change(writer_);
+    core::TraceWriter own = writer_;
+    __syncwarp();
+    change(own);
+    writer_ = own;
+    __syncwarp();
+  }
+
   core::TraceWriter writer_;
 };
+
+using Tracer = BasicTracer<false>;
+using WarpTracer = BasicTracer<true>;
 
 }  // namespace rapt::gpu

@@ -17,6 +17,9 @@ struct Instance {
   DType kv_dtype;
   const char* name;
   const void* function;
+
+  // In a wgmma kernel. One for 16 bits can take an FP8 cache too, but its loaders must then dequantise as they go.
+  bool copies_as_stored(const core::Dims& dims) const { return core::is_fp8(kv_dtype) == core::is_fp8(dims.kv_dtype); }
 };
 
 std::span<const Instance> attention_instances();

@@ -79,15 +79,14 @@ struct Estimate {
 // One launch that is about to be made.
 struct Start {
   const CudaStream& stream;
-  const Launch& launch;
-  const void* function;
+  const Instance& instance;
   LaunchShape shape;
   const core::KeyForm& form;
   AttentionParams& params;
   const AttentionParams* second_params;
 
   // With the kernel's arguments after `params`.
-  void operator()(const auto&... more) const { stream.launch_with_pdl(function, shape, {&params, &more...}); }
+  void operator()(const auto&... more) const { stream.launch_with_pdl(instance.function, shape, {&params, &more...}); }
 };
 
 struct Kernel {

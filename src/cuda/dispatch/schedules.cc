@@ -169,16 +169,15 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
     own.partials.slot_floats = program.slot_floats;
   };
   set_program(params, 0);
-  const void* function = launch.instance_for(problem).function;
-  if (schedules_.empty()) params.plan_cache = plan_cache_for(*device_, params, function);
-  if (!launch.is_mixed())
-    return launch.kernel->start({stream, launch, function, launch.shape, call.batch.form, params});
+  const Instance& instance = launch.instance_for(problem);
+  if (schedules_.empty()) params.plan_cache = plan_cache_for(*device_, params, instance.function);
+  if (!launch.is_mixed()) return launch.kernel->start({stream, instance, launch.shape, call.batch.form, params});
   // Its scratch and counters follow the first one's.
   AttentionParams second = params;
   set_program(second, 1);
   second.partials.slots += launch.all_programs[0].scratch_bytes() / sizeof(float);
   second.counters.first = CounterSet::kPerSm * device_->limits().sms;
-  launch.kernel->start({stream, launch, function, launch.shape, call.batch.form, params, &second});
+  launch.kernel->start({stream, instance, launch.shape, call.batch.form, params, &second});
 }
 
 }  // namespace rapt::gpu

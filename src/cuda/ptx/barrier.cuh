@@ -29,11 +29,13 @@ __device__ __forceinline__ const char* unhoisted_value(const char* address) {
   return address;
 }
 
-// ptxas moves waits and loads above all arithmetic, but not above a sleep. No usual value starts this one.
-__device__ __forceinline__ void compute_first(float result) {
-  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(__float_as_uint(result))
-               : "memory");
+// Stalls until a loaded value is there, by a sleep that no usual value starts.
+__device__ __forceinline__ void wait_for_value(uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(value) : "memory");
 }
+
+// ptxas moves no instruction across this one, which only raises an event that profilers may count.
+__device__ __forceinline__ void keep_order() { asm volatile("pmevent 1;" ::: "memory"); }
 
 #ifdef RAPT_BOUNDED_WAITS
 static __device__ volatile int any_wait_timed_out;
@@ -141,6 +143,15 @@ __device__ __forceinline__ void fence_proxy_async() {
 __device__ __forceinline__ uint32_t atom_add_acq_rel(uint32_t* counter, uint32_t amount) {
   uint32_t before;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+  return before;
+}
+
+__device__ __forceinline__ uint32_t atom_add_acq_rel_if(bool condition, uint32_t* counter, uint32_t amount) {
+  uint32_t before = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p atom.acq_rel.gpu.global.add.u32 %0, [%1], %2; }"
+               : "+r"(before)
+               : "l"(counter), "r"(amount), "r"(static_cast<int>(condition))
+               : "memory");
   return before;
 }
 

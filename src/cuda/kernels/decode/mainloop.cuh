@@ -65,9 +65,7 @@ class WarpAttention {
 
   // ptxas gives the loads of Q and of page ids one scoreboard. Were Q first awaited in the main loop, every round's
   // products would wait for the next page id, and so for the copies before that.
-  __device__ __forceinline__ void wait_for_queries() const {
-    ptx::compute_first(__uint_as_float(q_[kChannelBlocks - 1].y));
-  }
+  __device__ __forceinline__ void wait_for_queries() const { ptx::wait_for_value(q_[kChannelBlocks - 1].y); }
 
   __device__ __forceinline__ void start(const AttentionParams& params, const core::Lookup& lookup,
                                         const core::WorkItem& item, int first_row) {

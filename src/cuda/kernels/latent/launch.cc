@@ -61,9 +61,9 @@ TensorMaps make_maps(const Start& start) {
   if (tail_dim > 0)
     map_packed(problem, problem.q_tail, tail_dim / per_channel, tiling.tile_heads, tiling.tile_tokens)
         .encode(maps.q_tail);
-  const int per_key_channel = core::is_fp8(start.launch.instance_for(problem).kv_dtype) ? 2 : 1;
-  const bool is_copied_as_stored = per_key_channel * core::size_of(problem.dims.kv_dtype) == 2;
-  if (form.page_size % kPageRun != 0 || !is_copied_as_stored || core::has_own_values(problem)) return maps;
+  const int per_key_channel = core::is_fp8(start.instance.kv_dtype) ? 2 : 1;
+  if (form.page_size % kPageRun != 0 || !start.instance.copies_as_stored(problem.dims) || core::has_own_values(problem))
+    return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels / per_key_channel, form.page_size, problem.dims.kv_heads, problem.cached.pages,
                      kPageRun);

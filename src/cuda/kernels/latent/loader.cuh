@@ -80,8 +80,7 @@ class Loader {
       if (C::kHasOwnValues || !ptx::unhoisted_value(has_boxes))
         load_rows(job, step, place, C::kHasOwnValues ? kValues : kKeys, is_mapped);
       tail_.advance(1, C::kTailSlots);
-      if ((kStepsBeforeQueries == 1 ? step == 0 : step + 1 == min(kStepsBeforeQueries, job.steps())) && !is_first(job))
-        load_rest_of_queries(job);
+      if (step + 1 == min(kStepsBeforeQueries, job.steps()) && !is_first(job)) load_rest_of_queries(job);
     }
   }
 

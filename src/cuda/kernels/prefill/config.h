@@ -15,25 +15,33 @@ inline constexpr int kControlBytes = 3072;
 inline constexpr int kLargestStagedDim = 128;
 
 struct Layout {
+  DType queries;  // all as in the instantiation's key
   int dim;
   int v_dim;
-  DType cache;  // as in the instantiation's key
+  DType cache;
+
+  RAPT_HOST_DEVICE constexpr bool has_fp8_scores() const { return queries == DType::kE4M3; }
 
   // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
   RAPT_HOST_DEVICE constexpr int groups() const { return dim == 64 ? 3 : 2; }
   // A warpgroup of them, if the block has room.
   RAPT_HOST_DEVICE constexpr bool has_dequantisers() const { return cache == DType::kE4M3 && groups() == 2; }
   // The most that registers and shared memory hold.
-  RAPT_HOST_DEVICE constexpr int kv_block_keys() const {
-    return dim == 256 ? (has_dequantisers() ? 64 : 80) : (dim == 64 ? 96 : 128);
-  }
-  RAPT_HOST_DEVICE constexpr int stages() const { return dim == 64 ? 4 : 2; }
+  RAPT_HOST_DEVICE constexpr int kv_block_keys() const { return dim == 256 ? 80 : (dim == 64 ? 96 : 128); }
+  // FP8 scores leave less time for values to be copied and dequantised, and room for a third stage.
+  RAPT_HOST_DEVICE constexpr int stages() const { return dim == 64 ? 4 : (has_fp8_scores() ? 3 : 2); }
   RAPT_HOST_DEVICE constexpr int q_stages() const { return dim <= kLargestStagedDim ? 2 : 1; }
 
   RAPT_HOST_DEVICE constexpr int rows() const { return groups() * kGroupRows; }
   RAPT_HOST_DEVICE constexpr int threads() const { return (1 + groups() + has_dequantisers()) * kGroupThreads; }
+  // Of Q and K, in whole panels.
+  RAPT_HOST_DEVICE constexpr int row_bytes() const {
+    return core::round_up(has_fp8_scores() ? dim : 2 * dim, kPanelRowBytes);
+  }
+  // A second stage takes the output too.
+  RAPT_HOST_DEVICE constexpr int q_bytes() const { return rows() * (q_stages() > 1 ? 2 * v_dim : row_bytes()); }
   RAPT_HOST_DEVICE constexpr int total_bytes() const {
-    return 2 * (q_stages() * rows() * dim + stages() * kv_block_keys() * (dim + v_dim)) + kControlBytes;
+    return q_stages() * q_bytes() + stages() * kv_block_keys() * (row_bytes() + 2 * v_dim) + kControlBytes;
   }
 
   // A partial result is each thread's accumulators and then its two states, a float4 at a time.

@@ -11,7 +11,7 @@ template <class C, Side kSide>
 __device__ __forceinline__ void dequantise_stage(const AttentionParams& params, Shared<C>& shared, PipelineState at) {
   constexpr int kPanels = (kSide == kKeys ? C::kDim : C::kVDim) / kPanelChannels;
   constexpr int kWarps = C::kDequantisingWarps;
-  constexpr int kLoadsAhead = C::kDim == 256 ? 3 : 6;  // what the registers hold
+  constexpr int kLoadsAhead = (C::kDim == 256 ? 3 : 6) - (C::kStages == 3);  // what the registers hold
   const uint32_t tile = ptx::shared_address(kSide == kKeys ? shared.k[at.stage] : shared.v[at.stage]);
   shared.has_landed[kSide][at.stage].wait(at.parity);
   with_cache_type<C>(params.problem, [&](auto type) {
@@ -28,12 +28,13 @@ template <class C, class Between>
 __device__ __forceinline__ void dequantise_job(const AttentionParams& params, Shared<C>& shared, const Job& job,
                                                PipelineCounter<C::kStages>& tiles, Between between) {
   const int steps = uniform(job.steps());
+  constexpr int kLag = C::dequantises(kKeys);  // of the values behind the keys
 #pragma unroll 1
-  for (int step = 0; step <= steps; ++step) {
-    if (C::dequantises(kKeys) && step < steps) dequantise_stage<C, kKeys>(params, shared, tiles);
-    if (step > 0) dequantise_stage<C, kValues>(params, shared, tiles.previous());
-    if (step == 1) between();
-    tiles.count += step < steps;
+  for (int step = 0; step < steps + kLag; ++step) {
+    if (kLag > 0 && step < steps) dequantise_stage<C, kKeys>(params, shared, tiles);
+    if (step >= kLag) dequantise_stage<C, kValues>(params, shared, kLag > 0 ? tiles.previous() : tiles);
+    if (step == kLag) between();
+    if (step < steps) ++tiles;
   }
 }
 

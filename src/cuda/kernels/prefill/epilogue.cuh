@@ -8,12 +8,10 @@
 
 namespace rapt::gpu::prefill {
 
-template <class C>
+template <class C, bool kIsSimple>
 class Epilogue {
  public:
   using Output = float[C::kVDim / 2];
-  // A job without keys then skips `prepare`, a second copy of which would lie in the way of the others.
-  static constexpr bool kFinishesEmptyLate = C::kHasSpareRegisters;
 
   __device__ Epilogue(const AttentionParams& params, const Job& job) : params_(params), job_(job), item_(job.item) {}
 
@@ -27,7 +25,7 @@ class Epilogue {
     vectors_[0] = vectors_[1] = 0;
   }
 
-  // What can be done while the last product is in flight, if there is one.
+  // What can be done while the last product is in flight.
   __device__ __forceinline__ void prepare(bool is_staged) {
     if (is_staged && core::rows_only_normalise(params_.problem)) {
 #pragma unroll
@@ -54,14 +52,22 @@ class Epilogue {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void run(Output& o, const Counters& counters, Tracer& tracer) {
+  // Calls finish_product() for `o`. With batch invariance, the sum of the earlier chunks is loaded meanwhile.
+  template <class Finish>
+  __device__ __forceinline__ void join_earlier_chunks(Output& o, Finish finish_product) {
+    if (!C::kMayHaveChunks || !item_.follows_chunks) return finish_product();
+    fold<true>(o, partial(0), has_row(0), [&] { finish_product(), apply_unit_of_split(o); });
+    place_ = Place::own();  // for which there was no register
+  }
+
+  __device__ __forceinline__ void run(Output& o, const Counters& counters, WarpTracer& tracer) {
     const bool is_whole = job_.outline.is_whole;
     if (__builtin_expect(!is_whole, false)) {
-      if (!job_.has_one_source()) rescale(o, factors_), factors_[0] = factors_[1] = 1;
-      if (C::kMayHaveChunks) join_earlier_chunks(o);
+      apply_unit_of_split(o);
       if (item_.splits > 1 && !combine(o, counters, tracer)) return;
     }
-    if (!is_whole || (kFinishesEmptyLate && job_.steps() == 0)) finish_rows();
+    // A job without keys skips `prepare`, a second copy of which would lie in the way of the others.
+    if (!is_whole || job_.steps() == 0) finish_rows();
     __syncwarp();
     with_output_type<C::kOutType>(params_.problem, [&](auto type) {
 #pragma unroll
@@ -71,7 +77,7 @@ class Epilogue {
 
  private:
   static constexpr int kVectors = C::kVDim / 8;
-  static constexpr int kLoadsInFlight = C::kVDim > 128 ? 8 : 16;  // what the free registers hold; a fence keeps it so
+  static constexpr int kLoadsInFlight = C::kVDim == 128 ? 16 : 8;  // what the free registers hold
   static constexpr int kWarpVectors = (kVectors + 1) * kWarpSize;
 
   __device__ __forceinline__ bool has_row(int r) const { return place_.first_row + 8 * r < job_.outline.rows; }
@@ -91,58 +97,57 @@ class Epilogue {
     __stcg(to + kVectors * kWarpSize, {states_[0].reference, states_[0].sum, states_[1].reference, states_[1].sum});
   }
 
-  // The same bits, whichever of the two sums is in registers.
-  template <bool kIsEarlier>
-  __device__ __forceinline__ void fold(Output& o, const float4* from) {
-    const float4 both = from[kVectors * kWarpSize];
-    const core::SoftmaxState stored[] = {{both.x, both.y}, {both.z, both.w}};
-    float keep[2], weight[2];
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const core::SoftmaxState later = kIsEarlier ? states_[r] : stored[r];
-      if (kIsEarlier) states_[r] = stored[r];
-      keep[r] = states_[r].raise_to(later.reference);
-      weight[r] = states_[r].absorb(later);
-    }
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (v > 0 && v % kLoadsInFlight == 0) {
-        // Or ptxas would put off the sums, and run out of registers.
-        if (C::kHasDequantisers && !C::kHasSpareRegisters) ptx::compute_first(o[4 * v - 1]);
-        __threadfence_block();
-      }
-      const float4 x = from[v * kWarpSize];
-      const float values[] = {x.x, x.y, x.z, x.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float& own = o[4 * v + i];
-        own = fmaf(weight[i / 2], kIsEarlier ? own : values[i], keep[i / 2] * (kIsEarlier ? values[i] : own));
-      }
-    }
+  __device__ __forceinline__ void apply_unit_of_split(Output& o) {
+    if (!job_.has_one_source()) rescale(o, factors_), factors_[0] = factors_[1] = 1;
   }
 
-  // ptxas spills unless this is a loop, and the thread's place is read anew.
-  __device__ __forceinline__ void join_earlier_chunks(Output& o) {
-#pragma unroll 1
-    for (int left = ptx::unhoisted_value(item_.follows_chunks & has_row(0)); left > 0; --left)
-      fold<true>(o, partial(0));
-    place_ = Place::own();
+  // The same bits, whichever of the two sums is in registers. Calls meanwhile() under the first loads.
+  template <bool kIsEarlier, class Meanwhile>
+  __device__ __forceinline__ void fold(Output& o, const float4* from, bool is_stored, Meanwhile meanwhile) {
+    const auto load = [&](int v) { return is_stored ? from[v * kWarpSize] : float4{}; };
+    const float4 both = load(kVectors);
+    float keep[2], weight[2];
+#pragma unroll
+    for (int first = 0; first < kVectors; first += kLoadsInFlight) {
+      float4 x[kLoadsInFlight];
+#pragma unroll
+      for (int v = 0; v < kLoadsInFlight; ++v) x[v] = load(first + v);
+      if (first == 0) {
+        meanwhile();
+        const core::SoftmaxState stored[] = {{both.x, both.y}, {both.z, both.w}};
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          const core::SoftmaxState later = kIsEarlier ? states_[r] : stored[r];
+          if (kIsEarlier) states_[r] = stored[r];
+          keep[r] = states_[r].raise_to(later.reference);
+          weight[r] = states_[r].absorb(later);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kLoadsInFlight; ++i) {
+        const float values[] = {x[i / 4].x, x[i / 4].y, x[i / 4].z, x[i / 4].w};
+        float& own = o[4 * first + i];
+        own = fmaf(weight[i / 2 % 2], kIsEarlier ? own : values[i % 4],
+                   keep[i / 2 % 2] * (kIsEarlier ? values[i % 4] : own));
+      }
+      if (first + kLoadsInFlight < kVectors) ptx::pin(o), ptx::keep_order();  // or ptxas would run out of registers
+    }
   }
 
   // Returns whether the warpgroup was the last to arrive, and now has the unit's sums. Each counts for itself, as each
   // has its own rows.
-  __device__ __forceinline__ bool combine(Output& o, const Counters& counters, Tracer& tracer) {
+  __device__ __forceinline__ bool combine(Output& o, const Counters& counters, WarpTracer& tracer) {
     const int group = place_.thread / kGroupThreads;
     if (has_row(0)) store_partial(o);
     if (!is_last_to_arrive(item_, counters, item_.first_worker * kCountersPerWorker + group, kPrefillGroup + group,
                            kGroupThreads, place_.thread % kGroupThreads == 0))
       return false;
-    tracer.begin(params_, place_.thread == 0, core::Event::kReduction);
+    tracer.begin(params_, keeps_trace<kIsSimple>(), core::Event::kReduction);
     if (has_row(0)) {
       states_[0] = states_[1] = core::SoftmaxState::empty();
       ptx::clear(o);
 #pragma unroll 1
-      for (int split = 0; split < item_.splits; ++split) fold<false>(o, partial(split));
+      for (int split = 0; split < item_.splits; ++split) fold<false>(o, partial(split), true, [] {});
     }
     __syncwarp();
     discard_partials(reinterpret_cast<const uint4*>(partial(0)) - lane_index(), kWarpVectors,

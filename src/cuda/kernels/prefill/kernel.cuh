@@ -16,7 +16,6 @@
 // K, V full     32, and the bytes      a loader's lanes                  the consumers
 //               or one per warp        the warps that dequantise
 // Q, K, V empty one per consumer warp  those warps                       the loader, which may then store O
-// ping-pong     two warpgroups         the one that has just issued      the one that issues next
 #pragma once
 
 #include "cuda/kernels/prefill/loader.cuh"
@@ -117,7 +116,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
 }
 
 template <DType kType, int kDim, int kVDim, DType kCache>
-__global__ void __launch_bounds__((Layout{kDim, kVDim, kCache}).threads(), 1)
+__global__ void __launch_bounds__((Layout{kType, kDim, kVDim, kCache}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];
   prefetch_code();

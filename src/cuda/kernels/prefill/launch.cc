@@ -4,7 +4,9 @@
 namespace rapt::gpu::prefill {
 namespace {
 
-Layout layout_of(const Instance& instance) { return {instance.qk_dim, instance.v_dim, instance.kv_dtype}; }
+Layout layout_of(const Instance& instance) {
+  return {instance.q_dtype, instance.qk_dim, instance.v_dim, instance.kv_dtype};
+}
 
 std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   const core::Dims& dims = target.dims;
@@ -28,12 +30,7 @@ std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
   constexpr int kSectionBytes = 32 << 20;
   program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
   if (target.is_batch_invariant) program.cut_into_chunks(1024);
-  Launch launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
-  // 16-bit fresh keys need another instantiation, whose steps must then begin where this one's do.
-  const bool has_other_steps = Layout{layout.dim, layout.v_dim, kAnyType}.kv_block_keys() != layout.kv_block_keys();
-  launch.declines.add_if(target.is_batch_invariant && has_other_steps && !core::is_fp8(dims.dtype),
-                         Feature::kUnlikeSources);
-  return launch;
+  return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }
 
 Estimate estimate(const Launch& /*launch*/, const Call& call) {
@@ -51,7 +48,7 @@ Estimate estimate_short_tiles(const Launch& launch, const Call& call) {
 }
 
 void start(const Start& start) {
-  const Layout layout = layout_of(start.launch.instance_for(start.params.problem));
+  const Layout layout = layout_of(start.instance);
   Start own = start;
   own.shape.threads = layout.threads(), own.shape.shared_bytes = layout.total_bytes();
   own(make_maps(start));
@@ -94,9 +91,9 @@ TensorMaps make_maps(const Start& start) {
       .encode(maps.q);
   if (dims.head_dim <= kLargestStagedDim && dims.v_dim <= kLargestStagedDim)
     map_packed(problem, problem.out.rows, dims.v_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.out);
-  const Layout layout = layout_of(start.launch.instance_for(problem));
+  const Layout layout = layout_of(start.instance);
   const int per_channel = core::is_fp8(layout.cache) ? 2 : 1;
-  const bool is_copied_as_stored = per_channel * core::size_of(dims.kv_dtype) == 2;
+  const bool is_copied_as_stored = start.instance.copies_as_stored(dims);
   maps.has_keys[kCached] = is_copied_as_stored && map_source(maps.keys[kCached], problem.cached, dims, form,
                                                              layout.kv_block_keys(), per_channel);
   maps.has_keys[kFresh] =

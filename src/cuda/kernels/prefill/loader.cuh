@@ -44,8 +44,8 @@ class KeyLoader {
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ Pipeline<C::kStages>& pipeline() const { return shared_.pipelines[side_]; }
   __device__ char* tile() const {
-    return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) +
-           at_.stage() * (2 * kPerChannel * C::kKvBlockKeys * channels());
+    constexpr int kKeyBytes = sizeof shared_.k[0], kValueBytes = sizeof shared_.v[0];
+    return (side_ == kKeys ? shared_.k[0] : shared_.v[0]) + at_.stage() * (side_ == kKeys ? kKeyBytes : kValueBytes);
   }
   __device__ ptx::MBarrier& barrier() const {
     return C::dequantises(side_) ? shared_.has_landed[side_][at_.stage()] : pipeline().full_barrier(at_);
@@ -91,9 +91,9 @@ class KeyLoader {
   __device__ void next_step() {
     ++at_;
     key_ += C::kKvBlockKeys;
-    if (side_ == kValues || own_lane() > 0) return;
-    shared_.loaded_steps = at_.count;
-    if (at_.count == 1) shared_.has_first_keys_on_way.arrive();
+    if (side_ == kValues) return;
+    shared_.loaded_steps = at_.steps_taken();
+    shared_.has_first_keys_on_way.arrive_if((at_.count == 1) & ptx::elect_sync());
   }
 
   template <class CornerOf>
@@ -175,16 +175,6 @@ class KeyLoader {
     return own_chunk(ptx::shared_address(tile()) + first_row * kPanelRowBytes, lane);
   }
 
-  template <int kChunkBytes, class IsValid, class... Policy>
-  __device__ void copy_four_rows(const char* from, uint32_t to, int row, IsValid is_valid_panel,
-                                 Policy... policy) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      if (!has_panel(panel)) break;
-      copy_chunk<kChunkBytes, C::kKeyPanelBytes>(to, row, panel, from, is_valid_panel(panel), policy...);
-    }
-  }
-
   // Whole rows from pages of any size, by cp.async.
   __device__ void stream_rows(const Job& job) {
     const core::WorkItem& item = job.item;
@@ -231,18 +221,23 @@ class KeyLoader {
         const char* found[kWarpSize / 4];
 #pragma unroll
         for (int row = 0; row < kWarpSize * kAreFoundFirst; row += 4) found[row / 4] = ptx::unhoisted_value(find(row));
-        const auto copy = [&](auto... policy) {
+        const auto copy_panels = [&](int first_panel, int end_panel, auto... policy) {
 #pragma unroll
           for (int row = 0; row < kWarpSize; row += 4) {
             if (row > 0 && row == C::kKvBlockKeys % kWarpSize && first + row == C::kKvBlockKeys) break;
-            copy_four_rows<16>(
-                kAreFoundFirst ? found[row / 4] : find(row), to, row,
-                [&](int panel) {
-                  const bool is_whole_panel = !C::kHasFp8Cache || (panel + 1) * kPanelChannels <= channels();
-                  return row < rows - first - lane / 8 && (is_whole_panel || lane % 8 < 4);
-                },
-                policy...);
+            const char* from = kAreFoundFirst ? found[row / 4] : find(row);
+#pragma unroll
+            for (int panel = first_panel; panel < end_panel; ++panel) {
+              const bool is_whole_panel = !C::kHasFp8Cache || (panel + 1) * kPanelChannels <= channels();
+              const bool is_valid = row < rows - first - lane / 8 && (is_whole_panel || lane % 8 < 4);
+              copy_chunk<16, C::kKeyPanelBytes>(to, row, panel, from, is_valid, policy...);
+            }
           }
+        };
+        // K's further panels come last, since a test of the side before each copy would take as long as that does.
+        const auto copy = [&](auto... policy) {
+          copy_panels(0, kValuePanels, policy...);
+          if (side_ == kKeys) copy_panels(kValuePanels, kPanels, policy...);
         };
         // A policy that is chosen at run time would be moved to uniform registers anew for each copy.
         evicts_first ? copy(ptx::CachePolicy::evict_first()) : copy();
@@ -260,21 +255,27 @@ class KeyLoader {
     constexpr uint32_t kExponents = C::kHasFp8Cache ? 0x7C7C7C7C : kWideExponents;  // e5m2's, which cover e4m3's NaN
     constexpr uint32_t kSigns = C::kHasFp8Cache ? 0x80808080 : 0x80008000;
     constexpr int kChunks = C::kVDim / kPerChannel / 8;
+    const auto chunk = [&](int row, int nth) -> uint4& {
+      return reinterpret_cast<uint4*>(tile() + nth / 8 * C::kKeyPanelBytes + row * kPanelRowBytes)[(nth ^ row) % 8];
+    };
     __syncwarp();
 #pragma unroll 1
-    for (int row = own_lane(); row < rows; row += kWarpSize) {
-      const auto chunk = [&](int nth) -> uint4& {
-        return reinterpret_cast<uint4*>(tile() + nth / 8 * C::kKeyPanelBytes + row * kPanelRowBytes)[(nth ^ row) % 8];
-      };
+    for (int first = 0; first < rows; first += kWarpSize) {
       uint32_t carries = 0;
 #pragma unroll 2
       for (int nth = 0; nth < kChunks; ++nth) {
-        const uint4 x = chunk(nth);
+        const uint4 x = chunk(min(first + own_lane(), rows - 1), nth);
         for (const uint32_t pair : {x.x, x.y, x.z, x.w}) carries |= (pair & kExponents) + (kSigns - kExponents);
       }
-      if ((carries & kSigns) == 0 || item.sees(lookup(), key_ + row)) continue;
+      uint32_t suspects = __ballot_sync(kAllLanes, (carries & kSigns) != 0 && first + own_lane() < rows);
+      __syncwarp();
 #pragma unroll 1
-      for (int nth = 0; nth < kChunks; ++nth) chunk(nth) = {};
+      for (; suspects != 0; suspects &= suspects - 1) {
+        const int row = first + __ffs(suspects) - 1;
+        const bool is_seen = item.sees(lookup(), key_ + row, [](bool allows) { return __any_sync(kAllLanes, allows); });
+        if (!is_seen && own_lane() < kChunks) chunk(row, own_lane()) = {};
+        __syncwarp();
+      }
     }
   }
 
@@ -299,14 +300,17 @@ class KeyLoader {
       const core::KeyPlace place = is_paged ? core::locate_key(lookup(), 0, key_of(first), id)
                                             : core::KeyPlace{row_of_key_0(item.request, source) + key_of(first), 0};
       id = fetch(first + kWarpSize);
-      const char* own_row = KeyRows(params_, lookup(), item, view, place).k_or_v(side_ == kValues);
+      const char* own_row = KeyRows::of_warp(params_, lookup(), item, view, place).k_or_v(side_ == kValues);
       const auto copy = [&, valid = dim()](auto chunk_bytes) {
 #pragma unroll 2
         for (int row = 0; row < min(kWarpSize, rows - first); row += 4) {
-          copy_four_rows<chunk_bytes>(
-              chunk_source<chunk_bytes>(own_row, row, lane), own_place(first, lane), row, [&](int panel) {
-                return first + row + lane / 8 < rows && panel * kPanelChannels + lane % 8 * 8 < valid;
-              });
+          const char* from = chunk_source<chunk_bytes>(own_row, row, lane);
+#pragma unroll
+          for (int panel = 0; panel < kPanels; ++panel) {
+            if (!has_panel(panel)) break;
+            const bool is_valid = first + row + lane / 8 < rows && panel * kPanelChannels + lane % 8 * 8 < valid;
+            copy_chunk<chunk_bytes, C::kKeyPanelBytes>(own_place(first, lane), row, panel, from, is_valid);
+          }
         }
       };
       is_fp8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});

@@ -15,7 +15,7 @@ struct Config : Types<kQueryType, kCache> {
   static constexpr int kDim = kHeadDim;
   static constexpr int kVDim = kValueDim;
   static constexpr bool kMayHaveChunks = kIsAlone;  // in its kernel; the mixed one is not batch-invariant
-  static constexpr Layout kLayout{kDim, kVDim, kCache};
+  static constexpr Layout kLayout{kQueryType, kDim, kVDim, kCache};
   static constexpr int kGroups = kLayout.groups();
   static constexpr int kRows = kLayout.rows();
   static constexpr int kKvBlockKeys = kLayout.kv_block_keys();
@@ -26,9 +26,7 @@ struct Config : Types<kQueryType, kCache> {
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kKvBlockKeys * kPanelRowBytes;
   static constexpr bool kHasSpareRegisters = kVDim <= 128;  // in a consumer, while both products are in flight
-  // Three warpgroups fill each other's gaps anyway, and at dim 256 the softmax is short enough to fit anywhere.
-  static constexpr bool kPingPongs = kVDim == 128;
-  static constexpr bool kStagesOutput = kQStages > 1;  // in the place of the job's Q
+  static constexpr bool kStagesOutput = kQStages > 1;       // in the place of the job's Q
   static constexpr int kConsumerWarps = kGroups * kGroupThreads / kWarpSize;
   static constexpr bool kHasDequantisers = kLayout.has_dequantisers();
   static constexpr int kDequantisingWarps = kHasDequantisers ? kGroupWarps : 1;
@@ -44,8 +42,8 @@ struct Config : Types<kQueryType, kCache> {
 
 template <class C>
 struct Shared {
-  char q[C::kQStages][2 * C::kRows * C::kDim];
-  char k[C::kStages][2 * C::kKvBlockKeys * C::kDim];
+  char q[C::kQStages][C::kLayout.q_bytes()];
+  char k[C::kStages][C::kKvBlockKeys * C::kLayout.row_bytes()];
   union {
     char v[C::kStages][2 * C::kKvBlockKeys * C::kVDim];
     PlanningSpace planning;  // until the first job is out
@@ -60,8 +58,13 @@ struct Shared {
   JobPipeline<Job, 4> jobs;
   SchedulerState scheduler;
   Counters counters;
-  Tracer tracer;
+  WarpTracer tracer;
 };
+
+template <bool kIsSimple>
+__device__ __forceinline__ bool keeps_trace() {
+  return !kIsSimple && uniform(Place::own().thread) == 0;
+}
 
 // The arrival counters of a worker: one per consumer warpgroup, and in worker 0's last the head of the queue.
 inline constexpr int kCountersPerWorker = CounterSet::kPerSm;
