@@ -12,7 +12,7 @@ void append(Device device, const core::AppendProblem& problem, Stream stream) {
   AppendRuns runs{.channels = 16 / core::size_of(problem.from_dtype)};
   runs.of_keys = core::ceil_div(problem.k.dim, runs.channels);
   runs.of_head = std::max(runs.of_keys + core::ceil_div(problem.v.dim, runs.channels), 1);
-  runs.blocks_per_row = std::max(core::ceil_div(problem.heads * runs.of_head, kRowKernelThreads), 1);
+  runs.blocks_per_row = core::ceil_div(problem.heads * runs.of_head, kRowKernelThreads);
   const int rows_at_once = core::clamped(problem.rows, 1, core::ceil_div(32 * state.limits().sms, runs.blocks_per_row));
   CudaStream(state, stream)
       .launch_with_pdl(append_kernel(), {rows_at_once * runs.blocks_per_row, kRowKernelThreads, 0},

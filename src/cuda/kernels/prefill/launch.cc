@@ -91,13 +91,12 @@ TensorMaps make_maps(const Start& start) {
       .encode(maps.q);
   if (dims.head_dim <= kLargestStagedDim && dims.v_dim <= kLargestStagedDim)
     map_packed(problem, problem.out.rows, dims.v_dim, tiling.tile_heads, tiling.tile_tokens).encode(maps.out);
-  const Layout layout = layout_of(start.instance);
-  const int per_channel = core::is_fp8(layout.cache) ? 2 : 1;
+  const int per_channel = core::is_fp8(start.instance.kv_dtype) ? 2 : 1;
   const bool is_copied_as_stored = start.instance.copies_as_stored(dims);
   maps.has_keys[kCached] = is_copied_as_stored && map_source(maps.keys[kCached], problem.cached, dims, form,
-                                                             layout.kv_block_keys(), per_channel);
+                                                             tiling.kv_block_keys, per_channel);
   maps.has_keys[kFresh] =
-      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, dims, {}, layout.kv_block_keys(), per_channel);
+      form.has_fresh && map_source(maps.keys[kFresh], problem.fresh, dims, {}, tiling.kv_block_keys, per_channel);
   maps.streams_cached_rows =
       !maps.has_keys[kCached] && is_copied_as_stored && form.is_paged && start.params.cached_rows.fits();
   return maps;
