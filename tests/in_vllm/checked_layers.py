@@ -116,6 +116,7 @@ class Latent(CheckedLayer):
         )
         self.module.process_weights_after_loading()
         self.module._k_scale.fill_(self.k_scale)
+        self.module._q_scale.fill_(2**-5)  # by which a quotient and vLLM's product are the same
 
     def call(self, rows):
         q, latents, tails = (part[:rows] for part in self.inputs)
@@ -127,6 +128,16 @@ class Latent(CheckedLayer):
         threshold = self.module.attn_backend.get_builder_cls().reorder_batch_threshold
         if len(q) > threshold and not envs.VLLM_BATCH_INVARIANT:
             keys = [torch.cat([old[:computed], part]) for old, part in zip(keys, new, strict=True)]  # not yet rounded
+        elif self.module.impl.supports_quant_query_input:
+            return assert_rows_close(output[rows], self.absorbed(q, *keys, causal), self.dtype)
         k, v = (keys[0][:, 0] @ self.weight.T).unflatten(1, (-1, 256)).split(128, dim=-1)
         k = torch.cat([k, keys[1].expand(-1, q.shape[1], -1)], dim=-1)
         assert_rows_close(output[rows], attend(q, k, v, causal=causal, scale=0.07)[0], self.dtype)
+
+    def absorbed(self, q, latents, tails, causal):
+        """The form whose queries vLLM quantises."""
+        to_keys, to_values = self.weight.unflatten(0, (-1, 256)).split(128, dim=1)
+        wide = torch.einsum("thd,hdc->thc", q[..., :128].double(), to_keys).to(self.dtype)
+        q = self.stored(torch.cat([wide, q[..., 128:]], dim=-1), self.module._q_scale)
+        mixed, _ = attend(q, torch.cat([latents, tails], dim=-1), latents, causal=causal, scale=0.07)
+        return torch.einsum("thc,hdc->thd", mixed, to_values)

@@ -20,8 +20,13 @@ def test_prompts_decodes_and_drafts(start, rope):
     serve(start(Latent(rope=rope), Latent(rope=rope), model=DEEPSEEK))
 
 
-def test_an_fp8_cache(start):
-    serve(start(Latent(scale=0.02), model=DEEPSEEK, kv_cache_dtype="fp8"))
+@pytest.mark.parametrize(
+    "keeps_queries, rope, dtype", [(True, 64, "bfloat16"), (False, 64, "bfloat16"), (False, 0, "float16")]
+)
+def test_an_fp8_cache(start, keeps_queries, rope, dtype):
+    layer, setting = Latent(rope=rope, scale=0.02), {"disable_flashinfer_q_quantization": keeps_queries}
+    serve(start(layer, model=DEEPSEEK, dtype=dtype, kv_cache_dtype="fp8", attention_config=setting))
+    assert layer.module.impl.supports_quant_query_input != keeps_queries
 
 
 def test_a_context_in_chunks(start):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import (
@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
 from rapt.vllm._context_parallel import ContextShard
-from rapt.vllm._steps import FP8_TYPES, Batch, StepPlan
+from rapt.vllm._steps import FP8_TYPES, Batch, StepPlan, takes_fp8_queries
 
 _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -157,14 +157,8 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.kv_cache_dtype = kv_cache_dtype
         self._has_cache = attn_type not in _WITHOUT_CACHE
-        config = get_current_vllm_config()
-        self.supports_quant_query_input = (
-            self._has_cache
-            and FP8_TYPES.get(kv_cache_dtype) == torch.float8_e4m3fn
-            and not config.attention_config.disable_flashinfer_q_quantization
-            and config.parallel_config.decode_context_parallel_size == 1  # new tokens would meet 16-bit keys
-            and head_size <= 256  # beyond that, only the general kernel takes FP8 queries
-        )
+        # Above 256 channels, only the general kernel takes them.
+        self.supports_quant_query_input = self._has_cache and head_size <= 256 and takes_fp8_queries(kv_cache_dtype)
 
     def do_kv_cache_update(
         self, layer: Attention, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor

@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
 from rapt.vllm._latent_prefill import LatentPrefill
-from rapt.vllm._steps import FP8_TYPES, Batch, StepPlan
+from rapt.vllm._steps import FP8_TYPES, Batch, StepPlan, takes_fp8_queries
 
 
 @dataclass
@@ -55,7 +55,7 @@ class LatentBuilder(MLACommonMetadataBuilder[LatentMetadata]):
             num_kv_heads=1,
             head_dim=layer.head_size,
             v_head_dim=layer.kv_lora_rank,
-            dtype=layer.act_dtype,
+            dtype=torch.float8_e4m3fn if layer.impl.supports_quant_query_input else layer.act_dtype,
             kv_dtype=FP8_TYPES.get(layer.kv_cache_dtype),
             causal=True,
         )
@@ -96,7 +96,7 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.supports_quant_query_input = False
+        self.supports_quant_query_input = takes_fp8_queries(self.kv_cache_dtype)
 
     def fused_output_quant_supported(self, quant_key: object) -> bool:
         return False
@@ -132,6 +132,9 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
         q, q_tail = q if isinstance(q, tuple) else (q, None)
         if q.shape[-1] < self.head_size:
             k, options = v, options | {"q_tail": q_tail, "k_tail": k[..., self.kv_lora_rank :]}
+        if self.supports_quant_query_input:
+            out = q.new_empty(*q.shape[:2], self.kv_lora_rank, dtype=layer.act_dtype)
+            options |= {"q_scale": layer._q_scale, "out": out}
         if self.need_to_return_lse_for_decode:
             out, lse = plan.run(batch, q, k, v, scale=self.scale, return_lse=True, **options)
             return out, lse
