@@ -27,6 +27,29 @@ __device__ __forceinline__ uint32_t fragment_address(const char* tile, uint32_t 
   return fragment_address(tile, thread / kWarpSize * 16 + thread % 16, thread);
 }
 
+// Each product of a row takes 32 of its bytes.
+inline constexpr int kPanelProducts = kPanelRowBytes / 32;
+
+__device__ constexpr uint32_t product_offset(int product, int panel_bytes) {
+  return product / kPanelProducts * panel_bytes + product % kPanelProducts * 32;
+}
+
+// The same from a lane's fragment_address.
+__device__ constexpr uint32_t fragment_after(uint32_t first, int product, int panel_bytes) {
+  return (first ^ product % kPanelProducts * 32) + product / kPanelProducts * panel_bytes;
+}
+
+// As the first operands of a row's first products.
+template <int kCount>
+__device__ __forceinline__ void load_fragments(uint32_t (&to)[kCount], uint32_t first, int panel_bytes) {
+#pragma unroll
+  for (int j = 0; j < kCount / 4; ++j) {
+    const uint4 x = ptx::ldmatrix(fragment_after(first, j, panel_bytes));
+    to[4 * j] = x.x, to[4 * j + 1] = x.y, to[4 * j + 2] = x.z, to[4 * j + 3] = x.w;
+  }
+  ptx::pin(to);
+}
+
 template <int kCount>
 __device__ __forceinline__ void rescale(float (&o)[kCount], const float (&factors)[2]) {
 #pragma unroll

@@ -49,10 +49,9 @@ __device__ __forceinline__ void with_cache_type(const core::Problem& problem, Wo
 // For a warp's 16 rows of bfloat16 queries, where `own` is from fragment_address. Returns a thread's two rows' units.
 template <int kPanels, int kPanelBytes>
 __device__ __forceinline__ float2 convert_queries(uint32_t own) {
-  const auto address = [&](int n) { return (own ^ n % 4 * 32) + n / 4 * kPanelBytes; };
   uint4 fragments[4 * kPanels];
 #pragma unroll
-  for (int n = 0; n < 4 * kPanels; ++n) fragments[n] = ptx::ldmatrix(address(n));
+  for (int n = 0; n < 4 * kPanels; ++n) fragments[n] = ptx::ldmatrix(fragment_after(own, n, kPanelBytes));
   QueryScaling upper, lower;
 #pragma unroll
   for (const uint4& x : fragments) upper.look_at(x.x, x.z), lower.look_at(x.y, x.w);
@@ -61,7 +60,7 @@ __device__ __forceinline__ float2 convert_queries(uint32_t own) {
   for (int n = 0; n < 4 * kPanels; ++n) {
     const uint4 x = fragments[n];
     const uint32_t pairs[] = {upper.converted(x.x), lower.converted(x.y), upper.converted(x.z), lower.converted(x.w)};
-    ptx::stmatrix(address(n), pairs);
+    ptx::stmatrix(fragment_after(own, n, kPanelBytes), pairs);
   }
   return {upper.unit(), lower.unit()};
 }

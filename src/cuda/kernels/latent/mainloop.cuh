@@ -53,16 +53,13 @@ class Scorer {
   using Scores = float[kKvBlockKeys / 2];
   using Probabilities = uint32_t[kKvBlockKeys / 4];
   static constexpr int kHalfSlots = C::kHalfSlots, kTailSlots = C::kTailSlots;
-  static constexpr int kPanelProducts = kPanelRowBytes / 32;
   static constexpr int kHalfProducts = C::kPanels * kPanelProducts;
   using Queries = uint32_t[4 * kHalfProducts];
   // Halves of the output that wait for the next step's scores, so that the tensor cores have work during its softmax.
   // With V apart the loaders set the pace, and need the slots.
   static constexpr int kHeldHalves = C::kHasOwnValues ? 0 : (C::kHasFp8Cache ? 2 : 1);
 
-  static __device__ constexpr uint32_t product_offset(int j) {
-    return j / kPanelProducts * kPanelBytes + j % kPanelProducts * 32;
-  }
+  static __device__ constexpr uint32_t offset(int product) { return product_offset(product, kPanelBytes); }
 
   __device__ int next_tail() const { return tail_ + 1 == kTailSlots ? 0 : tail_ + 1; }
   __device__ int previous_tail() const { return tail_ == 0 ? kTailSlots - 1 : tail_ - 1; }
@@ -98,12 +95,7 @@ class Scorer {
     const uint32_t row = min(thread / kWarpSize * 16 + thread % 16, params_.tiling.tile_rows() - 1);
     const uint32_t own = fragment_address(shared_.tiles.halves[slot.stage], row, thread);
     shared_.halves.wait_until_full(slot);
-#pragma unroll
-    for (int j = 0; j < kHalfProducts; ++j) {
-      const uint4 x = ptx::ldmatrix((own ^ j % kPanelProducts * 32) + j / kPanelProducts * kPanelBytes);
-      q[4 * j] = x.x, q[4 * j + 1] = x.y, q[4 * j + 2] = x.z, q[4 * j + 3] = x.w;
-    }
-    ptx::pin(q);
+    load_fragments(q, own, kPanelBytes);
     __syncwarp();
     shared_.halves.release_if(ptx::elect_sync(), slot);
     shared_.queries.wait_until_full(query_stage(job));
@@ -181,19 +173,19 @@ class Scorer {
       ptx::wgmma_scores_of<C, kEndsWithTail>(s, q_tail, k);
 #pragma unroll
       for (int j = 1; j < kPanelProducts / C::kPerChannel; ++j)
-        ptx::wgmma_scores_of<C>(s, q_tail + product_offset(j), k + product_offset(j));
+        ptx::wgmma_scores_of<C>(s, q_tail + offset(j), k + offset(j));
     };
     wait_for_keys(is_next_full_[kLeft]);
     if (!kEndsWithTail) multiply_tail(k_tail);
     ptx::wgmma_scores_of<C, !kEndsWithTail>(s, q + 0, k_left);
 #pragma unroll
-    for (int j = 1; j < kHalfProducts; ++j) ptx::wgmma_scores_of<C>(s, q + 4 * j, k_left + product_offset(j));
+    for (int j = 1; j < kHalfProducts; ++j) ptx::wgmma_scores_of<C>(s, q + 4 * j, k_left + offset(j));
     ptx::wgmma_commit();
     wait_for_keys(is_next_full_[kRight]);
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) {
       if (j == (C::kHasFp8Cache ? 0 : kHalfProducts / 2)) hand_over_held(has_previous);
-      ptx::wgmma_scores_of<C>(s, q_right + product_offset(j), k_right + product_offset(j));
+      ptx::wgmma_scores_of<C>(s, q_right + offset(j), k_right + offset(j));
     }
     if (kEndsWithTail) multiply_tail(k_tail);
     ptx::wgmma_commit();
@@ -221,14 +213,11 @@ class Scorer {
       shared_.halves.wait_until_full(slots[kLeft]), shared_.halves.wait_until_full(slots[kRight]);
     with_cache_type<C>(params_.problem, [&](auto type) {
       multiply_codes<type, kKeys, kProducts, kPanelProducts, 3>(
-          [&](int pair) {
-            const int within = pair % kHalfProducts;
-            return (own[pair / kHalfProducts] ^ within % kPanelProducts * 32) + within / kPanelProducts * kPanelBytes;
-          },
+          [&](int pair) { return fragment_after(own[pair / kHalfProducts], pair % kHalfProducts, kPanelBytes); },
           [&](int j, const uint32_t* k) {
             if (j == kProducts - 2 * kPanelProducts) hand_over_held(has_previous);
             if (j == 0) return ptx::wgmma_scores<C::kType, false>(s, k, q);
-            ptx::wgmma_scores<C::kType>(s, k, q + product_offset(j));
+            ptx::wgmma_scores<C::kType>(s, k, q + offset(j));
           });
       look_ahead();
       ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the scores of the step before

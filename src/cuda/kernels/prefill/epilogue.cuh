@@ -45,25 +45,21 @@ class Epilogue {
 #pragma unroll
         for (int k = 0; k < 4; ++k)
           pairs[k] = ptx::pack<type>(o[8 * j + 2 * k] * factors_[k % 2], o[8 * j + 2 * k + 1] * factors_[k % 2]);
-        ptx::stmatrix((own ^ j % 4 * 32) + j / 4 * C::kQPanelBytes, pairs);
+        ptx::stmatrix(fragment_after(own, j, C::kQPanelBytes), pairs);
       }
     });
     ptx::fence_proxy_async();
     __syncwarp();
   }
 
-  // Calls finish_product() for `o`. With batch invariance, the sum of the earlier chunks is loaded meanwhile.
-  template <class Finish>
-  __device__ __forceinline__ void join_earlier_chunks(Output& o, Finish finish_product) {
-    if (!C::kMayHaveChunks || !item_.follows_chunks) return finish_product();
-    fold<true>(o, partial(0), has_row(0), [&] { finish_product(), apply_unit_of_split(o); });
-    place_ = Place::own();  // for which there was no register
-  }
-
   __device__ __forceinline__ void run(Output& o, const Counters& counters, WarpTracer& tracer) {
     const bool is_whole = job_.outline.is_whole;
     if (__builtin_expect(!is_whole, false)) {
-      apply_unit_of_split(o);
+      if (!job_.has_one_source()) rescale(o, factors_), factors_[0] = factors_[1] = 1;
+      if (C::kMayHaveChunks && item_.follows_chunks) {
+        if (has_row(0)) fold<true>(o, partial(0));
+        place_ = Place::own();  // for which there was no register
+      }
       if (item_.splits > 1 && !combine(o, counters, tracer)) return;
     }
     // A job without keys skips `prepare`, a second copy of which would lie in the way of the others.
@@ -97,32 +93,24 @@ class Epilogue {
     __stcg(to + kVectors * kWarpSize, {states_[0].reference, states_[0].sum, states_[1].reference, states_[1].sum});
   }
 
-  __device__ __forceinline__ void apply_unit_of_split(Output& o) {
-    if (!job_.has_one_source()) rescale(o, factors_), factors_[0] = factors_[1] = 1;
-  }
-
-  // The same bits, whichever of the two sums is in registers. Calls meanwhile() under the first loads.
-  template <bool kIsEarlier, class Meanwhile>
-  __device__ __forceinline__ void fold(Output& o, const float4* from, bool is_stored, Meanwhile meanwhile) {
-    const auto load = [&](int v) { return is_stored ? from[v * kWarpSize] : float4{}; };
-    const float4 both = load(kVectors);
+  // The same bits, whichever of the two sums is in registers.
+  template <bool kIsEarlier>
+  __device__ __forceinline__ void fold(Output& o, const float4* from) {
+    const float4 both = from[kVectors * kWarpSize];
+    const core::SoftmaxState stored[] = {{both.x, both.y}, {both.z, both.w}};
     float keep[2], weight[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const core::SoftmaxState later = kIsEarlier ? states_[r] : stored[r];
+      if (kIsEarlier) states_[r] = stored[r];
+      keep[r] = states_[r].raise_to(later.reference);
+      weight[r] = states_[r].absorb(later);
+    }
 #pragma unroll
     for (int first = 0; first < kVectors; first += kLoadsInFlight) {
       float4 x[kLoadsInFlight];
 #pragma unroll
-      for (int v = 0; v < kLoadsInFlight; ++v) x[v] = load(first + v);
-      if (first == 0) {
-        meanwhile();
-        const core::SoftmaxState stored[] = {{both.x, both.y}, {both.z, both.w}};
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          const core::SoftmaxState later = kIsEarlier ? states_[r] : stored[r];
-          if (kIsEarlier) states_[r] = stored[r];
-          keep[r] = states_[r].raise_to(later.reference);
-          weight[r] = states_[r].absorb(later);
-        }
-      }
+      for (int v = 0; v < kLoadsInFlight; ++v) x[v] = from[(first + v) * kWarpSize];
 #pragma unroll
       for (int i = 0; i < 4 * kLoadsInFlight; ++i) {
         const float values[] = {x[i / 4].x, x[i / 4].y, x[i / 4].z, x[i / 4].w};
@@ -147,7 +135,7 @@ class Epilogue {
       states_[0] = states_[1] = core::SoftmaxState::empty();
       ptx::clear(o);
 #pragma unroll 1
-      for (int split = 0; split < item_.splits; ++split) fold<false>(o, partial(split), true, [] {});
+      for (int split = 0; split < item_.splits; ++split) fold<false>(o, partial(split));
     }
     __syncwarp();
     discard_partials(reinterpret_cast<const uint4*>(partial(0)) - lane_index(), kWarpVectors,

@@ -96,9 +96,9 @@ class Consumer {
     return units;
   }
 
-  __device__ __forceinline__ void release_keys(int step, int steps) const {
+  __device__ __forceinline__ void release_keys(int step) const {
     release(shared_.pipelines[kKeys], at_);
-    if (!C::kStagesOutput) release(shared_.q_pipeline, {}, step == steps - 1);
+    if (!C::kStagesOutput) release(shared_.q_pipeline, {}, step == next_.steps - 1);
   }
 
   // The plain steps after `step`, in straight code. Returns false if the one that it has come to needs Softmax::step.
@@ -116,7 +116,7 @@ class Consumer {
       issue_output<C>(o, p, values_in(shared_, at_.previous()));
       ptx::wgmma_wait<1>();
       ptx::pin(s);
-      release_keys(step, next_.steps);
+      release_keys(step);
       ptx::keep_order();
       const bool may_go_on = shared_.pipelines[kKeys].is_full(at_.next()) & softmax.is_plain(step + 1);
       k = keys_in(shared_, at_.next());
@@ -131,12 +131,11 @@ class Consumer {
 
   // Leaves the last step's probabilities in `p`. Each step's scores are issued with the previous step's output.
   __device__ __forceinline__ void attend_to_keys(Softmax& softmax, Output& o, Probabilities& p) {
-    const int steps = next_.steps;
     const QueryStage q_stage{next_.q_count};
     Scores s;
     const auto take_scores = [&](int step) {
       ptx::pin(s);
-      release_keys(step, steps);
+      release_keys(step);
       if (!kWorksEarly) return;
       if (step > 0) softmax.prepare(step);
       softmax.apply_rules(s, step);
@@ -161,7 +160,7 @@ class Consumer {
       ptx::pin(o);
       const bool has_plain_steps = kIsSimple && softmax.is_plain(step + 1) && !needs_fence(kKeys);
       if (has_plain_steps && !take_plain_steps(step, queries, softmax, s, o, p)) continue;
-      if (++step == steps) break;
+      if (++step == next_.steps) break;
       ++at_;
       q = queries.operand(), k = made_uniform(keys_in(shared_, at_));
       ptx::Operand v;
@@ -207,13 +206,12 @@ class Consumer {
       look_past(job);
       const PipelineState last = at_;
       ++at_;
+      finish_output(o, p, last);
       if (is_staged) {
-        finish_output(o, p, last);
         epilogue.stage(o, shared_.q[q_stage.stage]);
         return release(shared_.q_pipeline, q_stage);
       }
       if (C::kStagesOutput) release(shared_.q_pipeline, q_stage);
-      epilogue.join_earlier_chunks(o, [&] { finish_output(o, p, last); });
     } else {
       ptx::griddepcontrol_wait();  // other jobs have waited for their Q
       end_softmax();

@@ -28,24 +28,14 @@ class Queries {
   // Once the stage is full.
   __device__ __forceinline__ Queries(const Shared<C>& shared, PipelineState at, int group)
       : own_(in_stage(shared.q, at, sizeof shared.q[0]) + group * kGroupRows * kPanelRowBytes) {
-    if constexpr (kHoldsPanel) {
-      const uint32_t first = fragment_address(shared.q[at.stage], Place::own().thread);
-#pragma unroll
-      for (int j = 0; j < kPanelProducts; ++j) {
-        const uint4 x = ptx::ldmatrix(first ^ j * 32);
-        held_[4 * j] = x.x, held_[4 * j + 1] = x.y, held_[4 * j + 2] = x.z, held_[4 * j + 3] = x.w;
-      }
-      ptx::pin(held_);
-    }
+    if constexpr (kHoldsPanel)
+      load_fragments(held_, fragment_address(shared.q[at.stage], Place::own().thread), C::kQPanelBytes);
   }
 
   __device__ __forceinline__ ptx::Operand operand() const { return made_uniform(own_); }
 
   // `q` is from `operand`.
   __device__ __forceinline__ void issue_scores(float (&s)[C::kKvBlockKeys / 2], ptx::Operand q, ptx::Operand k) const {
-    const auto offset = [](int j, int panel_bytes) {
-      return j / kPanelProducts * panel_bytes + j % kPanelProducts * 32;
-    };
     ptx::wgmma_fence();
     if constexpr (kHoldsPanel) {
       ptx::wgmma_scores_of<C, false>(s, held_ + 0, k);
@@ -56,13 +46,11 @@ class Queries {
     }
 #pragma unroll
     for (int j = kHoldsPanel ? kPanelProducts : 1; j < C::kQRowBytes / 32; ++j)
-      ptx::wgmma_scores_of<C>(s, q + offset(j, C::kQPanelBytes), k + offset(j, C::kKeyPanelBytes));
+      ptx::wgmma_scores_of<C>(s, q + product_offset(j, C::kQPanelBytes), k + product_offset(j, C::kKeyPanelBytes));
     ptx::wgmma_commit();
   }
 
  private:
-  static constexpr int kPanelProducts = kPanelRowBytes / 32;
-
   ptx::Operand own_;
   uint32_t held_[4 * kPanelProducts];
 };

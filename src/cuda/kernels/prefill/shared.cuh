@@ -22,7 +22,7 @@ struct Config : Types<kQueryType, kCache> {
   static constexpr int kStages = kLayout.stages();
   static constexpr int kQStages = kLayout.q_stages();
   static constexpr int kQRowBytes = kHasFp8Queries ? kDim : 2 * kDim;
-  static constexpr int kQPanels = core::ceil_div(kQRowBytes, kPanelRowBytes);
+  static constexpr int kQPanels = kLayout.row_bytes() / kPanelRowBytes;
   static constexpr int kQPanelBytes = kRows * kPanelRowBytes;
   static constexpr int kKeyPanelBytes = kKvBlockKeys * kPanelRowBytes;
   static constexpr bool kHasSpareRegisters = kVDim <= 128;  // in a consumer, while both products are in flight
