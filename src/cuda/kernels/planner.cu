@@ -36,12 +36,26 @@ __device__ T sum_before(const T& own, T& total) {
   return before;
 }
 
-// In whole words, padding too, as fetch_plan_word reads it.
-__device__ void store(BlockPlan* to, const BlockPlan& plan) {
-  uint4 words[sizeof plan / sizeof(uint4)];
+// By whole warps, whose first lanes have the plans of consecutive workers. Those cross through shared memory, since a
+// store to 32 lines takes 32 turns. In whole words, padding too, as fetch_plan_word reads them.
+__device__ void store(BlockPlan* own, const BlockPlan& plan, bool has_plan) {
+  constexpr int kWords = sizeof plan / sizeof(uint4), kRun = ptx::kLineBytes / sizeof(uint4);
+  __shared__ uint4 all_runs[kPlannerThreads][kRun + 1];
+  const int lane = ptx::lane_index(), plans = __popc(__ballot_sync(~0U, has_plan));
+  if (plans == 0) return;
+  auto* runs = all_runs + (threadIdx.x - lane);
+  uint4 words[kWords];
   memcpy(words, &plan, sizeof words);
-  auto* next = reinterpret_cast<uint4*>(to);
-  for (const uint4 word : words) __stcg(next++, word);
+#pragma unroll
+  for (int first = 0; first < kWords; first += kRun) {
+#pragma unroll
+    for (int word = first; word < core::lesser(first + kRun, kWords); ++word) runs[lane][word - first] = words[word];
+    __syncwarp();
+#pragma unroll 4
+    for (int nth = lane / kRun; nth < plans && first + lane % kRun < kWords; nth += kWarpSize / kRun)
+      __stcg(reinterpret_cast<uint4*>(own - lane + nth) + first + lane % kRun, runs[nth][lane % kRun]);
+    __syncwarp();
+  }
 }
 
 __device__ BlockPlan walk_ahead(const Assignment& assignment, const core::Tiling& tiling, int group, int worker) {
@@ -83,8 +97,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
     tiling.parts = role == Role::kPrefill ? prefill_workers : tiling.parts - prefill_workers / tiling.team;
     tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
   }
-  for (int worker = tiling.workers() + thread; worker < full_tiling.workers(); worker += kPlannerThreads)
-    store(block_plans + worker, {{{.dense_rows = INT32_MAX}}});
+  for (int worker = tiling.workers() + thread; worker - thread < full_tiling.workers(); worker += kPlannerThreads)
+    store(block_plans + worker, {{{.dense_rows = INT32_MAX}}}, worker < full_tiling.workers());
   if (tiling.parts == 0) return __threadfence();
   const bool takes_all = tiling.parts == full_tiling.parts;
 
@@ -116,7 +130,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
       cuts[thread] = core::find_cut(tiling, costed, division, first_part + thread);
     __syncthreads();
     const int nth = tiling.by_team.quotient(thread), worker = first_part * tiling.team + thread;
-    if (nth < round_parts && worker < tiling.workers()) {
+    const bool has_worker = nth < round_parts && worker < tiling.workers();
+    BlockPlan plan{};
+    if (has_worker) {
       const core::Part part = is_queued ? core::find_queued_part(tiling, costed, entries_before, worker)
                                         : core::make_part(costed, cuts[nth], cuts[nth + 1]);
       const Assignment assignment{.lookup = batch.lookup,
@@ -129,8 +145,9 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
                                   .request_count = total.requests,
                                   .queue_entries = is_queued ? static_cast<uint32_t>(total.entries) : 0,
                                   .dense_rows = total.rows.dense_rows()};
-      store(block_plans + worker, walk_ahead(assignment, full_tiling, params.group, worker));
+      plan = walk_ahead(assignment, full_tiling, params.group, worker);
     }
+    store(block_plans + worker, plan, has_worker);
     __syncthreads();
   }
   __threadfence();  // see fetch_plan_word
