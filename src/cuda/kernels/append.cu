@@ -38,8 +38,8 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   const int first = (nth < runs.of_keys ? nth : nth - runs.of_keys) * runs.channels;
   const int channels = min(side.dim - first, runs.channels);
   const bool quantises = core::is_16_bit(problem.from_dtype) && core::is_fp8(problem.to_dtype);
-  ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
+  ptx::griddepcontrol_wait();
   if (head >= problem.heads) return;
 #pragma unroll 1
   for (uint32_t row = blockIdx.x / runs.blocks_per_row; row < problem.rows; row += gridDim.x / runs.blocks_per_row) {

@@ -37,12 +37,12 @@ class MathWarp {
     WarpLoader<C> loader(params_, lookup_);
     WarpAttention<C> attention;
     Lead lead{item};
+    prefetch_noted_key(params_, key_note);
     ptx::griddepcontrol_wait();
     lead.begin = uniform(item->keys.begin);
     loader.turn_to(*item);
     loader.look_up(own_key(lead.begin));
     attention.load_queries(params_, *item, first_row(*item));
-    prefetch_noted_key(params_, key_note);
 #pragma unroll 1
     for (int number = 0;; ++number) {
       control_.tracer.begin(params_, keeps_trace(), *item);

@@ -18,7 +18,7 @@ __device__ __forceinline__ uint32_t fetch_key_note(const KeyNotes& notes, uint32
   return ptx::ld_if(key < notes.keys, own_notes(notes) + key, kNoNote);
 }
 
-// Whatever is asked of memory next waits behind all blocks' prefetches.
+// Safe before griddepcontrol_wait, while an append leaves memory idle.
 __device__ __forceinline__ void prefetch_noted_key(const AttentionParams& params, uint32_t note) {
   const KeyNotes& notes = params.key_notes;
   if (note >= notes.end) return;
