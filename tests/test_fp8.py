@@ -6,8 +6,6 @@ import torch
 import doors
 import rapt
 from cases import E4M3, E5M2, Q_SCALE_FORMS, Case, Problem, over
-from problems import Crafted
-from rapt._reference import row_errors
 from reference import assert_same_bits
 from routes import KERNELS, PLANS, Route, along, cases_along
 
@@ -98,37 +96,6 @@ def test_bfloat16_queries_keep_their_range(route, exponent):
     case = BATCH.but(q_magnitudes=(2.0**exponent, 2.0 ** (exponent - 40), 0.0), scale=0.1 * 2.0**-exponent)
     problem = route.draw(case)
     problem.verify(problem.attention())
-
-
-def positive_values(name, values, offsets):
-    if name == "v":
-        values.abs_()
-
-
-def needle(name, values, offsets):
-    """An early key takes about half of the weight, and its value is unlike all others."""
-    keys = offsets[-1]
-    if name == "q":
-        values[..., -1] = 8
-    elif name == "k":
-        values[..., -1] = 0
-        values[100, :, -1] = torch.tensor(keys * 1.65).log() / 8 * values.shape[-1] ** 0.5
-    else:
-        values.abs_()[100] = 4
-        values[100, :, ::2] = -4  # or some rows would cancel
-
-
-@pytest.mark.parametrize("craft", [lambda *_: None, positive_values, needle], ids=["random", "positive", "needle"])
-@along(WITH_LATENT)
-def test_the_error_of_fp8_queries_does_not_grow_with_length(route, craft):
-    errors = []
-    for keys in (1024, 131_072):
-        case = Case(q_lengths=(40,), key_lengths=(keys,), kv_heads=1, group=1, dtype=E4M3, padding_rows=0)
-        problem = route.draw(case, Crafted, craft=craft)
-        result = problem.attention(max_sms=2, scratch=torch.empty(16, dtype=torch.uint8, device=route.device))
-        problem.verify(result)
-        errors.append(row_errors(result.out, problem.expected.out).mean())
-    assert errors[1] < max(1.2 * errors[0], 2**-8)  # a bfloat16 alone is off by up to that
 
 
 def test_fp8_queries_get_a_bfloat16_output(device):

@@ -9,6 +9,7 @@
 
 #include "cuda/common/accumulators.cuh"
 #include "cuda/common/job.cuh"
+#include "cuda/common/long_sums.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -55,6 +56,7 @@ class Softmax {
     if (index < plain_end_) return;
     const Segment segment = job_.segment_of(index);
     plain_end_ = index >= segment.unmasked_steps.begin ? segment.unmasked_steps.end : 0;
+    if constexpr (C::kRescalesAtCheckpoints) stop_at_checkpoints(index);
     const Place place = Place::own();
     if constexpr (!kIsSimple) prepare_scales(index, place);
     if (index < plain_end_) return;
@@ -98,13 +100,9 @@ class Softmax {
     }
   }
 
-  // rescale(factors) must apply to the two rows' outputs of all earlier steps.
+  // rescale(factors), which comes once at most, must apply to the two rows' outputs of all earlier steps.
   template <class Rescale>
   __device__ __forceinline__ void step(Probabilities& p, Scores& s, bool is_first, Rescale rescale) {
-    if (!kIsSimple && __builtin_expect(changes_unit_, false)) {
-      const float factor = unit_of(kCached) / unit_of(kFresh);
-      rescale({factor, factor});
-    }
     if (kGuessesReference && kEarlyPairs == 0 && is_first) guess_references(s);
     float sums[2] = {early_sums_[0], early_sums_[1]};
     bool has_outgrown[2] = {true, true};
@@ -127,6 +125,10 @@ class Softmax {
     if ((!kGuessesReference && is_first) || __any_sync(kAllLanes, has_outgrown[0] || has_outgrown[1])) {
       float factors[2];
       raise_and_exponentiate(p, s, sums, factors, has_outgrown, is_first);
+      if (!kIsSimple && changes_unit_) {
+#pragma unroll
+        for (float& factor : factors) factor *= unit_of(kCached) / unit_of(kFresh);
+      }
       if (!is_first) rescale(factors);
     }
 #pragma unroll
@@ -193,6 +195,15 @@ class Softmax {
     }
   }
 
+  // In the step that is being prepared: its rows seem to have outgrown their references.
+  __device__ void force_rescale() { offsets_[0] = offsets_[1] = core::kNaN; }
+
+  __device__ __forceinline__ void stop_at_checkpoints(int index) {
+    using Steps = Checkpoints<C::kKvBlockKeys>;
+    plain_end_ = min(plain_end_, Steps::next(index, job_.steps()));
+    if (Steps::is_one(params_.tiling, index, job_.steps())) force_rescale();
+  }
+
   static __device__ bool any_in_row(bool holds) {
     return (__ballot_sync(kAllLanes, holds) >> (ptx::thread_index() & 28) & 0xF) != 0;
   }
@@ -254,6 +265,7 @@ class Softmax {
 
   __device__ __forceinline__ void prepare_scales(int index, Place place) {
     changes_unit_ = index > 0 && index == job_.cached_steps && unit_of(kCached) != unit_of(kFresh);
+    if (changes_unit_) force_rescale();
     const float linear = linear_scale(index);
     set_scales(linear);
     if (linear == 0) scale_[0] = scale_[1] = 1, plain_end_ = 0;

@@ -15,12 +15,13 @@ class OutputHalf {
   __device__ __forceinline__ void run() {
     shared_.jobs.for_each([&](const Job& job) {
       Sums sums;
+      Earlier earlier;
       sums.clear();
       const int steps = uniform(job.steps());
       halves_ += !C::kSwapsScores && steps > 0;  // Q's
       with_cache_type<C>(params_.problem, [&](auto type) {
 #pragma unroll 1
-        for (int left = steps; left > 0; --left) add_step<type>(sums);
+        for (int step = 0; step < steps; ++step) add_step<type>({params_.tiling, step, steps, earlier}, sums);
       });
       store(job, sums);
     });
@@ -32,12 +33,12 @@ class OutputHalf {
   static constexpr int kStretchVectors = C::kSlotShape.stretch_vectors;
 
   template <DType kCodes>
-  __device__ __forceinline__ void add_step(Sums& sums) {
+  __device__ __forceinline__ void add_step(const Step& step, Sums& sums) {
     const PipelineState tail{static_cast<int>(steps_ % C::kTailSlots), steps_ / C::kTailSlots};
     const uint32_t halves = halves_ + (C::kHasOwnValues ? 2 : 0) + half_;
     const PipelineState slot{static_cast<int>(halves % C::kHalfSlots), halves / C::kHalfSlots % 2};
     const ptx::Operand p = operand(shared_.tiles.tails, tail.stage * kPanelBytes);
-    sums.template add<kCodes>(p, shared_.tiles.halves[slot.stage], shared_.step_factors[tail.stage], [&] {
+    sums.template add<kCodes>(step, p, shared_.tiles.halves[slot.stage], shared_.step_factors[tail.stage], [&] {
       shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
       if (C::kHasOwnValues) shared_.halves.wait_until_full(slot);
     });

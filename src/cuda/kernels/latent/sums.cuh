@@ -2,11 +2,31 @@
 // k) is channel k of its nth vector there, as split_kv.cuh numbers them.
 #pragma once
 
+#include "cuda/common/long_sums.cuh"
 #include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
 
 using StepFactors = float2[kRows / 2];
+
+using Accumulators = float[kHalfChannels / 2];
+using Earlier = EarlierSums<kKvBlockKeys, kHalfChannels / 2, 2>;
+
+// A step of a job, with the sums that wait for its last.
+struct Step {
+  const core::Tiling& tiling;
+  int index;
+  int count;
+  Earlier& earlier;
+
+  __device__ bool is_checkpoint() const { return Checkpoints<kKvBlockKeys>::is_one(tiling, index, count); }
+
+  template <class Sums, class FactorOf>
+  __device__ __forceinline__ void before_rescale(Sums& o, FactorOf factor_of) const {
+    if (Checkpoints<kKvBlockKeys>::have_begun(tiling, index))
+      earlier.follow(reinterpret_cast<Accumulators&>(o), index, count, factor_of);
+  }
+};
 
 // Read anew each time: the registers are needed for the sums.
 __device__ __forceinline__ uint32_t output_thread() { return Place::own().thread - kGroupThreads; }
@@ -21,13 +41,17 @@ class RowSums {
 
   // `wait` returns once P and the factors are there.
   template <DType, class Wait>
-  __device__ __forceinline__ void add(ptx::Operand p, const char* values, const StepFactors& step_factors, Wait wait) {
+  __device__ __forceinline__ void add(const Step& step, ptx::Operand p, const char* values,
+                                      const StepFactors& step_factors, Wait wait) {
     const ptx::Operand v = operand(values, 0, kPanelBytes);
     const float2& own_factors = step_factors[output_thread() % kGroupThreads / 4];
     wait();
     const float factors[] = {own_factors.x, own_factors.y};
     ptx::fence_proxy_async();  // here rather than in the scorer, whose every clock counts
-    if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) rescale(o_[0], factors), rescale(o_[1], factors);
+    if (__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1 || step.is_checkpoint())) {
+      step.before_rescale(o_, [&](int i) { return factors[i / 2 % 2]; });
+      rescale(o_[0], factors), rescale(o_[1], factors);
+    }
     ptx::pin(o_[0]), ptx::pin(o_[1]);
     ptx::wgmma_fence();
 #pragma unroll
@@ -85,13 +109,21 @@ class ChannelSums {
   }
 
   template <DType kCodes, class Wait>
-  __device__ __forceinline__ void add(ptx::Operand p, const char* values, const StepFactors& step_factors, Wait wait) {
+  __device__ __forceinline__ void add(const Step& step, ptx::Operand p, const char* values,
+                                      const StepFactors& step_factors, Wait wait) {
     const uint32_t thread = output_thread(), warp = thread / kWarpSize % kGroupWarps;
     const uint32_t own = fragment_address(values + warp / 2 * kPanelBytes, thread % 16, thread) ^ warp % 2 * 64;
     wait();
     const float2 some = step_factors[thread % kWarpSize];
     ptx::fence_proxy_async();
-    if (__any_sync(kAllLanes, some.x != 1 || some.y != 1)) rescale_rows(step_factors + thread % 4 * 2);
+    if (__any_sync(kAllLanes, some.x != 1 || some.y != 1 || step.is_checkpoint())) {
+      const float2* own_factors = step_factors + thread % 4 * 2;
+      step.before_rescale(o_, [&](int i) {
+        const float2& factors = own_factors[i % (kRows / 2) / 8 * 8 + i % 2];
+        return i % 8 < 4 ? factors.x : factors.y;
+      });
+      rescale_rows(own_factors);
+    }
     pin();
     // The registers hold two fragments.
     multiply_codes<kCodes, kValues, kBlocks * kKvBlockKeys / 16, 1, 2>(

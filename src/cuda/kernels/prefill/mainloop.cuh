@@ -133,6 +133,7 @@ class Consumer {
   __device__ __forceinline__ void attend_to_keys(Softmax& softmax, Output& o, Probabilities& p) {
     const QueryStage q_stage{next_.q_count};
     Scores s;
+    EarlierSums<C::kKvBlockKeys, C::kVDim / 2, C::kHasSpareRegisters ? 4 : 2> earlier;
     const auto take_scores = [&](int step) {
       ptx::pin(s);
       release_keys(step);
@@ -155,7 +156,11 @@ class Consumer {
 #pragma unroll 1
     for (int step = 0;;) {
       if (!kWorksEarly) softmax.prepare(step), softmax.apply_rules(s, step);
-      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) { rescale(o, factors); });
+      softmax.step(p, s, step == 0, [&](const float(&factors)[2]) {
+        if (Checkpoints<C::kKvBlockKeys>::have_begun(params_.tiling, step))
+          earlier.follow(o, step, next_.steps, [&](int i) { return factors[i / 2 % 2]; });
+        rescale(o, factors);
+      });
       ptx::pin(p);
       ptx::pin(o);
       const bool has_plain_steps = kIsSimple && softmax.is_plain(step + 1) && !needs_fence(kKeys);

@@ -14,7 +14,8 @@ struct Config : Types<kQueryType, kCache> {
   using Types<kQueryType, kCache>::kHasFp8Cache, Types<kQueryType, kCache>::kHasFp8Queries;
   static constexpr int kDim = kHeadDim;
   static constexpr int kVDim = kValueDim;
-  static constexpr bool kMayHaveChunks = kIsAlone;  // in its kernel; the mixed one is not batch-invariant
+  static constexpr bool kMayHaveChunks = kIsAlone;      // in its kernel; the mixed one is not batch-invariant
+  static constexpr bool kRescalesAtCheckpoints = true;  // by 1 if need be, which brings the consumer there
   static constexpr Layout kLayout{kQueryType, kDim, kVDim, kCache};
   static constexpr int kGroups = kLayout.groups();
   static constexpr int kRows = kLayout.rows();
