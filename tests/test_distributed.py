@@ -147,6 +147,8 @@ def test_refusals(lone_rank):
     for name, value in {"window_left": 1, "first_keys": torch.tensor([1]), "fresh": rows}.items():
         with pytest.raises(TypeError, match=f"{name}: not supported"):
             rapt.distributed.Plan(rows, rows, **SHAPE, dtype=q.dtype, **{name: value})
+    with pytest.raises((TypeError, ValueError), match="Pool"):
+        rapt.distributed.Plan(rows, rapt.Pool(), **SHAPE, dtype=q.dtype)
     plan = rapt.distributed.Plan(rows, rows, **SHAPE, dtype=q.dtype, causal=True, mask=None)
     for name, value in {"rope": rapt.Rope(), "alibi_slopes": torch.ones(HEADS), "temperature_length": 2}.items():
         with pytest.raises(TypeError, match=f"{name}: not supported"):

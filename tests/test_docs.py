@@ -57,6 +57,14 @@ def check_mla(ran):
         assert_causal_attention(out, ran.q[1], k, k[..., :512])
 
 
+def check_sparse(ran):
+    codes, scales, tail = ran.cache.flatten(0, 1)[[199, 7, 130, 64]].split([512, 16, 128], dim=-1)
+    wide = codes.view(torch.float8_e4m3fn).float() * scales.view(torch.float32).repeat_interleave(128, dim=-1)
+    k = torch.cat([wide, tail.view(torch.bfloat16)], dim=-1)
+    torch.testing.assert_close(k, ran.latents[[199, 7, 130, 64]].float(), rtol=2**-4, atol=2**-12)
+    assert_causal_attention(ran.out, ran.q, k, k[..., :512])
+
+
 def check_extend(ran):
     k, v = (torch.cat([cache[ran.kv_indices], new]) for cache, new in ((ran.k_buffer, ran.k), (ran.v_buffer, ran.v)))
     assert_causal_attention(ran.out, ran.q, k, v)
@@ -101,6 +109,7 @@ CHECKS = {
     "flash_attn.md": check_flash_attn,
     "flashinfer.md": check_flashinfer,
     "mla.md": check_mla,
+    "sparse.md": check_sparse,
     "tracing.md": check_tracing,
     "transformers.md": check_transformers,
 }

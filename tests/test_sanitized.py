@@ -25,7 +25,9 @@ from cases import (
     poisoned,
     uneven,
 )
+from records import FORMATS, Records
 from reference import assert_rows_close, assert_same_bits
+from sparse_cases import SparseCase, SparseProblem
 from sweep.trial import Served
 
 pytestmark = pytest.mark.gpu
@@ -181,6 +183,46 @@ def test_a_graph_of_unsplit_decodes_over_scratch_of_all_ones():
     graph.replay()
     graph.replay()
     problem.verify(fetched(result))
+
+
+LISTS = SparseCase(q_lengths=(1, 3), key_lengths=(90, 50), entries=200, has_lengths=True, causal=True, has_sinks=True)
+MLA_LISTS = LISTS.but(dim=576, v_dim=512, second_entries=20, has_statistics=True)
+MLA_LISTED_CALLS = {
+    "bfloat16": MLA_LISTS,
+    "FP8": MLA_LISTS.but(kv_dtype=E4M3),
+    **{name: MLA_LISTS.packed(name) for name in FORMATS},
+}
+LISTED_CALLS = {
+    "decode": {"bfloat16": LISTS.but(group=16, block_size=4, entries=50), "FP8": LISTS.but(dim=256, kv_dtype=E4M3)},
+    "latent": MLA_LISTED_CALLS,
+    "striped": MLA_LISTED_CALLS,
+    "general": {"grouped": LISTS.but(dim=40), "v4": MLA_LISTS.packed("v4")},
+}
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize(
+    "kernel, case",
+    [
+        pytest.param(kernel, case, id=f"{kernel}, {name}")
+        for kernel, cases in LISTED_CALLS.items()
+        for name, case in cases.items()
+    ],
+    indirect=["kernel"],
+)
+def test_lists(kernel, case):
+    problem = SparseProblem(case, "cuda")
+    problem.verify(problem.attention(max_sms=3))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("name", FORMATS)
+def test_append_packed(name):
+    k = torch.randn(4, FORMATS[name].dim).bfloat16()
+    want = Records.quantised(name, k).laid_out(name, 2).contiguous()
+    cache = torch.full_like(want, 255).cuda()
+    rapt.append(k[:, None].cuda(), None, cache, None, torch.arange(4).cuda(), kv_format=name)
+    assert_same_bits(cache.cpu(), want)
 
 
 @pytest.mark.sanitized

@@ -5,6 +5,7 @@ import torch
 
 from sweep.corruptions import verify_refusal
 from sweep.draws import Dice, draw_trial
+from sweep.sparse import draw_sparse_trial
 
 IMPORTS = (
     "import torch; from rapt import Rope; from cases import Case; "
@@ -24,6 +25,13 @@ def test_random_problem(device, problem_seed, runnable_kernels, record_property)
     print(f"{IMPORTS}\n{trial}.verify({device!r})")
     for name, value in trial.verify(device)._asdict().items():
         record_property(name, value)
+
+
+def test_random_lists(device, problem_seed, runnable_kernels):
+    trial = draw_sparse_trial(Dice(f"sparse {problem_seed}"), runnable_kernels)
+    print("import torch; from sparse_cases import SparseCase; from sweep.sparse import SparseTrial")
+    print(f"{trial}.verify({device!r})")
+    trial.verify(device)
 
 
 def test_corrupted_call(device, problem_seed, runnable_kernels, record_property):

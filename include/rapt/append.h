@@ -33,4 +33,14 @@ struct Cache {
 // only as the same channels that `v` is of `k`, or shifted by whole pages, with slots that keep the two apart.
 void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream = {});
 
+struct PackedCache {
+  Tensor records;
+  KvFormat format = KvFormat::kPlain;
+};
+
+// Packs k, [rows, 1, dim], or k followed by the channels of `k_tail`. A group's scale is the least power of two from
+// 2^-13 on under which it fits e4m3.
+void append_packed(const Tensor& k, const Tensor& k_tail, const PackedCache& cache, const Slots& slots,
+                   Stream stream = {});
+
 }  // namespace rapt

@@ -9,6 +9,7 @@
 #include "rapt/batch.h"
 #include "rapt/context.h"
 #include "rapt/fault.h"
+#include "rapt/sparse.h"
 #include "rapt/tensor.h"
 
 namespace rapt {
@@ -20,8 +21,9 @@ struct Shape {
   int head_dim = 0;                // of Q and K, a tail included
   std::optional<int> v_head_dim;   // head_dim if not given
   DType dtype = DType::kBFloat16;  // of Q. E4m3 needs a cache in e4m3, and lets Q K' run on the FP8 tensor cores
-  std::optional<DType> kv_dtype;   // of the cache: dtype (the default), e4m3 or e5m2
+  std::optional<DType> kv_dtype;   // of the cache: dtype (the default), e4m3, e5m2, or bytes if it is packed
   Device device;
+  int listed_keys = 0;  // for sparse attention: the most keys that a query's lists have room for, together
 };
 
 // Query i of a request with q queries and n keys stands at position p = i + n - q.
@@ -87,6 +89,14 @@ struct Operands {
   bool fill_out_padding = false;
   bool fill_lse_padding = false;
   Scale q_scale;  // only for FP8 queries. Its heads may be the query heads too
+
+  // The rest is for sparse attention. A query sees those of its listed keys that the visibility allows.
+  KeyLists lists;
+  KvFormat kv_format = KvFormat::kPlain;
+  Tensor second_k;  // optional: another cache with k's format, layout and scales, and V in K. Its lists give slots
+  KeyLists second_lists;
+  Tensor max_logits;  // [rows, query heads] float32, optional: the largest logit of a key, in the LSE's unit
+  bool lse_without_sinks = false;
 };
 
 // Tensors that one run uses in place of those that its plan keeps by reference, for callers whose tensors move. Each is

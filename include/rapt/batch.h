@@ -38,8 +38,11 @@ struct BlockTable {
   std::int64_t page_size = 1;
 };
 
+// For lists of keys that give slots of the whole cache, page * page size + slot in the page. They have no positions.
+struct Pool {};
+
 using Rows = std::variant<Ragged, Uniform>;
-using Keys = std::variant<PageList, BlockTable, Ragged, Uniform>;
+using Keys = std::variant<PageList, BlockTable, Ragged, Uniform, Pool>;
 
 // A row-major [queries, keys] block per request, shared by all heads; a set entry is visible.
 // It replaces the causal rule. Windows still apply.

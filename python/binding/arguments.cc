@@ -19,6 +19,8 @@ struct Vocabulary {
   nb::handle uniform = member("Uniform");
   nb::handle page_list = member("PageList");
   nb::handle block_table = member("BlockTable");
+  nb::handle pool = member("Pool");
+  nb::handle key_lists = member("KeyLists");
   nb::handle mask = member("Mask");
   nb::handle rope = member("Rope");
   nb::handle positions = member("Positions");
@@ -30,6 +32,8 @@ struct Vocabulary {
   nb::handle table = interned("table");
   nb::handle requests = interned("requests");
   nb::handle length = interned("length");
+  nb::handle block_size = interned("block_size");
+  nb::handle skip_invalid = interned("skip_invalid");
 
   nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
 };
@@ -64,6 +68,14 @@ struct Option {
   Tensor tensor(RunArguments& run) const { return run.autograd.read(value, name); }
   Scale scale(RunArguments& run) const { return to_scale(value, name, run.autograd); }
   float number() const { return to_float(value, name); }
+
+  KeyLists lists() const {
+    const Vocabulary& w = words();
+    if (!is_a(value, w.key_lists)) fail_type(name, "a rapt.KeyLists", value);
+    const Tensor indices = to_tensor(value.attr(w.indices), name);
+    return {core::Named{name, indices}.given().tensor, to_tensor(value.attr(w.lengths), name),
+            to_integer(value.attr(w.block_size), name), to_flag(value.attr(w.skip_invalid))};
+  }
 };
 
 template <class Arguments>
@@ -116,6 +128,12 @@ const OptionTable<RunArguments>& run_options() {
       {"fresh_k_tail", [](To to, Option o) { to.operands.fresh.k_tail = o.tensor(to); }},
       {"fresh_k_scale", [](To to, Option o) { to.operands.fresh.k_scale = o.scale(to); }},
       {"fresh_v_scale", [](To to, Option o) { to.operands.fresh.v_scale = o.scale(to); }},
+      {"lists", [](To to, Option o) { to.operands.lists = o.lists(); }},
+      {"kv_format", [](To to, Option o) { to.operands.kv_format = to_kv_format(o.value); }},
+      {"second_k", [](To to, Option o) { to.operands.second_k = o.tensor(to); }},
+      {"second_lists", [](To to, Option o) { to.operands.second_lists = o.lists(); }},
+      {"max_logits", [](To to, Option o) { to.operands.max_logits = to.autograd.write(o.value, o.name); }},
+      {"lse_without_sinks", [](To to, Option o) { to.operands.lse_without_sinks = to_flag(o.value); }},
   };
   return table;
 }
@@ -161,8 +179,9 @@ Keys BatchArguments::to_keys(nb::handle keys) {
   }
   if (is_a(keys, w.block_table))
     return BlockTable{hold(keys.attr(w.table), "keys.table", &page_ids), lengths(), page_size()};
+  if (is_a(keys, w.pool)) return Pool{};
   if (!is_a(keys, w.ragged) && !is_a(keys, w.uniform)) {
-    fail_type("keys", "a rapt.PageList, BlockTable, Ragged or Uniform", keys);
+    fail_type("keys", "a rapt.PageList, BlockTable, Ragged, Uniform or Pool", keys);
   }
   return std::visit([](const auto& rows) { return Keys(rows); }, to_rows(keys, core::kKeyNames));
 }
@@ -227,6 +246,15 @@ Layout to_layout(nb::handle name) {
   const auto text = to_value<std::string_view>(name, "kv_layout", "'NHD' or 'HND'");
   core::require(text == "NHD" || text == "HND", "kv_layout: expected 'NHD' or 'HND', got '", text, "'");
   return text == "NHD" ? Layout::kNHD : Layout::kHND;
+}
+
+KvFormat to_kv_format(nb::handle name) {
+  constexpr std::array<std::string_view, 5> kPacked = {"v32", "v32_no_rope", "v4", "v41", "v41_scales_last"};
+  constexpr const char* kExpected = "'v32', 'v32_no_rope', 'v4', 'v41' or 'v41_scales_last'";
+  const auto text = to_value<std::string_view>(name, "kv_format", kExpected);
+  const auto* found = std::ranges::find(kPacked, text);
+  core::require(found != kPacked.end(), "kv_format: expected ", kExpected, ", got '", text, "'");
+  return static_cast<KvFormat>(found - kPacked.begin() + 1);
 }
 
 Visibility to_visibility(const nb::tuple& fields, const Visibility* present) {

@@ -44,6 +44,7 @@ void look_up_batch_classes();
 
 Resources to_resources(nb::handle scratch, nb::handle max_sms, nb::handle batch_invariant);
 Layout to_layout(nb::handle name);
+KvFormat to_kv_format(nb::handle name);
 // With a present one, None leaves a field as it is.
 Visibility to_visibility(const nb::tuple& fields, const Visibility* present = nullptr);
 Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd);

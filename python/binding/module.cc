@@ -21,7 +21,11 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle queries, 
   Batch& batch = arguments.batch;
   batch.queries =
       queries.is_none() ? Uniform{1, run.operands.q.shape[0]} : arguments.to_rows(queries, core::kQueryNames);
-  batch.keys = keys.is_none() ? Uniform{1, api::count_keys(run.operands.cached)} : arguments.to_keys(keys);
+  if (keys.is_none() && run.operands.kv_format != KvFormat::kPlain) {
+    batch.keys = Pool{};
+  } else {
+    batch.keys = keys.is_none() ? Uniform{1, api::count_keys(run.operands.cached)} : arguments.to_keys(keys);
+  }
   run.allocate_results(result_shape(batch, run.operands));
   const Device device = run.operands.q.device;
   const Visibility bounds = to_visibility(visibility);
@@ -48,6 +52,17 @@ void append_rows(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_ca
   const Slots places = to_slots(slots);
   const Stream stream = current_stream(cache.k.device);
   call_on(cache.k.device, [&] { append(keys, values, cache, places, stream); });
+  autograd.commit();
+}
+
+void append_records(nb::handle k, nb::handle k_tail, nb::handle k_cache, nb::handle slots, nb::handle format) {
+  AutogradNotes autograd;
+  const Tensor keys = autograd.read(k, "k");
+  const Tensor tails = autograd.read(k_tail, "k_tail");
+  const PackedCache cache{autograd.write(k_cache, "k_cache"), to_kv_format(format)};
+  const Slots places = to_slots(slots);
+  const Stream stream = current_stream(cache.records.device);
+  call_on(cache.records.device, [&] { append_packed(keys, tails, cache, places, stream); });
   autograd.commit();
 }
 
@@ -105,6 +120,7 @@ NB_MODULE(_core, module) {
   module.def("attend_to_latents", attend_to_latents, any, any, any, any, any, any, any);
   module.def("attention", attend, any, any, any, any, any, any, any, any, any, any);
   module.def("append", append_rows, any, any, any, any, any, any, any, any);
+  module.def("append_packed", append_records, any, any, any, any, any);
   module.def("merge", merge_pairs, any, any, any, any, any);
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs that Rapt has used, and raises the first bad index that a kernel met, if any.");

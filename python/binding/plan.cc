@@ -23,7 +23,8 @@ Shape to_shape(const nb::tuple& fields, Device default_device) {
               .num_kv_heads = to_int(fields[1], "num_kv_heads", 1, core::kMaxHeads),
               .head_dim = to_int(fields[2], "head_dim", 1, core::kMaxDim),
               .dtype = to_dtype(fields[4], "dtype"),
-              .device = fields[6].is_none() ? default_device : to_device(fields[6])};
+              .device = fields[7].is_none() ? default_device : to_device(fields[7])};
+  if (!fields[6].is_none()) shape.listed_keys = to_int(fields[6], "listed_keys", 1, core::kMaxKeys);
   if (!fields[3].is_none()) shape.v_head_dim = to_int(fields[3], "v_head_dim", 1, core::kMaxDim);
   if (!fields[5].is_none()) shape.kv_dtype = to_dtype(fields[5], "kv_dtype");
   return shape;

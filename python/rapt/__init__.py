@@ -1,7 +1,7 @@
 """Rapt: ragged and paged attention for LLM serving."""
 
 from rapt._attention import Plan, attention
-from rapt._batch import BlockTable, Mask, PageList, Positions, Ragged, Rope, Uniform
+from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Uniform
 from rapt._core import __version__, check
 from rapt._faults import Fault, defer_faults, take_fault
 from rapt._state import append, merge
@@ -11,9 +11,11 @@ from rapt._tuning import load_tuning
 __all__ = [
     "BlockTable",
     "Fault",
+    "KeyLists",
     "Mask",
     "PageList",
     "Plan",
+    "Pool",
     "Positions",
     "Ragged",
     "Rope",

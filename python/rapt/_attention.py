@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from rapt import _core
-from rapt._batch import Keys, Mask, Rope, Rows
+from rapt._batch import KeyLists, Keys, Mask, Rope, Rows
 from rapt._plan_numbers import Lease
 from rapt._tracing import is_traced
 
@@ -56,6 +56,12 @@ class RunOptions(TypedDict, total=False):
     fresh_k_tail: Tensor | None
     fresh_k_scale: float | Tensor | None
     fresh_v_scale: float | Tensor | None
+    lists: KeyLists | None  # for sparse attention, as is the rest
+    kv_format: str | None  # of a packed cache, which is then `k` alone: see docs/sparse.md
+    second_k: Tensor | None  # another cache like `k`, with V in K, in the same softmax
+    second_lists: KeyLists | None  # of its slots
+    max_logits: Tensor | None  # [rows, query heads] float32: receives the largest logit of a key, in the LSE's unit
+    lse_without_sinks: bool | None
 
 
 class AttentionOptions(BatchOptions, RunOptions):
@@ -77,6 +83,9 @@ class Plan:
     calls that do not overlap; without it the plan allocates its own. `max_sms` leaves the other SMs, or on the CPU
     the other threads, free for other work. With `batch_invariant`, a token's bits depend neither on the batch nor on
     how its prompt is cut.
+
+    With `listed_keys`, every run has `lists` with room for up to so many keys per query. A packed cache's `kv_dtype` is
+    `torch.uint8`.
     """
 
     def __init__(
@@ -97,9 +106,10 @@ class Plan:
         scratch: Tensor | None = None,
         max_sms: int | None = None,
         batch_invariant: bool = False,
+        listed_keys: int | None = None,
         **options: Unpack[BatchOptions],
     ) -> None:
-        shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, device)
+        shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, listed_keys, device)
         visibility = (causal, window_left, window_right)
         arguments = (queries, keys, options, shape, visibility, scratch, max_sms, batch_invariant)
         if is_traced():

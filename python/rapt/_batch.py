@@ -49,6 +49,26 @@ class BlockTable:
 
 
 @dataclass(slots=True)
+class Pool:
+    """For `KeyLists` whose entries are slots of the whole cache, page * page size + slot. Those have no positions."""
+
+
+@dataclass(slots=True)
+class KeyLists:
+    """The keys that each query attends to, by their numbers in its request, or with `Pool` by their slots.
+
+    `indices` is [rows, entries] or [rows, KV heads, entries], on the call's device. -1 is none, and so is any entry
+    from `lengths[row]` on. Entry e stands for `block_size` keys from `e * block_size` on, as far as there are any. One
+    that is out of range is a fault, or with `skip_invalid` none. A key that is listed twice counts twice.
+    """
+
+    indices: Tensor
+    lengths: Tensor | None = None
+    block_size: int = 1
+    skip_invalid: bool = False
+
+
+@dataclass(slots=True)
 class Mask:
     """A row-major [queries, keys] block per request, shared by all heads. It replaces `causal`, but not the window.
 
@@ -83,4 +103,4 @@ class Positions:
 
 
 Rows = Tensor | Ragged | Uniform  # a tensor is an indptr
-Keys = PageList | BlockTable | Ragged | Uniform
+Keys = PageList | BlockTable | Ragged | Uniform | Pool

@@ -59,13 +59,16 @@ def attend_to_latents(
 ) -> tuple[Tensor, Tensor]: ...
 def append(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
     v_cache: Tensor | None,
     slots: Tensor | Positions,
     k_scale: float | Tensor,
     v_scale: float | Tensor,
     kv_layout: str,
+) -> None: ...
+def append_packed(
+    k: Tensor, k_tail: Tensor | None, k_cache: Tensor, slots: Tensor | Positions, kv_format: str
 ) -> None: ...
 def merge(
     partials: Sequence[tuple[Tensor, Tensor]],

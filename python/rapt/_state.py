@@ -11,7 +11,7 @@ from rapt._tracing import is_traced
 
 def append(
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     k_cache: Tensor,
     v_cache: Tensor | None,
     slots: Tensor | Positions,
@@ -19,13 +19,25 @@ def append(
     k_scale: float | Tensor = 1.0,
     v_scale: float | Tensor = 1.0,
     kv_layout: str = "NHD",
+    kv_format: str | None = None,
 ) -> None:
     """Writes `k` and `v`, [rows, KV heads, dim] each, into caches shaped as for `Plan.run`.
 
     Row t goes to slot `slots[t]`, which is page * page size + slot in the page; -1 skips it. Rows past the last
     slot are padding. Values are divided by the scale, which may have an element per KV head, and saturated for FP8.
     With equal types and no scale the bits are copied. All tensors share a device.
+
+    With `kv_format`, `k_cache` is packed, finds its own scales, and has no `v_cache`. `v` is then None, or the channels
+    that follow `k`'s, such as MLA's rotary ones.
     """
+    if kv_format is not None:
+        if v_cache is not None or (k_scale, v_scale, kv_layout) != (1.0, 1.0, "NHD"):
+            raise ValueError("v_cache, k_scale, v_scale and kv_layout: expected none, since there is a kv_format")
+        if is_traced():
+            from rapt import _compile
+
+            return _compile.append_packed(k, v, k_cache, slots, kv_format)
+        return _core.append_packed(k, v, k_cache, slots, kv_format)
     if is_traced():
         from rapt import _compile
 

@@ -51,6 +51,8 @@ def _moved(indices: Tensor, device: torch.device) -> Tensor:
 def _lengths(form: Rows | Keys, device: torch.device) -> Tensor:
     if isinstance(form, Tensor):
         form = Ragged(form)
+    if isinstance(form, rapt.Pool):
+        raise TypeError("Pool: not supported by rapt.distributed")
     if isinstance(form, Uniform):
         return torch.full((form.requests,), form.length, dtype=torch.int64, device=device)
     if isinstance(form, rapt.BlockTable):

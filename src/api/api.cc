@@ -8,6 +8,7 @@
 #include "core/check_memory.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
+#include "core/check_sparse.h"
 #include "core/key_tensors.h"
 #include "cpu/cpu.h"
 #include "cuda/gpu.h"
@@ -19,6 +20,7 @@ namespace {
 constexpr StandIns kNoStandIns;
 
 std::string describe_form(const core::KeyForm& form) {
+  if (form.is_pool) return "a Pool";
   return core::text(form.is_paged ? core::text("pages of ", form.page_size) : "ragged keys",
                     form.has_fresh ? " and fresh keys" : " and no fresh keys");
 }
@@ -48,6 +50,7 @@ struct Plan::State {
 
   // A refused batch leaves the plan as it was.
   void adopt(core::CheckedBatch checked, Stream stream) {
+    core::require_fit(dims, checked);
     if (gpu_plan) {
       gpu_plan->update(checked, stream);
     } else {
@@ -162,6 +165,15 @@ void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& s
     cpu::append(problem);
   } else {
     gpu::append(k.device, problem, stream);
+  }
+}
+
+void append_packed(const Tensor& k, const Tensor& k_tail, const PackedCache& cache, const Slots& slots, Stream stream) {
+  const core::PackingProblem problem = core::check_packing(k, k_tail, cache, slots);
+  if (k.device.is_cpu()) {
+    cpu::append_packed(problem);
+  } else {
+    gpu::append_packed(k.device, problem, stream);
   }
 }
 

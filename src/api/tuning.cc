@@ -136,13 +136,13 @@ int Tuning::workers() const {
 const tuning::Choice* Tuning::find(const core::CheckedBatch& batch, const core::Problem& problem) const {
   tuning::Survey* survey = tuning::active_survey;
   if (survey != nullptr) survey->bucket = {name_of(device_), tuning::Key::of(batch, problem, workers())};
-  if (!choices_) return nullptr;
+  if (!choices_ || problem.dims.listed_keys > 0) return nullptr;  // a table's keys are of dense calls
   const auto found = choices_->find(tuning::Key::of(batch, problem, workers()));
   return found == choices_->end() ? nullptr : &found->second;
 }
 
 std::vector<tuning::Choice> Tuning::choices_for_plan(const core::Dims& dims, const core::CheckedBatch& batch) const {
-  if (!choices_) return {};
+  if (!choices_ || dims.listed_keys > 0) return {};
   const auto own = tuning::PlanKey::of(dims, batch, workers());
   std::vector<tuning::Choice> choices;
   for (const auto& [key, choice] : *choices_) {

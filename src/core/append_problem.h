@@ -13,22 +13,43 @@ struct AppendSide {
   ScaleView scale;
 };
 
-struct AppendProblem {
-  AppendSide k;
-  AppendSide v;
-  DType from_dtype;
-  DType to_dtype;
+// Where the rows go.
+struct Placing {
   int rows;
-  int heads;
   int64_t pages;
   int64_t page_size;
   IndexArray slots;  // or positions, if there are requests
   IndexArray requests;
   IndexArray indptr;
   IndexArray indices;
+};
+
+struct AppendProblem {
+  AppendSide k;
+  AppendSide v;
+  DType from_dtype;
+  DType to_dtype;
+  int heads;
+  Placing placing;
 
   RAPT_HOST_DEVICE bool copies_bits(const AppendSide& side) const {
     return from_dtype == to_dtype && side.scale.value == 1 && side.scale.per_head == nullptr;
+  }
+};
+
+struct PackingProblem {
+  RowsView k;
+  RowsView k_tail;
+  int main_dim;
+  DType dtype;
+  Record record;
+  RowsView codes;
+  RowsView scales;
+  Placing placing;
+
+  RAPT_HOST_DEVICE float channel(int row, int index) const {
+    return index < main_dim ? load_wide_number(k.row(row, 0), dtype, index)
+                            : load_wide_number(k_tail.row(row, 0), dtype, index - main_dim);
   }
 };
 
@@ -38,27 +59,27 @@ struct Destination {
   Fault fault;
 };
 
-RAPT_HOST_DEVICE Destination find_destination(const AppendProblem& problem, int row) {
+RAPT_HOST_DEVICE Destination find_destination(const Placing& placing, int row) {
   const auto refused = [&](FaultKind kind, int64_t value) {
     return Destination{{}, false, Fault::of(kind, row, value)};
   };
-  const int64_t slot = problem.slots[row];
-  KeyPlace place{slot / problem.page_size, static_cast<int>(slot % problem.page_size)};
-  if (!problem.requests) {
+  const int64_t slot = placing.slots[row];
+  KeyPlace place{slot / placing.page_size, static_cast<int>(slot % placing.page_size)};
+  if (!placing.requests) {
     if (slot == -1) return {};
-    if (slot < 0 || place.page >= problem.pages) return refused(FaultKind::kSlot, slot);
+    if (slot < 0 || place.page >= placing.pages) return refused(FaultKind::kSlot, slot);
     return {place, true, {}};
   }
-  const int64_t request = problem.requests[row];
+  const int64_t request = placing.requests[row];
   if (request == -1) return {};
-  if (request < 0 || request >= problem.indptr.size - 1) return refused(FaultKind::kAppendRequest, request);
-  const int64_t begin = problem.indptr[request];
-  const int64_t end = lesser(problem.indptr[request + 1], problem.indices.size);
+  if (request < 0 || request >= placing.indptr.size - 1) return refused(FaultKind::kAppendRequest, request);
+  const int64_t begin = placing.indptr[request];
+  const int64_t end = lesser(placing.indptr[request + 1], placing.indices.size);
   if (slot < 0 || begin < 0 || end < begin || place.page >= end - begin) {
     return refused(FaultKind::kAppendPosition, slot);
   }
-  place.page = problem.indices[begin + place.page];
-  if (!is_in_pool(place.page, problem.pages)) return refused(FaultKind::kAppendPage, place.page);
+  place.page = placing.indices[begin + place.page];
+  if (!is_in_pool(place.page, placing.pages)) return refused(FaultKind::kAppendPage, place.page);
   return {place, true, {}};
 }
 

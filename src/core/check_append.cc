@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/check_batch.h"
+#include "core/check_sparse.h"
 #include "core/key_tensors.h"
 #include "core/overlap.h"
 
@@ -11,7 +12,7 @@ namespace rapt::core {
 namespace {
 
 // Whether V is some of K's channels, the same in the source and in the cache, so that both writes agree.
-bool repeats_keys(const AppendProblem& problem) {
+bool repeats_keys(const AppendProblem& problem, int64_t rows) {
   const AppendSide &k = problem.k, &v = problem.v;
   const int64_t bytes_in = reinterpret_cast<std::intptr_t>(v.to.data) - reinterpret_cast<std::intptr_t>(k.to.data);
   const int64_t first = bytes_in / size_of(problem.to_dtype);
@@ -21,7 +22,7 @@ bool repeats_keys(const AppendProblem& problem) {
     return rows;
   };
   return v.to == from_channel(k.to, problem.to_dtype) &&
-         (problem.rows == 0 || v.from == from_channel(k.from, problem.from_dtype));
+         (rows == 0 || v.from == from_channel(k.from, problem.from_dtype));
 }
 
 // Whether V's pages are other pages of K's pool. The caller's slots then keep the writes apart, as they do those of
@@ -44,6 +45,31 @@ ScaleView check_scale(const Named& head_scales, float scale, Device device, int6
   return view;
 }
 
+template <class RequireUnwritten>
+Placing check_slots(const Slots& slots, int64_t rows, const Tensor& pages, RequireUnwritten require_unwritten) {
+  require_range("k: the number of rows", rows, 0, kMaxRows);
+  require_range("k_cache: the page size", pages.shape[1], 1, kMaxKeys);
+  Placing placing{.pages = pages.shape[0], .page_size = pages.shape[1]};
+  const auto indices = [&](const Named& named, int64_t size) {
+    const IndexArray array = check_indices(named.on(pages.device), size);
+    require_unwritten(named);
+    return array;
+  };
+  const auto* positions = std::get_if<Positions>(&slots);
+  const Named places =
+      positions != nullptr ? Named{"slots.positions", positions->positions} : Named{"slots", std::get<Tensor>(slots)};
+  placing.slots = indices(places, kAnySize);
+  require(placing.slots.size <= rows, places.name, ": expected at most ", rows, " elements, as k has rows, got ",
+          placing.slots.size);
+  placing.rows = static_cast<int>(placing.slots.size);
+  if (positions != nullptr) {
+    placing.requests = indices({"slots.requests", positions->requests}, placing.rows);
+    placing.indptr = indices({"slots.indptr", positions->indptr}, kAnySize);
+    placing.indices = indices({"slots.indices", positions->indices}, kAnySize);
+  }
+  return placing;
+}
+
 }  // namespace
 
 AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots) {
@@ -53,9 +79,7 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
   Named{"k_cache", pages.k}.typed(floats);
   const int64_t heads = pages.k.shape[2];
   const int64_t rows = Named{"k", k}.given().typed(floats).tensor.shape[0];
-  require_range("k: the number of rows", rows, 0, kMaxRows);
   require_range("k_cache: the number of heads", heads, 1, kMaxHeads);
-  require_range("k_cache: the page size", pages.k.shape[1], 1, kMaxKeys);
 
   const auto side = [&](const Named& from, const Named& to, const Named& head_scales, float scale) {
     to.on(device).typed({pages.k.dtype}).shaped(kKeyAxes, {pages.k.shape[0], pages.k.shape[1], heads, kAnySize});
@@ -71,15 +95,12 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
                         .v = side({"v", v}, {"v_cache", pages.v}, {"v_scale", cache.v_head_scales}, cache.v_scale),
                         .from_dtype = k.dtype,
                         .to_dtype = pages.k.dtype,
-                        .rows = static_cast<int>(rows),
-                        .heads = static_cast<int>(heads),
-                        .pages = pages.k.shape[0],
-                        .page_size = pages.k.shape[1]};
+                        .heads = static_cast<int>(heads)};
 
   Writes writes;
   writes.add({"k_cache", pages.k});
   Writes writes_of_v;
-  Writes& with_v = repeats_keys(problem) || is_shifted_by_pages(problem) ? writes_of_v : writes;
+  Writes& with_v = repeats_keys(problem, rows) || is_shifted_by_pages(problem) ? writes_of_v : writes;
   with_v.add({"v_cache", pages.v});
   const auto require_unwritten = [&](const Named& named) {
     writes.require_apart_from(named);
@@ -90,23 +111,33 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
   require_unwritten({"k_scale", cache.k_head_scales});
   require_unwritten({"v_scale", cache.v_head_scales});
 
-  const auto indices = [&](const Named& named, int64_t size) {
-    const IndexArray array = check_indices(named.on(device), size);
-    require_unwritten(named);
-    return array;
+  problem.placing = check_slots(slots, rows, pages.k, require_unwritten);
+  return problem;
+}
+
+PackingProblem check_packing(const Tensor& k, const Tensor& k_tail, const PackedCache& cache, const Slots& slots) {
+  const Named records{"k_cache", cache.records};
+  const PackedView view = check_packed(records, cache.format, Layout::kNHD);
+  const auto rows_of = [&](const Named& named, int64_t rows, int64_t dim) {
+    named.on(cache.records.device).typed({k.dtype}).shaped("[rows, 1, dim]", {rows, 1, dim}).with_dense_rows();
+    return view_rows(named.tensor, 1);
   };
-  const auto* positions = std::get_if<Positions>(&slots);
-  const Named places =
-      positions != nullptr ? Named{"slots.positions", positions->positions} : Named{"slots", std::get<Tensor>(slots)};
-  problem.slots = indices(places, kAnySize);
-  require(problem.slots.size <= rows, places.name, ": expected at most ", rows, " elements, as k has rows, got ",
-          problem.slots.size);
-  problem.rows = static_cast<int>(problem.slots.size);
-  if (positions != nullptr) {
-    problem.requests = indices({"slots.requests", positions->requests}, problem.rows);
-    problem.indptr = indices({"slots.indptr", positions->indptr}, kAnySize);
-    problem.indices = indices({"slots.indices", positions->indices}, kAnySize);
-  }
+  Named{"k", k}.given().typed({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+  const int channels = view.record.channels();
+  PackingProblem problem{.k = rows_of({"k", k}, kAnySize, k_tail ? kAnySize : channels),
+                         .dtype = k.dtype,
+                         .record = view.record,
+                         .codes = view.codes,
+                         .scales = view.scales};
+  require_range("k: the number of channels", k.shape[2], 1, channels);
+  problem.main_dim = static_cast<int>(k.shape[2]);
+  if (k_tail) problem.k_tail = rows_of({"k_tail", k_tail}, k.shape[0], channels - problem.main_dim);
+  Writes writes;
+  writes.add(records);
+  const auto require_unwritten = [&](const Named& named) { writes.require_apart_from(named); };
+  require_unwritten({"k", k});
+  require_unwritten({"k_tail", k_tail});
+  problem.placing = check_slots(slots, k.shape[0], as_pages(records, Layout::kNHD, true), require_unwritten);
   return problem;
 }
 

@@ -57,6 +57,10 @@ class BatchChecker {
     view.left_windows = per_request({"left_windows", batch.left_windows});
     view.right_windows = per_request({"right_windows", batch.right_windows});
     if (batch.mask) check_mask(*batch.mask);
+    const bool has_bounds = view.left < kUnbounded || view.right < kUnbounded || view.first_keys || view.end_keys ||
+                            view.causal_flags || view.left_windows || view.right_windows;
+    require(!checked_.form.is_pool || !has_bounds,
+            "keys: a Pool's have no positions, so causal, windows, first_keys and end_keys cannot apply");
     require_range("max_q_len", batch.max_q_len, 0, INT64_MAX);
     checked_.max_q_len = checked_.hinted_max_q_len = batch.max_q_len;
     require_range("max_kv_len", batch.max_kv_len, 0, INT64_MAX);
@@ -138,6 +142,8 @@ class BatchChecker {
             .pages = blocks.table.shape[1],
             .list_size = limit};
   }
+
+  static Spans spans(Pool /*pool*/, const RowNames& /*names*/, int64_t limit) { return {.list_size = limit}; }
 
   void check_mask(const Mask& mask) {
     BatchView& view = checked_.view;
@@ -221,7 +227,8 @@ class BatchChecker {
 }  // namespace
 
 KeyForm form_of(const Batch& batch) {
-  KeyForm form{.has_fresh = batch.fresh.has_value()};
+  const bool is_pool = std::holds_alternative<Pool>(batch.keys);
+  KeyForm form{.is_paged = is_pool, .has_fresh = batch.fresh.has_value(), .is_pool = is_pool};
   std::visit(
       [&](const auto& keys) {
         if constexpr (requires { keys.page_size; }) {
@@ -237,6 +244,8 @@ KeyForm form_of(const Batch& batch) {
 IndexArray check_indices(const Named& named, int64_t size) {
   return view_indices(named.given().shaped("[elements]", {size}));
 }
+
+IndexArray view_last_axis(const Named& named) { return view_indices(named.given()); }
 
 CheckedBatch check_batch(const Batch& batch, const Visibility& visibility, Device device) {
   return BatchChecker(device).check(batch, visibility);

@@ -14,6 +14,7 @@ struct KeyForm {
   bool is_paged = false;
   int page_size = 1;
   bool has_fresh = false;
+  bool is_pool = false;  // and so paged, with whatever size a run's pages have
 
   bool operator==(const KeyForm&) const = default;
 };
@@ -56,5 +57,7 @@ CheckedBatch check_batch(const Batch& batch, const Visibility& visibility, Devic
 
 // A 1-D index tensor of `size` elements, or of any number.
 IndexArray check_indices(const Named& named, int64_t size = kAnySize);
+// The first row of one with more axes.
+IndexArray view_last_axis(const Named& named);
 
 }  // namespace rapt::core

@@ -36,6 +36,7 @@ Writes check_writes(const Operands& operands, const Tensor& scratch) {
   Writes writes;
   writes.add({"out", operands.out});
   writes.add({"lse", operands.lse});
+  writes.add({"max_logits", operands.max_logits});
   writes.add({"trace", operands.trace});
   writes.add({"scratch", scratch});
   // Whoever writes a row has read that row's query before.
@@ -56,6 +57,11 @@ Writes check_writes(const Operands& operands, const Tensor& scratch) {
                                                         {"fresh_k_tail", fresh.k_tail},
                                                         {"fresh_k_scale", fresh.k_scale.per_head},
                                                         {"fresh_v_scale", fresh.v_scale.per_head},
+                                                        {"lists.indices", operands.lists.indices},
+                                                        {"lists.lengths", operands.lists.lengths},
+                                                        {"second_k", operands.second_k},
+                                                        {"second_lists.indices", operands.second_lists.indices},
+                                                        {"second_lists.lengths", operands.second_lists.lengths},
                                                         {"sinks", operands.score.sinks},
                                                         {"alibi_slopes", operands.score.alibi_slopes}}) {
     writes.require_apart_from(read);

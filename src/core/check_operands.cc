@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/check_sparse.h"
 #include "core/key_tensors.h"
 
 namespace rapt::core {
@@ -58,8 +59,10 @@ class OperandChecker {
     problem.q_rows = static_cast<int>(result_shape(operands.q, dims_)[0]);
 
     const bool has_tail = static_cast<bool>(operands.q_tail);
-    problem.cached =
-        source(operands.cached, {"k", "v", "k_tail", "k_scale", "v_scale"}, dims_.kv_dtype, batch_.form, has_tail);
+    constexpr SourceNames kNames = {"k", "v", "k_tail", "k_scale", "v_scale"};
+    const bool is_packed = dims_.sparsity == Sparsity::kPacked || operands.kv_format != KvFormat::kPlain;
+    problem.cached = is_packed ? scales_of(operands.cached, kNames)
+                               : source(operands.cached, kNames, dims_.kv_dtype, batch_.form, has_tail);
     const KeySource& fresh = operands.fresh;
     if (batch_.form.has_fresh) {
       problem.fresh = source(fresh, {"fresh_k", "fresh_v", "fresh_k_tail", "fresh_k_scale", "fresh_v_scale"},
@@ -75,6 +78,7 @@ class OperandChecker {
     }
     problem.out = output(operands);
     if (operands.trace) problem.trace = trace({"trace", operands.trace});
+    check_sparse(operands, batch_, device_, problem);
 
     batch_.q_rows.check(problem.q_rows);
     batch_.cached_pages.check(problem.cached.pages);
@@ -88,18 +92,23 @@ class OperandChecker {
     return view_rows(named.tensor, 1);
   }
 
+  SourceView scales_of(const KeySource& keys, const SourceNames& names) const {
+    return {.k_scale = scale(names.k_scale, keys.k_scale, dims_.kv_heads),
+            .v_scale = scale(names.v_scale, keys.v_scale, dims_.kv_heads)};
+  }
+
   SourceView source(const KeySource& keys, const SourceNames& names, DType dtype, const KeyForm& form,
                     bool has_tail) const {
     const auto [k, v] = as_pages({names.k, keys.k}, {names.v, keys.v}, keys.layout, form.is_paged);
+    const int64_t page_size = form.is_pool ? k.shape[1] : form.page_size;
     const auto rows = [&, pages = k.shape[0]](const Named& named, int64_t dim) {
-      named.on(device_).typed({dtype}).shaped(kKeyAxes, {pages, form.page_size, dims_.kv_heads, dim});
+      named.on(device_).typed({dtype}).shaped(kKeyAxes, {pages, page_size, dims_.kv_heads, dim});
       return view_rows(named.with_dense_rows().tensor, 2);
     };
-    SourceView view{.k = rows({names.k, k}, dims_.head_dim - tail_dim_),
-                    .v = rows({names.v, v}, dims_.v_dim),
-                    .pages = k.shape[0],
-                    .k_scale = scale(names.k_scale, keys.k_scale, dims_.kv_heads),
-                    .v_scale = scale(names.v_scale, keys.v_scale, dims_.kv_heads)};
+    SourceView view = scales_of(keys, names);
+    view.k = rows({names.k, k}, dims_.head_dim - tail_dim_);
+    view.v = rows({names.v, v}, dims_.v_dim);
+    view.pages = k.shape[0];
     require(has_tail || !keys.k_tail, names.k_tail, ": expected none, since there is no q_tail");
     if (has_tail) {
       view.k_tail = rows({names.k_tail, as_pages({names.k_tail, keys.k_tail}, keys.layout, form.is_paged)}, tail_dim_);
@@ -202,13 +211,18 @@ Dims check_shape(const Shape& shape) {
   require(shape.num_q_heads % shape.num_kv_heads == 0,
           "num_q_heads (the heads of q): expected a multiple of num_kv_heads (those of k), ", shape.num_kv_heads,
           ", got ", shape.num_q_heads);
+  require_range("listed_keys", shape.listed_keys, 0, kMaxKeys);
+  const bool is_packed = shape.listed_keys > 0 && shape.kv_dtype == DType::kByte;
+  const Sparsity unless_packed = shape.listed_keys > 0 ? Sparsity::kListed : Sparsity::kDense;
   const Dims dims{.q_heads = shape.num_q_heads,
                   .kv_heads = shape.num_kv_heads,
                   .group = shape.num_q_heads / shape.num_kv_heads,
                   .head_dim = shape.head_dim,
                   .v_dim = shape.v_head_dim.value_or(shape.head_dim),
                   .dtype = shape.dtype,
-                  .kv_dtype = shape.kv_dtype.value_or(shape.dtype)};
+                  .kv_dtype = shape.kv_dtype.value_or(shape.dtype),
+                  .sparsity = is_packed ? Sparsity::kPacked : unless_packed,
+                  .listed_keys = shape.listed_keys};
   require_range("head_dim", dims.head_dim, 1, kMaxDim);
   require_range("v_head_dim", dims.v_dim, 1, kMaxDim);
   if (!is_16_bit(dims.dtype) && dims.dtype != DType::kE4M3 &&
@@ -216,9 +230,11 @@ Dims check_shape(const Shape& shape) {
     fail<Error::Kind::kType>("q: expected a dtype of float16, bfloat16 or ", DType::kE4M3,
                              ", or on the CPU float32, got ", dims.dtype);
   }
+  if (is_packed && dims.dtype != DType::kBFloat16 && dims.dtype != DType::kFloat32)
+    fail<Error::Kind::kType>("q: expected bfloat16, since k is packed, got ", dims.dtype);
   if (is_fp8(dims.dtype) && dims.kv_dtype != dims.dtype)
     fail<Error::Kind::kType>("k: expected kv_dtype ", dims.dtype, ", since q is FP8, got ", dims.kv_dtype);
-  if (dims.kv_dtype != dims.dtype && !is_fp8(dims.kv_dtype)) {
+  if (dims.kv_dtype != dims.dtype && !is_fp8(dims.kv_dtype) && !is_packed) {
     fail<Error::Kind::kType>("k: expected kv_dtype ", dims.dtype, ", as q has, or ", DType::kE4M3, " or ", DType::kE5M2,
                              ", got ", dims.kv_dtype);
   }
@@ -231,14 +247,23 @@ Shape shape_of(const Operands& operands, const KeyForm& form) {
   };
   const int64_t head_dim = dim_of({"q", operands.q}) + (operands.q_tail ? dim_of({"q_tail", operands.q_tail}) : 0);
   const KeySource& cached = operands.cached;
+  Shape shape{.num_q_heads = narrowed("num_q_heads", operands.q.shape[1], 1, kMaxHeads),
+              .num_kv_heads = 1,
+              .head_dim = narrowed("head_dim", head_dim, 1, kMaxDim),
+              .v_head_dim = kRecordValueChannels,
+              .dtype = operands.q.dtype,
+              .kv_dtype = DType::kByte,
+              .device = operands.q.device,
+              .listed_keys = count_listed_keys(operands)};
+  if (operands.kv_format != KvFormat::kPlain) {
+    require(shape.listed_keys > 0, "kv_format: expected none, since there are no lists");
+    return shape;
+  }
   const auto [k, v] = as_pages({"k", cached.k}, {"v", cached.v}, cached.layout, form.is_paged);
-  return {.num_q_heads = narrowed("num_q_heads", operands.q.shape[1], 1, kMaxHeads),
-          .num_kv_heads = narrowed("num_kv_heads", k.shape[2], 1, kMaxHeads),
-          .head_dim = narrowed("head_dim", head_dim, 1, kMaxDim),
-          .v_head_dim = narrowed("v_head_dim", v.shape[3], 1, kMaxDim),
-          .dtype = operands.q.dtype,
-          .kv_dtype = k.dtype,
-          .device = operands.q.device};
+  shape.num_kv_heads = narrowed("num_kv_heads", k.shape[2], 1, kMaxHeads);
+  shape.v_head_dim = narrowed("v_head_dim", v.shape[3], 1, kMaxDim);
+  shape.kv_dtype = k.dtype;
+  return shape;
 }
 
 ResultShape result_shape(const Tensor& q, const Dims& dims) {

@@ -49,6 +49,10 @@ std::string explain(const Fault& fault) {
       return text("keys: ", request, " has page id ", value, ", outside the pool of pages in k");
     case FaultKind::kKeyRow:
       return text("k: too few rows; ", request, " reads row ", value);
+    case FaultKind::kListEntry:
+      return text("lists.indices: ", request, " has entry ", value, ", outside its keys or the pool");
+    case FaultKind::kSecondListEntry:
+      return text("second_lists.indices: ", request, " has entry ", value, ", outside the pool in second_k");
     case FaultKind::kSlot:
       return text("slots: expected -1 or a slot of the cache, but ", row, " has ", value);
     case FaultKind::kAppendRequest:

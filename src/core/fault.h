@@ -23,6 +23,8 @@ enum class FaultKind : uint8_t {
   kScaleRows,
   kPageId,
   kKeyRow,
+  kListEntry,
+  kSecondListEntry,
   kSlot,  // this and the next three are of appended rows
   kAppendRequest,
   kAppendPosition,

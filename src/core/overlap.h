@@ -34,7 +34,7 @@ class Writes {
     int64_t end;
   };
 
-  std::array<Entry, 4> entries_;
+  std::array<Entry, 5> entries_;
   int count_ = 0;
 };
 

@@ -3,9 +3,12 @@
 
 #include "core/batch_view.h"
 #include "core/number.h"
+#include "core/record.h"
 #include "core/trace.h"
 
 namespace rapt::core {
+
+enum class Sparsity : uint8_t { kDense, kListed, kPacked };  // packed keys are listed too
 
 struct Dims {
   int q_heads;
@@ -15,6 +18,8 @@ struct Dims {
   int v_dim;
   DType dtype;
   DType kv_dtype;
+  Sparsity sparsity = Sparsity::kDense;
+  int listed_keys = 0;
 };
 
 // Of a result whose type the caller has not chosen.
@@ -56,7 +61,7 @@ struct ScaleView {
 
 struct SourceView {
   RowsView k;
-  RowsView k_tail;
+  RowsView k_tail;  // or the scales of records
   RowsView v;
   int64_t pages;  // in the pool
   ScaleView k_scale;
@@ -108,6 +113,31 @@ struct StandInView {
   void* scratch;
 };
 
+// The lists of one cache. An index array's size is the entries of a list.
+struct ListView {
+  IndexArray indices;
+  IndexArray lengths;
+  int64_t row_stride;
+  int head_stride;
+  int slots;  // of the cache, if entries are those; -1 if they are keys of a request
+  Divisor block_size;
+  Divisor page_size;
+  bool skips_invalid;
+};
+
+// A query's lists have a place for each key that they have room for, those of the second cache last.
+struct SparseView {
+  ListView lists[2];
+  int first_places;
+  Record record;
+  bool lse_is_without_sinks;
+  float* max_logits;
+  int64_t max_row_stride;
+  int64_t max_head_stride;
+
+  bool has_second_cache() const { return static_cast<bool>(lists[1].indices); }
+};
+
 struct Problem {
   Dims dims;
   int main_dim;  // the channels of Q and K that are not in their tails
@@ -115,7 +145,7 @@ struct Problem {
   RowsView q;
   RowsView q_tail;
   SourceView cached;
-  SourceView fresh;
+  SourceView fresh;  // or the second cache of sparse attention
   ScoreView score;
   OutputView out;
   TraceView trace;
@@ -123,6 +153,7 @@ struct Problem {
   ScaleView q_scale;  // 1 unless the queries are FP8
   bool q_scale_is_per_query_head;
   bool has_fresh;
+  SparseView sparse;
 };
 
 // Whether V is anything but the leading channels of K.

@@ -117,4 +117,18 @@ RAPT_HOST_DEVICE RowResult finish_row(const Problem& problem, const Request& req
   return RowEnding::of(problem.score, request, token, head).finish(problem.out, state);
 }
 
+// The LSE, and with lists of keys the largest logit, which must then be the state's reference. `lse` has the sink.
+RAPT_HOST_DEVICE void store_statistics(const Problem& problem, const Request& request, int token, int head,
+                                       SoftmaxState state, float lse) {
+  const OutputView& out = problem.out;
+  const SparseView& sparse = problem.sparse;
+  const int row = request.q_begin + token;
+  const float of_keys = RowEnding{-kInfinity, 0, request.fault ? kNaN : 0}.finish(out, state).lse;
+  if (out.lse != nullptr) out.lse_at(row, head) = sparse.lse_is_without_sinks ? of_keys : lse;
+  if (sparse.max_logits != nullptr) {
+    sparse.max_logits[row * sparse.max_row_stride + head * sparse.max_head_stride] =
+        request.fault || is_nan(state.sum) ? kNaN : state.reference * out.lse_factor;
+  }
+}
+
 }  // namespace rapt::core

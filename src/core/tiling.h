@@ -39,6 +39,7 @@ struct Tiling {
   int chunk_slots = 0;  // per worker, for the units that workers share. If not 0, keys go in chunks: see chunks.h
   Divisor least_chunk_keys = {};
   int section_keys = 0;  // if workers may take units from a queue: the keys of all head tiles that fit L2 together
+  int listed_keys = 0;   // if not 0, a tile is one token, and its keys are the places of that token's lists
 
   static Tiling of(const Dims& dims, int tile_rows, int kv_block_keys, int workers, int max_team, const Costs& costs,
                    int max_tile_heads = kMaxHeads) {
@@ -48,20 +49,21 @@ struct Tiling {
     int team = max_team;
     while (head_tiles % team != 0 || workers % team != 0) --team;
     const int parts = workers / team;
-    const int tile_tokens = dims.group % tile_heads == 0 ? tile_rows / tile_heads : 1;
-    return {tile_heads,
-            head_tiles_per_kv_head,
-            tile_tokens,
-            kv_block_keys,
-            team,
-            head_tiles / team,
-            parts,
-            parts,
-            costs,
-            Divisor::of(tile_heads),
-            Divisor::of(head_tiles_per_kv_head),
-            Divisor::of(tile_tokens),
-            Divisor::of(team)};
+    const int tile_tokens = dims.group % tile_heads == 0 && dims.listed_keys == 0 ? tile_rows / tile_heads : 1;
+    return {.tile_heads = tile_heads,
+            .head_tiles_per_kv_head = head_tiles_per_kv_head,
+            .tile_tokens = tile_tokens,
+            .kv_block_keys = kv_block_keys,
+            .team = team,
+            .rounds = head_tiles / team,
+            .parts = parts,
+            .splitting_parts = parts,
+            .costs = costs,
+            .by_tile_heads = Divisor::of(tile_heads),
+            .by_head_tiles_per_kv_head = Divisor::of(head_tiles_per_kv_head),
+            .by_tile_tokens = Divisor::of(tile_tokens),
+            .by_team = Divisor::of(team),
+            .listed_keys = dims.listed_keys};
   }
 
   RAPT_HOST_DEVICE int workers() const { return parts * team; }
@@ -77,9 +79,13 @@ struct Tiling {
   RAPT_HOST_DEVICE int own_slot(int worker) const { return chunk_slots * workers() + 2 * worker; }
   RAPT_HOST_DEVICE int spare_slot(int worker) const { return own_slot(worker) + 1; }
 
-  // The bits follow from `least_keys`, and only the speed from `slots`.
+  // The bits follow from `least_keys`, and only the speed from `slots`. A list is short, and stays whole.
   Tiling in_chunks(int least_keys, int slots) const {
     Tiling chunked = *this;
+    if (listed_keys > 0) {
+      chunked.splitting_parts = 1;
+      return chunked;
+    }
     chunked.chunk_slots = slots;
     chunked.least_chunk_keys = Divisor::of(round_up(least_keys, kv_block_keys));
     return chunked;
@@ -88,6 +94,7 @@ struct Tiling {
   RAPT_HOST_DEVICE int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }
 
   RAPT_HOST_DEVICE KeyRange tile_keys(const Request& request, int tile) const {
+    if (listed_keys > 0) return {0, listed_keys};
     const int first_token = tile * tile_tokens;
     return keys_of_any(request, first_token, lesser(tile_tokens, request.q_count - first_token));
   }
@@ -113,7 +120,9 @@ RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Request& requ
     return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.end_key());
   };
   const int position = request.position(0);
-  const int64_t keys = sum_from(position + tokens + request.right) - sum_from(position - request.left);
+  const int64_t keys = tiling.listed_keys > 0
+                           ? int64_t{tiles} * tiling.listed_keys
+                           : sum_from(position + tokens + request.right) - sum_from(position - request.left);
   // Only wild offsets reach the cap, which keeps sums of costs from overflowing.
   return int64_t{tiles} * costs.per_unit + lesser(keys, int64_t{1} << 36) * per_key;
 }

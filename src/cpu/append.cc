@@ -23,25 +23,54 @@ void write_row(const core::AppendProblem& problem, const core::AppendSide& side,
   }
 }
 
+void pack_row(const core::PackingProblem& problem, int row, core::KeyPlace place) {
+  const core::Record& record = problem.record;
+  char* codes = problem.codes.row(place, 0);
+  const int group = 1 << record.log2_group;
+  for (int first = 0; first < record.codes; first += group) {
+    float largest = 0;
+    for (int channel = first; channel < first + group; ++channel)
+      largest = std::fmax(largest, std::abs(problem.channel(row, channel)));
+    const int exponent = core::Record::exponent_for(largest);
+    record.store_scale(problem.scales.row(place, 0), first, exponent);
+    for (int channel = first; channel < first + group; ++channel)
+      codes[channel] = static_cast<char>(core::Record::code_of(problem.channel(row, channel), exponent));
+  }
+  for (int channel = record.codes; channel < record.channels(); ++channel) {
+    core::store_wide_number(codes + record.wide_offset, DType::kBFloat16, channel - record.codes,
+                            problem.channel(row, channel));
+  }
+}
+
+template <class Write>
+void for_each_written_row(const core::Placing& placing, std::int64_t row_channels, Write write) {
+  std::vector<core::Destination> destinations(placing.rows);
+  for (int row = 0; row < placing.rows; ++row) {
+    destinations[row] = core::find_destination(placing, row);
+    destinations[row].fault.raise();
+  }
+  // Threads own slots rather than rows, so that of two rows for one slot the later always wins.
+#pragma omp parallel if (placing.rows * row_channels >= kChannelsWorthThreads)
+  for (int row = 0; row < placing.rows; ++row) {
+    const core::KeyPlace place = destinations[row].place;
+    if (destinations[row].is_written && (place.page + place.slot) % omp_get_num_threads() == omp_get_thread_num())
+      write(row, place);
+  }
+}
+
 }  // namespace
 
 void append(const core::AppendProblem& problem) {
-  std::vector<core::Destination> destinations(problem.rows);
-  for (int row = 0; row < problem.rows; ++row) {
-    destinations[row] = core::find_destination(problem, row);
-    destinations[row].fault.raise();
-  }
-  const std::int64_t channels = std::int64_t{problem.rows} * problem.heads * (problem.k.dim + problem.v.dim);
-  // Threads own slots rather than rows, so that of two rows for one slot the later always wins.
-#pragma omp parallel if (channels >= kChannelsWorthThreads)
-  for (int row = 0; row < problem.rows; ++row) {
-    const core::KeyPlace place = destinations[row].place;
-    if (!destinations[row].is_written || (place.page + place.slot) % omp_get_num_threads() != omp_get_thread_num()) {
-      continue;
-    }
-    write_row(problem, problem.k, row, place);
-    write_row(problem, problem.v, row, place);
-  }
+  for_each_written_row(problem.placing, std::int64_t{problem.heads} * (problem.k.dim + problem.v.dim),
+                       [&](int row, core::KeyPlace place) {
+                         write_row(problem, problem.k, row, place);
+                         write_row(problem, problem.v, row, place);
+                       });
+}
+
+void append_packed(const core::PackingProblem& problem) {
+  for_each_written_row(problem.placing, problem.record.channels(),
+                       [&](int row, core::KeyPlace place) { pack_row(problem, row, place); });
 }
 
 }  // namespace rapt::cpu

@@ -7,6 +7,7 @@
 
 #include "core/host_plan.h"
 #include "core/item_counts.h"
+#include "core/key_lists.h"
 #include "core/padding.h"
 #include "core/score.h"
 #include "cpu/cpu.h"
@@ -53,10 +54,30 @@ std::optional<Schedule> with_stand_ins(const Schedule& planned, const core::Stan
   return schedule;
 }
 
+// Only the pages of picked keys are read.
+void raise_faults_of_lists(const core::Lookup& lookup, const core::Problem& problem, const core::Request& request) {
+  WorkItem item{.request = request, .keys = {0, problem.dims.listed_keys}};
+  const core::ItemLists lists(problem, lookup, item);
+  for (item.first_token = 0; item.first_token < request.q_count; ++item.first_token) {
+    for (item.kv_head = 0; item.kv_head < problem.dims.kv_heads; ++item.kv_head) {
+      const core::ListLengths lengths = lists.lengths();
+      for (int place = 0, end = lists.end(); place < end; ++place) {
+        const core::Pick pick = lists.pick(place, lists.fetch(place), lengths);
+        if (pick.is_seen() && !pick.is_in(lists.source(place < problem.sparse.first_places ? 0 : 1)))
+          lists.fault_of(place, pick).raise();
+      }
+    }
+  }
+}
+
 void raise_faults(const Schedule& schedule, const core::Problem& problem) {
   const core::Lookup& lookup = schedule.lookup;
   for (const core::Request& request : schedule.requests) {
     core::request_fault(core::Extents::of(problem), lookup, request).raise();
+    if (problem.dims.listed_keys > 0) {
+      raise_faults_of_lists(lookup, problem, request);
+      continue;
+    }
     for (int64_t key = 0; key < request.cached_count; key += lookup.page_size.value) {
       const int64_t page = core::locate_key(lookup, request.page_begin, static_cast<int>(key)).page;
       if (!core::is_in_pool(page, problem.cached.pages)) core::page_fault(lookup, request.index, page).raise();
@@ -214,12 +235,15 @@ class Run {
     std::fill_n(total.states, item.rows(), SoftmaxState::empty());
     std::fill_n(total.values, item.rows() * padded(problem_.dims.v_dim), 0);
 
-    const int cached_count = item.request.cached_count;
-    for (core::KeyRange keys{item.keys.begin, 0}; keys.begin < item.keys.end; keys.begin = keys.end) {
+    const bool has_lists = problem_.dims.listed_keys > 0;
+    const int cached_count = has_lists ? item.keys.end : item.request.cached_count;
+    const int first_key = has_lists ? 0 : item.request.first_key;
+    const int end = has_lists ? core::ItemLists(problem_, schedule_.lookup, item).end() : item.keys.end;
+    for (core::KeyRange keys{item.keys.begin, 0}; keys.begin < end; keys.begin = keys.end) {
       const bool is_cached = keys.begin < cached_count;
       const core::SourceView& source = is_cached ? problem_.cached : problem_.fresh;
-      const int pass_end = keys.begin + kPassKeys - (keys.begin - item.request.first_key) % kPassKeys;
-      keys.end = std::min({pass_end, item.keys.end, is_cached ? cached_count : item.keys.end});
+      const int pass_end = keys.begin + kPassKeys - (keys.begin - first_key) % kPassKeys;
+      keys.end = std::min({pass_end, end, is_cached ? cached_count : end});
       kernel_.attend(
           {problem_, schedule_.lookup, item, source, keys, rope_frequencies_.data(), schedule_.tiling.has_chunks()},
           workspaces_[thread], pass_sums_[thread]);
@@ -271,7 +295,7 @@ class Run {
       const float* values = total.values + row * stride;
       store_row(out.rows.row(item.request.q_begin + token, head), out.dtype, problem_.dims.v_dim,
                 [=](int channel) { return values[channel] / sum * left_by_sink; });
-      if (out.lse != nullptr) out.lse_at(item.request.q_begin + token, head) = result.lse;
+      core::store_statistics(problem_, item.request, token, head, state, result.lse);
     }
   }
 

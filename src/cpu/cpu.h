@@ -29,6 +29,7 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
 void attend(const Schedule& planned, const core::Problem& problem, const tuning::Choice* choice);
 std::string describe(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice);
 void append(const core::AppendProblem& problem);
+void append_packed(const core::PackingProblem& problem);
 void merge(const core::MergeProblem& problem);
 
 // The vector instructions and thread count in use, as in "AVX2, 8 threads".

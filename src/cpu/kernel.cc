@@ -31,6 +31,7 @@ class PassRunner {
   PassRunner(const Pass& pass, const Workspace& workspace, const Sums& sums)
       : pass_(pass),
         loader_(pass),
+        has_gaps_(pass.lookup.mask != nullptr || pass.problem.dims.listed_keys > 0),
         row_count_(pass.item.rows()),
         has_few_rows_(row_count_ <= kFewRows && !pass.is_batch_invariant),
         dim_(padded(pass.problem.dims.head_dim)),
@@ -73,7 +74,7 @@ class PassRunner {
       const int head = item.first_head + row % item.heads;
       const float q_scale = core::scale_of_query(pass_.problem, item.request.index, item.kv_head, head);
       rows_[row] = {core::RowScore::of(pass_.problem.score, item.request, token, head, q_scale * k_scale),
-                    core::keys_in_window(item.request, token), token};
+                    pass_.problem.dims.listed_keys > 0 ? item.keys : core::keys_in_window(item.request, token), token};
       loader_.query(token, head, q_.from(row));
       states_[row] = core::SoftmaxState::empty();
     }
@@ -117,7 +118,7 @@ class PassRunner {
   }
 
   bool sees(const Row& row, int key) const {
-    return row.window.contains(key) &&
+    return row.window.contains(key) && loader_.has_key(key) &&
            (pass_.lookup.mask == nullptr || core::mask_allows(pass_.lookup, pass_.item.request, row.token, key));
   }
 
@@ -139,7 +140,7 @@ class PassRunner {
         logits =
             row.score.capped_base2(row.score.biased(logits, distances), soft_cap, [](Floats x) { return tanh(x); });
       }
-      if (pass_.lookup.mask != nullptr || !seen.covers(first_key, kLanes)) {
+      if (has_gaps_ || !seen.covers(first_key, kLanes)) {
         std::uint32_t visible = 0;
         const int end = core::lesser(first_key + kLanes, seen.end);
         for (int key = first_key; key < end; ++key) visible |= std::uint32_t{sees(row, key)} << (key - first_key);
@@ -179,7 +180,7 @@ class PassRunner {
     const int unseen = core::clamped(rows_[0].window.begin - keys.begin, 0, keys.size());
     std::memset(v_.data, 0, sizeof(float) * unseen * v_dim_);
     const KeyRange common = core::keys_of_all(item.request, item.first_token, item.tokens);
-    const bool hides_none = pass_.lookup.mask == nullptr && common.covers(keys.begin, keys.size());
+    const bool hides_none = !has_gaps_ && common.covers(keys.begin, keys.size());
     if (hides_none || values_are_finite(keys.size())) {
       for_each_strip(keys, [&](int first_row, int rows, KeyRange seen) {
         multiply_strip<Write::kAdd>(weights.from(first_row), v_, values_.from(first_row), rows, seen.size(), v_dim_);
@@ -203,6 +204,7 @@ class PassRunner {
 
   const Pass& pass_;
   Loader loader_;
+  bool has_gaps_;  // in what a row sees of its window
   int row_count_;
   bool has_few_rows_;  // and so sums in another order
   int dim_;

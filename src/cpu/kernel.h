@@ -17,7 +17,7 @@ inline constexpr int kLineBytes = 64;
 inline constexpr int kLineFloats = kLineBytes / sizeof(float);
 RAPT_HOST_DEVICE constexpr int padded(int dim) { return core::round_up(dim, kLineFloats); }
 
-// An item's rows against some of its keys, which are all cached or all fresh.
+// An item's rows against some of its keys, which are all cached or all fresh, or places of its lists.
 struct Pass {
   const core::Problem& problem;
   const core::Lookup& lookup;

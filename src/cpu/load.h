@@ -5,6 +5,7 @@
 #include <immintrin.h>
 #endif
 
+#include "core/key_lists.h"
 #include "core/score.h"
 #include "cpu/kernel.h"
 #include "cpu/matmul.h"
@@ -96,6 +97,14 @@ void widen_rows(RowAt row_at, DType type, int rows, int dim, Matrix to) {
   widen_rows([=](int row) { return view.row(places[row], head); }, type, rows, dim, to);
 }
 
+// The first `dim` channels of a record, which are at least its codes.
+[[gnu::noinline, gnu::flatten]] inline void unpack(const core::Record& record, const char* row, const char* scales,
+                                                   int dim, float* to) {
+  for (int channel = 0; channel < record.codes; channel += kLanes)
+    store(to + channel, load_as_floats<DType::kE4M3>(row + channel) * record.scale(scales, channel));
+  widen(row + record.wide_offset, DType::kBFloat16, dim - record.codes, to + record.codes);
+}
+
 inline void zero_padding(Matrix matrix, int rows, int dim) {
   if (dim == matrix.stride) return;
   for (int row = 0; row < rows; ++row) std::memset(matrix.row(row) + dim, 0, sizeof(float) * (matrix.stride - dim));
@@ -132,7 +141,8 @@ class Loader {
   explicit Loader(const Pass& pass)
       : pass_(pass),
         problem_(pass.problem),
-        is_fresh_(pass.keys.begin >= pass.item.request.cached_count),
+        has_lists_(problem_.dims.listed_keys > 0),
+        is_fresh_(!has_lists_ && pass.keys.begin >= pass.item.request.cached_count),
         kv_type_(is_fresh_ ? problem_.dims.dtype : problem_.dims.kv_dtype),
         tail_dim_(problem_.dims.head_dim - problem_.main_dim) {
     locate_block(pass.keys.begin);
@@ -148,6 +158,7 @@ class Loader {
 
   // The calls below take keys of one block, which must be one of the last two located.
   void locate_block(int first) {
+    if (has_lists_) return locate_listed(first);
     const core::Request request = pass_.item.request;
     const core::Lookup lookup = pass_.lookup;
     core::KeyPlace* places = &places_[ring_index(first)];
@@ -157,36 +168,70 @@ class Loader {
     }
   }
 
+  bool has_key(int place) const { return !has_lists_ || places_[ring_index(place)].slot != core::Pick::kNone; }
+
   void keys(core::KeyRange keys, Matrix to) const {
-    read(pass_.source.k, keys, problem_.main_dim, to);
-    if (tail_dim_ > 0) read(pass_.source.k_tail, keys, tail_dim_, to.from(0, problem_.main_dim));
+    const bool is_packed = static_cast<bool>(problem_.sparse.record);
+    read(&core::SourceView::k, keys, is_packed ? problem_.dims.head_dim : problem_.main_dim, to);
+    if (tail_dim_ > 0 && !is_packed) read(&core::SourceView::k_tail, keys, tail_dim_, to.from(0, problem_.main_dim));
     finish_rows(to, keys.size(), keys.begin);
   }
 
   void values(core::KeyRange keys, Matrix to) const {
-    read(pass_.source.v, keys, problem_.dims.v_dim, to);
+    read(&core::SourceView::v, keys, problem_.dims.v_dim, to);
     zero_padding(to, keys.size(), problem_.dims.v_dim);
   }
 
   // The hardware cannot guess where the next page, or even the next slot's row for this head, begins.
   void prefetch_keys(core::KeyRange keys) const {
-    prefetch(pass_.source.k, keys, problem_.main_dim);
-    if (tail_dim_ > 0) prefetch(pass_.source.k_tail, keys, tail_dim_);
+    prefetch(&core::SourceView::k, keys, problem_.main_dim);
+    if (tail_dim_ > 0 && !problem_.sparse.record) prefetch(&core::SourceView::k_tail, keys, tail_dim_);
   }
 
-  void prefetch_values(core::KeyRange keys) const { prefetch(pass_.source.v, keys, problem_.dims.v_dim); }
+  void prefetch_values(core::KeyRange keys) const { prefetch(&core::SourceView::v, keys, problem_.dims.v_dim); }
 
  private:
+  using Rows = core::RowsView core::SourceView::*;
+
   unsigned ring_index(int key) const { return static_cast<unsigned>(key - pass_.keys.begin) % (2 * kBlockKeys); }
 
-  void read(const core::RowsView& view, core::KeyRange keys, int dim, Matrix to) const {
-    gather(view, pass_.item.kv_head, &places_[ring_index(keys.begin)], kv_type_, keys.size(), dim, to);
+  core::ItemLists<> lists() const { return {problem_, pass_.lookup, pass_.item}; }
+  const core::SourceView& source_of(int key) const {
+    return has_lists_ ? lists().source(key < problem_.sparse.first_places ? 0 : 1) : pass_.source;
+  }
+  const char* row_of(Rows rows, int key) const {
+    return (source_of(key).*rows).row(places_[ring_index(key)], pass_.item.kv_head);
   }
 
-  void prefetch(const core::RowsView& view, core::KeyRange keys, int dim) const {
+  // The lists have been checked.
+  void locate_listed(int first) {
+    const auto own = lists();
+    const core::ListLengths lengths = own.lengths();
+    for (int place = first; place < core::lesser(first + kBlockKeys, pass_.keys.end); ++place)
+      places_[ring_index(place)] = own.pick(place, own.fetch(place), lengths).place();
+  }
+
+  void read(Rows rows, core::KeyRange keys, int dim, Matrix to) const {
+    if (!has_lists_)
+      return gather(pass_.source.*rows, pass_.item.kv_head, &places_[ring_index(keys.begin)], kv_type_, keys.size(),
+                    dim, to);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      float* row = to.row(key - keys.begin);
+      if (!has_key(key)) {
+        std::memset(row, 0, sizeof(float) * dim);
+      } else if (problem_.sparse.record) {
+        unpack(problem_.sparse.record, row_of(rows, key), row_of(&core::SourceView::k_tail, key), dim, row);
+      } else {
+        widen(row_of(rows, key), kv_type_, dim, row);
+      }
+    }
+  }
+
+  void prefetch(Rows rows, core::KeyRange keys, int dim) const {
     const int bytes = dim * core::size_of(kv_type_);
     for (int key = keys.begin; key < core::lesser(keys.end, pass_.keys.end); ++key) {
-      const char* row = view.row(places_[ring_index(key)], pass_.item.kv_head);
+      if (!has_key(key)) continue;
+      const char* row = row_of(rows, key);
       const auto skew = static_cast<int>(reinterpret_cast<std::uintptr_t>(row) % kLineBytes);
       for (int offset = -skew; offset < bytes; offset += kLineBytes) __builtin_prefetch(row + offset, 0, 2);
     }
@@ -203,6 +248,7 @@ class Loader {
 
   const Pass& pass_;
   const core::Problem& problem_;
+  bool has_lists_;
   bool is_fresh_;
   DType kv_type_;
   int tail_dim_;

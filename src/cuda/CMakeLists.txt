@@ -1,6 +1,6 @@
 # Every instantiation of an attention kernel, each a translation unit of its own. A name is the family, Q's type, the
 # dims of Q and V, and the cache's type. Any is a type that is found at run time, and with a V dim of 0, V is part of K.
-# A call takes the first that fits.
+# Sparse ones end in Listed, or for records in Packed. A call takes the first that fits.
 set(instantiations)
 foreach(q E4M3 Any)  # these serve e5m2 caches too. At dim 256, FP8 decode would not fit the mixed kernel's registers
   list(APPEND instantiations
@@ -20,6 +20,16 @@ list(APPEND instantiations striped_Any_576_0_E4M3)
 foreach(cache E4M3 E5M2)
   list(APPEND instantiations decode_Any_64_64_${cache} decode_Any_128_128_${cache} decode_Any_256_256_${cache})
 endforeach()
+foreach(dims 128_128 256_256)
+  list(APPEND instantiations
+    decode_BFloat16_${dims}_BFloat16_Listed decode_Float16_${dims}_Float16_Listed decode_Any_${dims}_E4M3_Listed)
+endforeach()
+foreach(family latent striped)
+  list(APPEND instantiations ${family}_BFloat16_576_0_BFloat16_Listed ${family}_BFloat16_576_0_Any_Packed)
+endforeach()
+list(APPEND instantiations
+  latent_E4M3_576_0_E4M3_Listed latent_Any_576_0_E4M3_Listed striped_Any_576_0_E4M3_Listed
+  general_BFloat16_576_576_Any_Listed general_Float16_576_576_Any_Listed)
 
 set(RAPT_KERNELS ".*" CACHE STRING "Build only the instantiations that match this regular expression")
 option(RAPT_HOPPER "Build for sm_90a. Without it an H100 runs the portable kernels, through their PTX" ON)
@@ -35,15 +45,17 @@ if(NOT RAPT_HOPPER)
   endif()
   list(FILTER instantiations INCLUDE REGEX "^(decode|striped|general)")
 endif()
-set(kernel_sources kernels/append.cu kernels/merge.cu kernels/planner.cu)
+set(kernel_sources kernels/append.cu kernels/merge.cu kernels/pack.cu kernels/planner.cu)
 if(RAPT_PORTABLE)
   set(portable --generate-code=arch=compute_80,code=[sm_80,compute_80])
 endif()
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${portable}")
 foreach(name IN LISTS instantiations)
   string(REPLACE "_" ";" fields ${name})
-  list(POP_FRONT fields family q qk_dim v_dim cache)
-  string(REPLACE "DType::kAny" "kAnyType" key "DType::k${q}, ${qk_dim}, ${v_dim}, DType::k${cache}")
+  list(APPEND fields Dense)
+  list(POP_FRONT fields family q qk_dim v_dim cache sparsity)
+  string(REPLACE "DType::kAny" "kAnyType" key
+    "DType::k${q}, ${qk_dim}, ${v_dim}, DType::k${cache}, Sparsity::k${sparsity}")
   configure_file(kernels/instance.cu.in ${name}.cu @ONLY)
   list(APPEND kernel_sources ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu)
   set(options --ftz=true --prec-div=false --prec-sqrt=false)

@@ -19,6 +19,7 @@ void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Polic
   refuse();
 }
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
+void append_packed(Device, const core::PackingProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
 std::optional<Fault> take_fault() { return std::nullopt; }

@@ -31,6 +31,7 @@ std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Pol
 void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
             const tuning::Choice* choice, const Resources& resources, Stream stream);
 void append(Device device, const core::AppendProblem& problem, Stream stream);
+void append_packed(Device device, const core::PackingProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();
 std::optional<Fault> take_fault();

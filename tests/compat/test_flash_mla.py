@@ -193,7 +193,6 @@ def test_a_length_beyond_the_table_is_reported(device):
     [
         "num_splits",
         "is_fp8_kvcache",
-        "indices",
         "attn_sink",
         "extra_k_cache",
         "extra_indices_in_kvcache",
@@ -206,7 +205,7 @@ def test_a_length_beyond_the_table_is_reported(device):
         "out",
     ],
 )
-def test_sparse_and_fork_arguments_are_refused_by_name(name):
+def test_a_dense_call_refuses_sparse_and_fork_arguments_by_name(name):
     with pytest.raises(ValueError, match=f"does not support {name}:"):
         decode(Problem(DENSE, "cpu"), **{name: name == "is_fp8_kvcache" or torch.zeros(5)})
 
@@ -217,14 +216,6 @@ def test_the_forks_keywords_may_be_off(device):
     verify(problem, decode(problem, **off, use_legacy=True, heads_per_group=0, enable_batch_invariant=False))
     with pytest.raises(TypeError, match="'use_legasy'"):
         decode(problem, use_legasy=True)
-
-
-def test_sparse_calls_are_refused_by_name():
-    problem, indices = Problem(DENSE, "cpu"), torch.zeros(5, 1, 128, dtype=torch.int32)
-    with pytest.raises(ValueError, match="does not support indices"):
-        decode(problem, block_table=None, cache_seqlens=None, is_fp8_kvcache=True, indices=indices)
-    with pytest.raises(ValueError, match="does not support flash_mla_sparse_fwd"):
-        flash_mla.flash_mla_sparse_fwd(problem.q, problem.k[0], indices, 0.1)
 
 
 @pytest.mark.parametrize(

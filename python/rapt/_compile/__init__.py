@@ -17,6 +17,7 @@ from rapt._compile.operators import call
 from rapt._plan_numbers import NumberedPlan
 from rapt._tracing import builds_graph
 
+_PACKED_V_DIM = 512
 _PLAN_OUTSIDE = (
     "rapt.Plan and Plan.update keep memory and page ids beyond the call, which a graph would reuse: "
     "plan outside the compiled function, or use rapt.attention"
@@ -44,8 +45,12 @@ def run(plan: NumberedPlan, q: Tensor, k: Tensor, v: Tensor | None, options: Map
     return result
 
 
-def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor | None, *more: object) -> None:
+def append(k: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor | None, *more: object) -> None:
     call("append", k, v, Written(k_cache), Written(v_cache), *more)
+
+
+def append_packed(k: Tensor, k_tail: Tensor | None, k_cache: Tensor, *more: object) -> None:
+    call("append_packed", k, k_tail, Written(k_cache), *more)
 
 
 def merge(
@@ -83,9 +88,11 @@ def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, A
     if out is None:
         options["fill_out_padding"] = True
         dtype = options.get("out_dtype") or default_out_dtype(q.dtype)
-        out = q.new_empty((*q.shape[:2], (k if v is None else v).shape[-1]), dtype=dtype)
+        v_dim = (k if v is None else v).shape[-1] if options.get("kv_format") is None else _PACKED_V_DIM
+        out = q.new_empty((*q.shape[:2], v_dim), dtype=dtype)
     if lse is None and return_lse:
         options["fill_lse_padding"] = True
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    written = {"out": Written(out), "lse": Written(lse), "trace": Written(options.get("trace"))}
+    written = {"out": Written(out), "lse": Written(lse)}
+    written |= {name: Written(options.get(name)) for name in ("trace", "max_logits")}
     return {**options, **written}, (out, lse) if return_lse else out

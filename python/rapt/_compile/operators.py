@@ -40,6 +40,7 @@ _CALLS: dict[str, Callable[..., object]] = {
     "attention": _core.attention,
     "run": _run,
     "append": _core.append,
+    "append_packed": _core.append_packed,
     "merge": _core.merge,
 }
 

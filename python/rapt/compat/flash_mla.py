@@ -1,8 +1,8 @@
-"""FlashMLA's dense calls, served by Rapt on CUDA and CPU tensors."""
+"""FlashMLA's calls, served by Rapt on CUDA and CPU tensors."""
 
 import math
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch import Tensor
 from rapt import BlockTable, Ragged, Uniform, _core, attention
 from rapt._tracing import is_traced
 from rapt.compat._indices import as_hint
-from rapt.compat._refusals import HINT, refuse, refuse_given, require_flags, screen
+from rapt.compat._refusals import HINT, refuse_given, require_flags, screen
+from rapt.compat._sparse_mla import decode_sparse, flash_mla_sparse_fwd
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -53,8 +54,8 @@ def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
-    block_table: Tensor,
-    cache_seqlens: Tensor,
+    block_table: Any,  # both tensors, unless there are `indices`
+    cache_seqlens: Any,
     head_dim_v: int,
     tile_scheduler_metadata: FlashMLASchedMeta,
     num_splits: None = None,
@@ -69,19 +70,27 @@ def flash_mla_with_kvcache(
     extra_topk_length: Tensor | None = None,
     *,
     enable_batch_invariant: bool = False,
-    **fork: object,
+    **fork: Any,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output [requests, tokens, heads, head_dim_v] and the natural-log LSE [requests, heads, tokens].
 
-    V is the first `head_dim_v` channels of `k_cache`. A row that sees no key gets 0, and an LSE of +inf.
+    V is the first `head_dim_v` channels of `k_cache`. A row that sees no key gets 0, and an LSE of +inf. With `indices`
+    the table and the lengths are unused, and the LSE is without the sinks.
     """
+    schedule = getattr(tile_scheduler_metadata, "tile_scheduler_metadata", None)
+    batch_invariant = enable_batch_invariant or (schedule is not None and len(schedule) == 1)
+    if indices is not None:
+        refuse_given("FlashMLA", num_splits=num_splits, **{"causal with indices": causal or None})
+        lists = [(indices, topk_length), (extra_indices_in_kvcache, extra_topk_length)]
+        return decode_sparse(
+            q, (k_cache, extra_k_cache), lists, head_dim_v, softmax_scale, attn_sink, batch_invariant, **fork
+        )
     if is_fp8_kvcache or not (
-        num_splits is indices is attn_sink is None
+        num_splits is attn_sink is None
         and extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
     ):
         refuse_given(
             "FlashMLA",
-            indices=indices,
             is_fp8_kvcache=is_fp8_kvcache or None,
             attn_sink=attn_sink,
             extra_k_cache=extra_k_cache,
@@ -92,8 +101,6 @@ def flash_mla_with_kvcache(
         )
     if fork:
         screen("FlashMLA", fork, _FORK_KEYWORDS)
-    schedule = getattr(tile_scheduler_metadata, "tile_scheduler_metadata", None)
-    batch_invariant = enable_batch_invariant or (schedule is not None and len(schedule) == 1)
     arguments = (q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
     if batch_invariant or is_traced():
         if q.element_size() == 1:  # `attention` would take them, without their scale
@@ -158,20 +165,6 @@ def flash_attn_varlen_func(
     keys = Ragged(cu_seqlens_kv)
     hint = as_hint(max_seqlen_qo)
     return attention(q, k, v, cu_seqlens_qo, keys, causal=causal, scale=softmax_scale, lse=lse, max_q_len=hint), lse
-
-
-def flash_mla_sparse_fwd(
-    q: Tensor,
-    kv: Tensor,
-    indices: Tensor,
-    sm_scale: float,
-    d_v: int = 512,
-    attn_sink: Tensor | None = None,
-    topk_length: Tensor | None = None,
-    **fork: object,
-) -> NoReturn:
-    """Can be imported, so that programs which only make dense calls still start."""
-    refuse("FlashMLA", "flash_mla_sparse_fwd: it has no sparse attention")
 
 
 def _attend_through_views(

@@ -8,13 +8,20 @@
 
 namespace rapt::gpu {
 
-// Returns the factor for what has been summed under `state`, which covers all the row's keys.
+// Returns the factor for what has been summed under `state`, which covers all the row's keys. With lists, its
+// reference must be the largest logit.
+template <bool kHasLists = false>
 __device__ __forceinline__ float finish_row(const core::Problem& problem, const core::WorkItem& item, RowIndex row,
                                             core::SoftmaxState state, bool stores_lse) {
-  if (__builtin_expect(core::rows_only_normalise(problem) && !item.request.fault, true)) return state.normaliser();
+  const bool has_maxima = kHasLists && problem.sparse.max_logits != nullptr;
+  if (__builtin_expect(core::rows_only_normalise(problem) && !has_maxima && !item.request.fault, true))
+    return state.normaliser();
   const core::RowResult result = core::finish_row(problem, item.request, row.token, row.head, state);
-  if (problem.out.lse != nullptr && stores_lse)
+  if constexpr (kHasLists) {
+    if (stores_lse) core::store_statistics(problem, item.request, row.token, row.head, state, result.lse);
+  } else if (problem.out.lse != nullptr && stores_lse) {
     problem.out.lse_at(item.request.q_begin + row.token, row.head) = result.lse;
+  }
   return result.factor;
 }
 

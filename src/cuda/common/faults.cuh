@@ -12,4 +12,12 @@ __device__ __forceinline__ void report(FaultSlot* slot, core::Fault fault) {
     __stwt(reinterpret_cast<uint4*>(slot), {fault.what, fault.value_low, fault.value_high, 0});
 }
 
+// That of some lane, if any has one. Unlike a report under a branch, it lets ptxas see that the lanes stay together.
+__device__ __forceinline__ void report_by_warp(FaultSlot* slot, core::Fault own) {
+  const uint32_t lanes = __ballot_sync(~0U, static_cast<bool>(own));
+  if (lanes == 0) return;
+  const auto of_first = [&](uint32_t word) { return __shfl_sync(~0U, word, __ffs(lanes) - 1); };
+  report(slot, {of_first(own.what), of_first(own.value_low), of_first(own.value_high)});
+}
+
 }  // namespace rapt::gpu

@@ -58,6 +58,18 @@ struct Job {
     outline.is_whole = item.is_whole();
   }
 
+  // The same for the places of a list. The loader finds which of those are hidden.
+  template <int kKvBlockKeys>
+  __device__ __forceinline__ void lay_out_places(const core::WorkItem& next) {
+    copy_words(item, next);
+    outline.steps = cached_steps = core::ceil_div<uint32_t>(item.keys.size(), kKvBlockKeys);
+    segments[kCached] = segments[kFresh] = {item.keys.begin, item.keys.end, {0, cached_steps}};
+    first_masked_step = INT32_MAX;
+    window = {};
+    outline.rows = item.rows();
+    outline.is_whole = item.is_whole();
+  }
+
   __device__ int steps() const { return outline.steps; }
   // If so, all its splits count in one unit, and their partial results can leave that to the end.
   __device__ bool has_one_source() const { return item.request.cached_count == item.request.key_count; }

@@ -8,6 +8,7 @@
 namespace rapt::gpu {
 
 using core::int64_t;
+using core::Sparsity;
 using core::uint32_t;
 using core::uint64_t;
 
@@ -195,6 +196,7 @@ struct PlannerParams {
 
 inline constexpr int kPlannerThreads = 256;
 inline constexpr int kRowKernelThreads = 128;  // of append and merge
+inline constexpr int kPackingThreads = 96;
 
 // A thread of the append kernel takes 16 bytes of one head's new K or V: a run.
 struct AppendRuns {

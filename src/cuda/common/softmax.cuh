@@ -59,7 +59,7 @@ class Softmax {
     if constexpr (C::kRescalesAtCheckpoints) stop_at_checkpoints(index);
     const Place place = Place::own();
     if constexpr (!kIsSimple) prepare_scales(index, place);
-    if (index < plain_end_) return;
+    if (C::kHasLists || index < plain_end_) return;
     const core::Window window = job_.window;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -76,7 +76,16 @@ class Softmax {
   __device__ __forceinline__ void apply_rules(Scores& s, int index) {
     if (is_plain(index)) return;
     if constexpr (!kIsSimple) apply_rare_rules(s, index);
+    if constexpr (C::kHasLists) return;
     for_each(s, [&](float& x, int r, int entry) { x = (visible_[r] >> entry & 1) != 0 ? x : -core::kInfinity; });
+  }
+
+  // After the rules, for the places of a step of 64 whose bits are set.
+  __device__ __forceinline__ void keep_only(Scores& s, uint2 listed) const {
+    const uint32_t own = ptx::thread_index() % 4 * 2, bits[] = {listed.x >> own, listed.y >> own};
+    for_each(s, [&](float& x, int, int entry) {
+      x = (bits[column_of(entry) / 32] & 1U << column_of(entry) % 32) != 0 ? x : -core::kInfinity;
+    });
   }
 
   // The first kEarlyPairs probabilities, after the rules. `p` is still being read until free_probabilities() returns.
@@ -104,6 +113,7 @@ class Softmax {
   template <class Rescale>
   __device__ __forceinline__ void step(Probabilities& p, Scores& s, bool is_first, Rescale rescale) {
     if (kGuessesReference && kEarlyPairs == 0 && is_first) guess_references(s);
+    if constexpr (C::kHasLists) for_each(s, [&](float x, int r, int) { largest_[r] = fmaxf(largest_[r], x); });
     float sums[2] = {early_sums_[0], early_sums_[1]};
     bool has_outgrown[2] = {true, true};
     if (kGuessesReference || !is_first) {
@@ -150,6 +160,15 @@ class Softmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) states_[r].sum += sums[r];
     return true;
+  }
+
+  // With lists, after the last step: a row's largest logit becomes its reference. Returns the factor for its output.
+  __device__ __forceinline__ float settle(int r) {
+    const float logit = max_of_lanes<1, 2>(largest_[r]) * scale(r);
+    if (!(logit > -core::kInfinity)) return 1;
+    const float factor = states_[r].weight_at(logit);
+    states_[r] = {logit, states_[r].sum * factor};
+    return factor;
   }
 
   __device__ core::SoftmaxState final_state(int r) const {
@@ -213,7 +232,7 @@ class Softmax {
   }
 
   // In the simple form both sources have the same scales, and those of Q and K serve every request.
-  __device__ Source source_of(int index) const { return kIsSimple ? kCached : job_.source_of(index); }
+  __device__ Source source_of(int index) const { return kIsSimple || C::kHasLists ? kCached : job_.source_of(index); }
   __device__ int scaled_request() const { return kIsSimple ? 0 : job_.item.request.index; }
 
   __device__ const core::SourceView& view_of(Source source) const {
@@ -264,7 +283,7 @@ class Softmax {
   __device__ float scale(int r) const { return kHasOneScale ? params_.simple_scale : scale_[r]; }
 
   __device__ __forceinline__ void prepare_scales(int index, Place place) {
-    changes_unit_ = index > 0 && index == job_.cached_steps && unit_of(kCached) != unit_of(kFresh);
+    changes_unit_ = !C::kHasLists && index > 0 && index == job_.cached_steps && unit_of(kCached) != unit_of(kFresh);
     if (changes_unit_) force_rescale();
     const float linear = linear_scale(index);
     set_scales(linear);
@@ -306,7 +325,7 @@ class Softmax {
         transform(0);
       }
     }
-    if (lookup_.mask == nullptr) return;
+    if (C::kHasLists || lookup_.mask == nullptr) return;
     apply_mask<C::kKvBlockKeys>(visible_, lookup_, request, {rows[0].token, rows[1].token}, first_key, segment.end);
   }
 
@@ -359,6 +378,7 @@ class Softmax {
   uint32_t query_units_ = 0x3F803F80;  // powers of two, as a bfloat16 pair
   float offsets_[2] = {};
   float early_sums_[2] = {};
+  float largest_[2] = {-core::kInfinity, -core::kInfinity};  // of the thread's scores, with lists
   bool changes_unit_ = false;
   bool is_narrow_ = false;  // the warp sees none of the step's later keys
   core::SoftmaxState states_[2] = {};

@@ -19,8 +19,10 @@ inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kClippingRows = 1 << 30;
 
 // From an instantiation's key. One for e4m3 caches serves e5m2 too, and unless its Q is e4m3, both types of 16 bits.
-template <DType kQueryType, DType kCache>
+template <DType kQueryType, DType kCache, Sparsity kSparsity = Sparsity::kDense>
 struct Types {
+  static constexpr bool kHasLists = kSparsity != Sparsity::kDense;
+  static constexpr bool kIsPacked = kSparsity == Sparsity::kPacked;
   static constexpr bool kHasFp8Cache = kCache == DType::kE4M3;
   static constexpr bool kHasFp8Queries = kQueryType == DType::kE4M3;
   static constexpr int kPerChannel = kHasFp8Cache ? 2 : 1;                     // copies take two codes for a channel

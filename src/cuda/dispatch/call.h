@@ -40,8 +40,9 @@ struct Call {
   core::int64_t typical_rows() const { return typical_tokens() * problem.dims.group; }
 
   // Of all requests. An engine's block table is as wide as its longest context, so without a hint this is far too many,
-  // and the call gets a kernel that is good at any length.
+  // and the call gets a kernel that is good at any length. With lists, of one query each.
   double most_keys() const {
+    if (problem.dims.listed_keys > 0) return static_cast<double>(problem.dims.listed_keys) * requests();
     const double room = core::most_cached_and_fresh_keys(batch.view, problem);
     return batch.max_kv_len > 0 ? std::min(room, static_cast<double>(batch.max_kv_len) * requests()) : room;
   }

@@ -26,10 +26,19 @@ void add_score(Features& features, const core::ScoreView& score) {
   features.add_if(static_cast<bool>(sinks), kSinks);
 }
 
-void add_source(Features& features, const core::SourceView& source) {
+void add_source(Features& features, const core::SourceView& source, bool is_packed) {
   const auto& [k, k_tail, v, pages, k_scale, v_scale] = source;
-  features.add_if(!k.is_aligned_to(16) || !k_tail.is_aligned_to(16) || !v.is_aligned_to(16), kUnalignedRows);
+  features.add_if(!k.is_aligned_to(16) || !(is_packed || k_tail.is_aligned_to(16)) || !v.is_aligned_to(16),
+                  kUnalignedRows);
   features.add_if(k_scale.per_head != nullptr || v_scale.per_head != nullptr, kScalesPerHead);
+}
+
+// Lists and records decide the instantiation.
+void add_sparse(Features& features, const core::Problem& problem) {
+  const core::SparseView& sparse = problem.sparse;
+  const auto& [lists, first_places, record, lse_is_without_sinks, max_logits, max_row_stride, max_head_stride] = sparse;
+  features.add_if(sparse.has_second_cache(), kSecondCache);
+  features.add_if((lse_is_without_sinks && problem.out.lse != nullptr) || max_logits != nullptr, kStatistics);
 }
 
 void add_output(Features& features, const core::Problem& problem) {
@@ -54,18 +63,20 @@ RowNumbering number_rows(const core::RowsView& rows, int64_t pages, int page_siz
 
 CacheNumbering number_cache(const core::CheckedBatch& batch, const core::Problem& problem) {
   const core::SourceView& cache = problem.cached;
-  return {number_rows(cache.k, cache.pages, batch.form.page_size),
-          number_rows(cache.v, cache.pages, batch.form.page_size)};
+  const int page_size = batch.form.is_pool ? problem.sparse.lists[0].page_size.value : batch.form.page_size;
+  return {number_rows(cache.k, cache.pages, page_size), number_rows(cache.v, cache.pages, page_size)};
 }
 
 Features features_of(const core::CheckedBatch& batch, const core::Problem& problem, const CacheNumbering& numbering) {
   constexpr int kMlaMainDim = 512, kMlaTailDim = 64;
   const auto& [dims, main_dim, q_rows, q, q_tail, cached, fresh, score, out, trace, stand_ins, q_scale,
-               q_scale_is_per_query_head, has_fresh] = problem;
+               q_scale_is_per_query_head, has_fresh, sparse] = problem;
   Features features;
   add_lookup(features, batch.view.lookup);
   add_score(features, score);
-  add_source(features, cached);
+  for (const core::SourceView* source : {&cached, &fresh})
+    add_source(features, *source, static_cast<bool>(sparse.record));
+  add_sparse(features, problem);
   add_output(features, problem);
   features.add_if(static_cast<bool>(trace), kTrace);
   features.add_if(q_scale.per_head != nullptr, kScalesPerHead);
@@ -74,13 +85,13 @@ Features features_of(const core::CheckedBatch& batch, const core::Problem& probl
   features.add_if(core::has_own_values(problem), kOwnValues);
   features.add_if(!numbering.fits(), kLargePool);
   if (has_fresh) {
-    add_source(features, fresh);
     features.add_if(true, kFreshKeys);
     features.add_if(dims.kv_dtype != dims.dtype || fresh.k_scale != cached.k_scale || fresh.v_scale != cached.v_scale,
                     kUnlikeSources);
   }
   if (main_dim < dims.head_dim) {
     features.add_if(true, kTail);
+    features.add_if(main_dim < kMlaMainDim, kEarlyTail);
     features.add_if(main_dim > kMlaMainDim || dims.head_dim - main_dim > kMlaTailDim, kUnusualTail);
     features.add_if(main_dim * core::size_of(dims.kv_dtype) % 16 != 0, kTailInsideChunk);
     features.add_if(main_dim * core::size_of(dims.dtype) % 16 != 0 || !q_tail.is_aligned_to(16), kUnalignedRows);

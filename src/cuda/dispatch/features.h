@@ -21,12 +21,15 @@ enum class Feature : core::uint8_t {
   kRope,
   kTail,             // Q and K in two tensors each
   kUnusualTail,      // wider than MLA's, or after more channels
+  kEarlyTail,        // it begins before MLA's does
   kTailInsideChunk,  // it begins within 16 bytes of a cached row
   kUnlikeSources,    // fresh keys whose type or scales are not the cache's
   kUnalignedRows,    // of Q, K or V, to 16 bytes
   kUnusualOutput,    // of another type than a 16-bit Q, or not aligned to 16 bytes
   kLargePool,        // whose rows cannot be numbered in 32 bits
   kOwnValues,        // V apart from K
+  kSecondCache,
+  kStatistics,  // of sparse attention: the largest logits, or an LSE without the sinks
   kQueriesNotForTma,
   kOutputNotForTma,
 };

@@ -13,10 +13,18 @@ void append(Device device, const core::AppendProblem& problem, Stream stream) {
   runs.of_keys = core::ceil_div(problem.k.dim, runs.channels);
   runs.of_head = std::max(runs.of_keys + core::ceil_div(problem.v.dim, runs.channels), 1);
   runs.blocks_per_row = core::ceil_div(problem.heads * runs.of_head, kRowKernelThreads);
-  const int rows_at_once = core::clamped(problem.rows, 1, core::ceil_div(32 * state.limits().sms, runs.blocks_per_row));
+  const int rows_at_once =
+      core::clamped(problem.placing.rows, 1, core::ceil_div(32 * state.limits().sms, runs.blocks_per_row));
   CudaStream(state, stream)
       .launch_with_pdl(append_kernel(), {rows_at_once * runs.blocks_per_row, kRowKernelThreads, 0},
                        {&problem, &runs, &fault_slot});
+}
+
+void append_packed(Device device, const core::PackingProblem& problem, Stream stream) {
+  DeviceState& state = DeviceState::of(device);
+  const FaultSlot* fault_slot = state.fault_slot();
+  const int blocks = core::clamped(problem.placing.rows, 1, 32 * state.limits().sms);
+  CudaStream(state, stream).launch_with_pdl(packing_kernel(), {blocks, kPackingThreads, 0}, {&problem, &fault_slot});
 }
 
 void merge(Device device, const core::MergeProblem& problem, Stream stream) {

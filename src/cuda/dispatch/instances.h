@@ -15,6 +15,7 @@ struct Instance {
   int qk_dim;
   int v_dim;
   DType kv_dtype;
+  Sparsity sparsity;
   const char* name;
   const void* function;
 
@@ -25,12 +26,15 @@ struct Instance {
 std::span<const Instance> attention_instances();
 const void* planner_kernel();
 const void* append_kernel();
+const void* packing_kernel();
 const void* merge_kernel();
 
-// The first that has the types and room for the dims, or null.
+// The first that has the types and room for the dims, or null. One for lists of keys in any type takes records too.
 inline const Instance* find_instance(std::string_view family, const core::Dims& dims) {
   const auto instances = attention_instances();
   const auto found = std::ranges::find_if(instances, [&](const Instance& instance) {
+    const bool takes_any_list = instance.sparsity == Sparsity::kListed && instance.kv_dtype == kAnyType;
+    if (instance.sparsity != dims.sparsity && !(takes_any_list && dims.sparsity == Sparsity::kPacked)) return false;
     return (instance.q_dtype == dims.dtype || instance.q_dtype == kAnyType) &&
            (instance.kv_dtype == dims.kv_dtype || instance.kv_dtype == kAnyType) && instance.qk_dim >= dims.head_dim &&
            instance.v_dim >= dims.v_dim && instance.family == family;

@@ -42,12 +42,13 @@ __global__ void __launch_bounds__(kRowKernelThreads)
   ptx::griddepcontrol_wait();
   if (head >= problem.heads) return;
 #pragma unroll 1
-  for (uint32_t row = blockIdx.x / runs.blocks_per_row; row < problem.rows; row += gridDim.x / runs.blocks_per_row) {
+  for (uint32_t row = blockIdx.x / runs.blocks_per_row; row < problem.placing.rows;
+       row += gridDim.x / runs.blocks_per_row) {
     const char* from = side.from.row(row, head) + first * core::size_of(problem.from_dtype);
     const bool is_whole = channels == runs.channels && is_aligned<uint4>(from);
     const uint4 run = is_whole ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
     const float scale = side.scale.at(0, head);
-    const core::Destination destination = core::find_destination(problem, row);
+    const core::Destination destination = core::find_destination(problem.placing, row);
     char* to = side.to.row(destination.place, head) + first * core::size_of(problem.to_dtype);
     if (!destination.is_written) {
       if (destination.fault && own == 0) report(fault_slot, destination.fault);

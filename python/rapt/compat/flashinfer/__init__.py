@@ -1,6 +1,18 @@
 """FlashInfer's attention calls, served by Rapt on CUDA and CPU tensors."""
 
-from rapt.compat.flashinfer import attention, cascade, decode, jit, mla, page, prefill, profiler, quantization, testing
+from rapt.compat.flashinfer import (
+    attention,
+    cascade,
+    decode,
+    jit,
+    mla,
+    page,
+    prefill,
+    profiler,
+    quantization,
+    sparse,
+    testing,
+)
 from rapt.compat.flashinfer._refusals import missing_names
 from rapt.compat.flashinfer.attention import BatchAttention, BatchAttentionWithAttentionSinkWrapper
 from rapt.compat.flashinfer.cascade import (
@@ -28,6 +40,7 @@ from rapt.compat.flashinfer.prefill import (
     single_prefill_with_kv_cache_return_lse,
 )
 from rapt.compat.flashinfer.quantization import packbits, segment_packbits
+from rapt.compat.flashinfer.sparse import BlockSparseAttentionWrapper, VariableBlockSparseAttentionWrapper
 
 __all__ = [
     "BatchAttention",
@@ -36,8 +49,10 @@ __all__ = [
     "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "BlockSparseAttentionWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",
+    "VariableBlockSparseAttentionWrapper",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
     "attention",
@@ -59,6 +74,7 @@ __all__ = [
     "single_decode_with_kv_cache",
     "single_prefill_with_kv_cache",
     "single_prefill_with_kv_cache_return_lse",
+    "sparse",
     "testing",
 ]
 __getattr__ = missing_names(__name__)

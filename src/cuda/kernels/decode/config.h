@@ -56,8 +56,9 @@ enum class Form : core::uint8_t {
   kAny,
 };
 
-template <DType kCacheType, int kHeadDim, Form kForm>
+template <DType kCacheType, int kHeadDim, Form kForm, Sparsity kSparsity>
 struct Config {
+  static constexpr bool kHasLists = kSparsity != Sparsity::kDense;
   static constexpr bool kIsPlain = kForm != Form::kAny;
   static constexpr bool kHasOneItem = kForm == Form::kOneItem;
   static constexpr DType kCache = kCacheType;

@@ -34,19 +34,20 @@ class MathWarp {
 
   __device__ __forceinline__ void run(uint32_t key_note) {
     const core::WorkItem* item = &control_.scheduler.walk.item;
-    WarpLoader<C> loader(params_, lookup_);
+    WarpKeys<C> keys(params_, lookup_);
     WarpAttention<C> attention;
     Lead lead{item};
     prefetch_noted_key(params_, key_note);
     ptx::griddepcontrol_wait();
     lead.begin = uniform(item->keys.begin);
-    loader.turn_to(*item);
-    loader.look_up(own_key(lead.begin));
+    keys.turn_to(*item, own_key(lead.begin));
+    if (!C::kHasLists) keys.look_up(*item, own_key(lead.begin), round_keys());
     attention.load_queries(params_, *item, first_row(*item));
+    if (C::kHasLists) keys.look_up(*item, own_key(lead.begin), round_keys());  // it waits for the first entries
 #pragma unroll 1
     for (int number = 0;; ++number) {
       control_.tracer.begin(params_, keeps_trace(), *item);
-      attend(*item, number > 0, lead, loader, attention);
+      attend(*item, number > 0, lead, keys, attention);
       item = next_item(*item, number);
       if (item == nullptr) ptx::griddepcontrol_launch_dependents();
       if (!C::kHasOneItem) threads_.sync();  // the results of the item before have been read, and so have the stages
@@ -97,24 +98,28 @@ class MathWarp {
   }
 
   // And then the page id of the round after.
-  __device__ __forceinline__ void request_keys(Lead& lead, WarpLoader<C>& loader) const {
+  __device__ __forceinline__ void request_keys(Lead& lead, WarpKeys<C>& keys) const {
     const int end = uniform(lead.item->keys.end);
     const bool has_keys = own_key(lead.begin) < end;
-    if (has_keys) loader.copy(*lead.item, own_key(lead.begin), stage(warp_, lead.parity));
+    if (has_keys) copy_keys<C>(params_, keys, *lead.item, own_key(lead.begin), stage(warp_, lead.parity));
+    if constexpr (C::kHasLists) {
+      const uint32_t listed = __ballot_sync(kAllLanes, keys.has_key(*lead.item, 0));
+      if (lane_index() == 0) control_.listed[warp_][lead.parity] = listed;
+    }
     lead.begin += round_keys();
     if (!C::kHasOneItem && lead.begin >= end) {
       lead.item = next_item(*lead.item, lead.number++);
       if (lead.item == nullptr) return;
       lead.begin = uniform(lead.item->keys.begin);
-      loader.turn_to(*lead.item);
+      keys.turn_to(*lead.item, own_key(lead.begin));
     }
-    loader.look_up(own_key(lead.begin));
+    keys.look_up(*lead.item, own_key(lead.begin), round_keys());
   }
 
   // Without `has_keys_on_way`, a round before the first only requests them. A call so begins in the loop's own copy of
   // that code, and need not jump over a second one.
   __device__ __forceinline__ void attend(const core::WorkItem& item, bool has_keys_on_way, Lead& lead,
-                                         WarpLoader<C>& loader, WarpAttention<C>& attention) const {
+                                         WarpKeys<C>& keys, WarpAttention<C>& attention) const {
     const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
     const int first_warp = warp_ & -team_size;
     attention.wait_for_queries();
@@ -122,15 +127,18 @@ class MathWarp {
     for (int begin = uniform(item.keys.begin), is_first = true;; is_first = false) {
       ptx::cp_async_wait_all();
       ptx::bar_sync(kDecodeTeam + first_warp, team_size * kWarpSize);
-      if (C::kHasOneItem || lead.item != nullptr) request_keys(lead, loader);
+      if (C::kHasOneItem || lead.item != nullptr) request_keys(lead, keys);
       lead.parity ^= 1;
       if (is_first) {
         attention.start(params_, lookup_, item, first_row(item));  // no sooner, or the copies would wait for its code
         if (!has_keys_on_way) continue;
       }
 #pragma unroll 1
-      for (int owner = first_warp; owner < first_warp + team_size && begin + owner * C::kKvBlockKeys < end; ++owner)
-        attention.attend(params_, lookup_, item, stage(owner, lead.parity), begin + owner * C::kKvBlockKeys);
+      for (int owner = first_warp; owner < first_warp + team_size && begin + owner * C::kKvBlockKeys < end; ++owner) {
+        const uint32_t listed = C::kHasLists ? uniform(control_.listed[owner][lead.parity]) : ~0U;
+        if (listed != 0)
+          attention.attend(params_, lookup_, item, stage(owner, lead.parity), begin + owner * C::kKvBlockKeys, listed);
+      }
       if ((begin += round_keys()) >= end) return;
     }
   }
@@ -193,7 +201,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, char* me
 
 // By the whole block. Unless the program `kIsAlone` in its kernel, the block is the prefill program's: it may have more
 // warps, and the math warps, which then are whole warpgroups, take from the other two what registers they lack.
-template <DType kCache, int kDim, bool kIsAlone = false>
+template <DType kCache, int kDim, bool kIsAlone = false, Sparsity kSparsity = Sparsity::kDense>
 __device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
   constexpr bool kMovesRegisters = !kIsAlone && (kDim != 128 || core::is_fp8(kCache));
   Control& control = *reinterpret_cast<Control*>(memory);
@@ -207,20 +215,21 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
   const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),
              does_math = warp < params.math_warps;
   if (kIsAlone && uniform(does_math & is_plain & scheduler.walk.item.is_final) != 0)
-    return run_math<Config<kCache, kDim, Form::kOneItem>, kMovesRegisters>(params, memory, warp, key_note);
+    return run_math<Config<kCache, kDim, Form::kOneItem, kSparsity>, kMovesRegisters>(params, memory, warp, key_note);
   if (uniform(does_math & is_plain) != 0)
-    return run_math<Config<kCache, kDim, Form::kPlain>, kMovesRegisters>(params, memory, warp, key_note);
-  if (does_math) return run_math<Config<kCache, kDim, Form::kAny>, kMovesRegisters>(params, memory, warp, key_note);
+    return run_math<Config<kCache, kDim, Form::kPlain, kSparsity>, kMovesRegisters>(params, memory, warp, key_note);
+  if (does_math)
+    return run_math<Config<kCache, kDim, Form::kAny, kSparsity>, kMovesRegisters>(params, memory, warp, key_note);
   if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kDim == 64 ? 104 : (kDim == 128 ? 88 : 136)>();
-  if (warp == params.math_warps) run_scheduler(params, memory, worker);
+  if (warp == params.math_warps) run_scheduler<kSparsity != Sparsity::kDense>(params, memory, worker);
 }
 
-template <DType kType, int kDim, int kVDim, DType kCache>
+template <DType kType, int kDim, int kVDim, DType kCache, Sparsity kSparsity>
 __global__ void __launch_bounds__((Layout{kDim}.most_math_warps() + 1) * kWarpSize, 1)
     kernel(const __grid_constant__ AttentionParams params) {
   static_assert(kVDim == kDim && (kType == kCache || core::is_fp8(kCache)));
   extern __shared__ __align__(128) char memory[];
-  run<kCache, kDim, true>(params, blockIdx.x, memory);
+  run<kCache, kDim, true, kSparsity>(params, blockIdx.x, memory);
 }
 
 }  // namespace rapt::gpu::decode

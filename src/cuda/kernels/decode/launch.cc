@@ -18,19 +18,21 @@ core::Costs costs_of(const Layout& layout, bool is_fp8) {
 }
 
 std::optional<Launch> configure(const Target& target) {
-  if (target.is_batch_invariant) return std::nullopt;  // its sums are not those of a prompt
   const core::Dims& dims = target.dims;
+  const bool has_lists = dims.listed_keys > 0;                       // then it serves prompts too
+  if (target.is_batch_invariant && !has_lists) return std::nullopt;  // its sums are not those of a prompt
   const Instance* instance = find_instance("decode", dims);
   if (instance == nullptr || instance->qk_dim != dims.head_dim || instance->v_dim != dims.v_dim) return std::nullopt;
   const Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
   int math_warps = layout.most_math_warps();
   while (layout.total_bytes(math_warps) > target.gpu.max_shared_bytes) math_warps /= 2;
-  const Program program{.tiling = core::Tiling::of(
-                            dims, std::min(math_warps * kWarpRows, kTileRows), layout.kv_block_keys(), target.sms,
-                            std::clamp(target.sms / 2, 1, kMaxTeam), costs_of(layout, core::is_fp8(dims.kv_dtype))),
-                        .slot_floats = layout.slot_floats(),
-                        .notes_keys = true,
-                        .math_warps = math_warps};
+  Program program{.tiling = core::Tiling::of(dims, std::min(math_warps * kWarpRows, kTileRows), layout.kv_block_keys(),
+                                             target.sms, std::clamp(target.sms / 2, 1, kMaxTeam),
+                                             costs_of(layout, core::is_fp8(dims.kv_dtype))),
+                  .slot_floats = layout.slot_floats(),
+                  .notes_keys = !has_lists,
+                  .math_warps = math_warps};
+  if (target.is_batch_invariant) program.cut_into_chunks(dims.listed_keys);
   // A block needs as many threads as its entry in the plan cache has words.
   const int threads = std::max(math_warps + 1, 4) * kWarpSize;
   return Launch{instance, {program.tiling.workers(), threads, layout.total_bytes(math_warps)}, {program}};
@@ -39,7 +41,7 @@ std::optional<Launch> configure(const Target& target) {
 // Each tile of a request reads its keys again.
 Estimate estimate(const Launch& launch, const Call& call) {
   const int64_t rows = call.typical_rows();
-  if (rows <= core::kMostDecodeRows) return {Estimate::kGood};
+  if (rows <= core::kMostDecodeRows || call.problem.dims.listed_keys > 0) return {Estimate::kGood};
   if (rows <= int64_t{2} * kTileRows) return {Estimate::kFair};
   return {rows <= int64_t{8} * launch.tiling().tile_rows() ? Estimate::kPoor : Estimate::kHopeless};
 }

@@ -90,8 +90,9 @@ class WarpAttention {
     }
   }
 
+  // With lists, `listed` has a bit for each place of the KV block that has a key.
   __device__ __forceinline__ void attend(const AttentionParams& params, const core::Lookup& lookup,
-                                         const core::WorkItem& item, uint32_t stage, int first_key) {
+                                         const core::WorkItem& item, uint32_t stage, int first_key, uint32_t listed) {
     float s[kKeyBlocks][4] = {};
     multiply_keys(s, stage);
     for_each_score(s, [&](float& score, int r, int) { score *= dot_scales_[r]; });
@@ -105,7 +106,9 @@ class WarpAttention {
       }
     }
     for_each_score(s, [&](float& score, int r, int key) {
-      if (static_cast<uint32_t>(first_key + key - first_keys_[r]) >= key_counts_[r]) score = -core::kInfinity;
+      const bool is_hidden = C::kHasLists ? (listed >> lane_index() / 4 & 1U << key) == 0
+                                          : static_cast<uint32_t>(first_key + key - first_keys_[r]) >= key_counts_[r];
+      if (is_hidden) score = -core::kInfinity;
     });
     raise_references(s);
     for_each_score(s, [&](float& score, int r, int) {

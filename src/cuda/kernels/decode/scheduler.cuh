@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/key_lists.cuh"
 #include "cuda/common/padding.cuh"
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/rows.cuh"
@@ -27,19 +28,36 @@ struct Control {
   JobPipeline<Job, 4> jobs;
   Counters counters;
   Tracer tracer;
+  uint32_t listed[kMaxMathWarps][kStagesPerWarp];  // with lists: a stage's places that have a key
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0 && sizeof(SecondItem) <= 8 * kWarpSize);
 
 // Under load a trip to DRAM takes over a microsecond, which the math warps should not wait for at every item.
+template <bool kHasLists>
 __device__ __forceinline__ void prefetch_inputs(const AttentionParams& params, const core::Lookup& lookup,
                                                 const core::WorkItem& item) {
   const int page = lookup.page_size.quotient(item.keys.begin) + 8 * lane_index();
-  if (lookup.page_ids && page * lookup.page_size.value < min(item.keys.end, item.request.cached_count))
+  if (!kHasLists && lookup.page_ids && page * lookup.page_size.value < min(item.keys.end, item.request.cached_count))
     ptx::prefetch_l2(lookup.page_ids.address(item.request.page_begin + int64_t{page} * lookup.page_ids.stride));
 #pragma unroll 1
   for (int row = lane_index(); row < item.rows(); row += kWarpSize)
     ptx::prefetch_bytes(RowIndex::of(params.tiling, item, row).in(params.problem.q, item),
                         params.problem.dims.head_dim << !core::is_fp8(params.problem.dims.dtype));
+}
+
+// An entry may lead to any of the request's page ids.
+__device__ __forceinline__ void prefetch_lists(const AttentionParams& params, const core::Lookup& lookup,
+                                               const core::WorkItem& item) {
+  constexpr int kLineIds = ptx::kLineBytes / sizeof(int), kLines = 2 * kWarpSize;
+  const int pages =
+      lookup.page_ids && !item.request.fault ? lookup.page_size.quotient_up(item.request.cached_count) : 0;
+#pragma unroll 1
+  for (int line = lane_index(); line < kLines; line += kWarpSize) {
+    Lists<false>(params, lookup, item).prefetch_line(line);
+    if (line * kLineIds < pages)
+      ptx::prefetch_l2(
+          lookup.page_ids.address(item.request.page_begin + int64_t{line * kLineIds} * lookup.page_ids.stride));
+  }
 }
 
 // Nor should the walk wait for each request.
@@ -95,6 +113,7 @@ __device__ __forceinline__ void init(const AttentionParams& params, Control& con
 }
 
 // The math warps begin the first item by themselves, and need its job only to store the result.
+template <bool kHasLists>
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, char* memory, int worker) {
   Control& control = *reinterpret_cast<Control*>(memory);
   const SchedulerState& scheduler = control.scheduler;
@@ -110,7 +129,12 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
     const core::Walk& walk = is_first ? scheduler.walk : control.later.walk;
     const core::WorkItem& item = walk.item;
     if (has_item) {
-      if (!is_first) prefetch_inputs(params, lookup, item);
+      if constexpr (kHasLists) {
+        if (!is_first && lane_index() == 0) trim_to_lists(params, lookup, control.later.walk.item);
+        __syncwarp();
+        prefetch_lists(params, lookup, item);
+      }
+      if (!is_first) prefetch_inputs<kHasLists>(params, lookup, item);
       prefetch_requests(scheduler.assignment, walk);
       Job& job = control.jobs.acquire(slot);
       find_destinations(params, item, unit, job);

@@ -17,10 +17,11 @@ __device__ __forceinline__ void for_each_vector(const AttentionParams& params, c
     visit(vector / row_vectors, vector % row_vectors * 4);
 }
 
+template <class C>
 __device__ __forceinline__ void store_result(const AttentionParams& params, const core::WorkItem& item, int row,
                                              int channel, const FloatVector& sum) {
   const RowIndex index = RowIndex::of(params.tiling, item, row);
-  const float factor = finish_row(params.problem, item, index, sum.state, channel == 0);
+  const float factor = finish_row<C::kHasLists>(params.problem, item, index, sum.state, channel == 0);
   store_channels<false>(params, index.in(params.problem.out.rows, item), channel, sum, factor);
 }
 
@@ -31,8 +32,9 @@ __device__ __forceinline__ void combine_share(const AttentionParams& params, con
   const int channels = partial_channels(params.problem.dims);
   for_each_vector<C>(params, item, share, shares, [&](int row, int channel) {
     const float* first_row = params.partials.slot(item, 0) + row * partial_row_floats(channels);
-    store_result(params, item, row, channel,
-                 sum_of_splits<kSplitsAtOnce>(first_row, params.partials.slot_floats, item.splits, channels, channel));
+    store_result<C>(
+        params, item, row, channel,
+        sum_of_splits<kSplitsAtOnce>(first_row, params.partials.slot_floats, item.splits, channels, channel));
   });
 }
 

@@ -44,11 +44,11 @@ class Program {
       const float4 x = *reinterpret_cast<const float4*>(&shared_.accumulators[row][channel]);
       FloatVector own{shared_.states[row], {x.x, x.y, x.z, x.w}};
       own.scale(math_.output_unit());
-      if (item_.is_whole()) return store_result(params_, item_, row, channel, own);
+      if (item_.is_whole()) return store_result<C>(params_, item_, row, channel, own);
       store_vector(own_slot(params_, item_) + row * partial_row_floats(channels), channels, channel, own);
     });
     if (threadIdx.x == 0) shared_.combine.note(params_, item_);
-    if (item_.is_whole() || !params_.tiling.has_chunks()) return;
+    if (C::kHasLists || item_.is_whole() || !params_.tiling.has_chunks()) return;
     __syncthreads();
     ChunkFolder<C::kDim, (C::kDim > 128 ? 2 : 8)>(params_, item_, channels, 1)
         .run(Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads}, shared_.counters, shared_.tracer,
@@ -81,10 +81,16 @@ class Program {
         load_values(step, shared_.key_rows[buffer]);
         if (math_.has_rows()) {
           math_.multiply_keys(s);
-          C::kColumnWarps > 1 ? math_.share_scores(s) : math_.compute_probabilities(p, s, step);
+          C::kColumnWarps > 1 ? math_.share_scores(s)
+                              : math_.compute_probabilities(p, s, step, shared_.key_rows[buffer]);
         }
       }
-      if (threadIdx.x < C::kKeys) {
+      if constexpr (C::kHasLists) {
+        if (threadIdx.x < kWarpSize) {
+          const FoundKey rows = Lists(params_, lookup(), item_).find(next.begin + threadIdx.x % C::kKeys);
+          if (threadIdx.x < C::kKeys) shared_.key_rows[buffer ^ 1][threadIdx.x] = rows;
+        }
+      } else if (threadIdx.x < C::kKeys) {
         const FoundKey rows = shared_.key_rows[buffer ^ 1][threadIdx.x] = find_rows(next, own_key, page_id);
         // Such rows are not copied asynchronously.
         if (!params_.inputs_are_aligned && rows.v != nullptr) ptx::prefetch_l2(rows.k), ptx::prefetch_l2(rows.v);
@@ -94,7 +100,7 @@ class Program {
       if (has_keys && math_.has_rows()) {
         if constexpr (C::kColumnWarps > 1) {
           math_.gather_scores(s);
-          math_.compute_probabilities(p, s, step);
+          math_.compute_probabilities(p, s, step, shared_.key_rows[buffer]);
         }
         math_.multiply_values(p);
       }
@@ -163,13 +169,13 @@ class Program {
   }
 
   __device__ Step step_from(int key) const {
-    const int cached_end = item_.request.cached_count;
+    const int cached_end = C::kHasLists ? INT32_MAX : item_.request.cached_count;
     const bool is_fresh = key >= cached_end;
     return {key, min(key + C::kKeys, is_fresh ? item_.keys.end : min(item_.keys.end, cached_end)), is_fresh};
   }
 
   __device__ core::IndexArray::Fetched fetch_page_id(Step step, int key) const {
-    if (key >= step.end || step.is_fresh) return {};
+    if (C::kHasLists || key >= step.end || step.is_fresh) return {};
     return core::fetch_page_id(lookup(), item_.request.page_begin, key);
   }
 
@@ -184,7 +190,16 @@ class Program {
             problem_.score.has_rope ? &problem_.score : nullptr};
   }
 
+  __device__ bool has_records() const { return C::kHasLists && problem_.sparse.record; }
+
+  __device__ void unpack(char* tile, int dim, const FoundKey* rows) const {
+    load_records<C::kType, C::kThreads>(tile, C::kKeys, C::kRowBytes, problem_.sparse.record, dim, [&](int row) {
+      return RowSource{rows[row].k, rows[row].k_tail, 0};
+    });
+  }
+
   __device__ void load_keys(Step step, const FoundKey* rows) const {
+    if (has_records()) return unpack(shared_.tiles.k, problem_.dims.head_dim, rows);
     load_tile<C::kType, C::kThreads>(shared_.tiles.k, C::kKeys, C::kRowBytes, format_of_keys(type_of(step)),
                                      [&](int row) {
                                        return RowSource{rows[row].k, rows[row].k_tail, step.begin + row};
@@ -193,6 +208,7 @@ class Program {
 
   __device__ void load_values(Step step, const FoundKey* rows) const {
     const int dim = problem_.dims.v_dim;
+    if (has_records()) return unpack(shared_.tiles.v, dim, rows);
     load_tile<C::kType, C::kThreads>(shared_.tiles.v, C::kKeys, C::kRowBytes,
                                      {type_of(step), dim, dim, params_.inputs_are_aligned, nullptr}, [&](int row) {
                                        return RowSource{rows[row].v, nullptr, 0};
@@ -206,12 +222,13 @@ class Program {
   Math<C> math_;
 };
 
-template <DType kType, int kDim, int kVDim, DType kCache>
+template <DType kType, int kDim, int kVDim, DType kCache, Sparsity kSparsity>
 __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_per_sm())
     kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) char memory[];
   prefetch_code();
-  using C = Config<kType, kDim>;
+  using C = Config<kType, kDim, kSparsity>;
+  static_assert(!C::kHasLists || C::kKeys <= kWarpSize);
   static_assert(kVDim == kDim && sizeof(Shared<C>) <= Layout{kDim}.total_bytes());
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   SchedulerState& scheduler = shared.scheduler;
@@ -240,7 +257,12 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
     program.complete();
     __syncthreads();
     shared.tracer.end(params, threadIdx.x == 0);
-    has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && scheduler.advance(params, blockIdx.x));
+    const auto advance = [&] {
+      const bool has_next = scheduler.advance(params, blockIdx.x);
+      if (C::kHasLists && has_next) trim_to_lists(params, scheduler.assignment.lookup, scheduler.walk.item);
+      return has_next;
+    };
+    has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && advance());
   }
   shared.combine.run(
       params, shared.counters, shared.tracer, Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads},

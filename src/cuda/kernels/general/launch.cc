@@ -33,10 +33,10 @@ std::optional<Launch> configure(const Target& target) {
   return Launch{instance, {tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }
 
-constexpr Features kAccepts =
-    kCommonOptions.with({Feature::kRope, Feature::kTail, Feature::kUnusualTail, Feature::kUnlikeSources,
-                         Feature::kUnalignedRows, Feature::kUnusualOutput, Feature::kLargePool,
-                         Feature::kTailInsideChunk, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+constexpr Features kAccepts = kCommonOptions.with(
+    {Feature::kRope, Feature::kTail, Feature::kEarlyTail, Feature::kUnusualTail, Feature::kUnlikeSources,
+     Feature::kUnalignedRows, Feature::kUnusualOutput, Feature::kLargePool, Feature::kTailInsideChunk,
+     Feature::kSecondCache, Feature::kStatistics, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 
 }  // namespace
 

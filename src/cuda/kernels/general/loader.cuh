@@ -129,4 +129,21 @@ __device__ __forceinline__ void load_tile(char* tile, int rows, int row_bytes, c
   }
 }
 
+// The same for the first `dim` channels of records, whose tails are their scales.
+template <DType kType, int kThreads, class SourceOfRow>
+__device__ __forceinline__ void load_records(char* tile, int rows, int row_bytes, const core::Record& record, int dim,
+                                             SourceOfRow source_of_row) {
+#pragma unroll 1
+  for (int row = threadIdx.x / kWarpSize; row < rows; row += kThreads / kWarpSize) {
+    const RowSource source = source_of_row(row);
+    const auto value = [&](int channel) {
+      return source.main != nullptr ? record.value(source.main, source.tail, channel) : 0;
+    };
+#pragma unroll 2
+    for (int pair = ptx::lane_index(); 2 * pair < dim; pair += kWarpSize)
+      reinterpret_cast<uint32_t*>(tile + row * row_bytes)[pair] =
+          ptx::pack<kType>(value(2 * pair), value(2 * pair + 1));
+  }
+}
+
 }  // namespace rapt::gpu::general

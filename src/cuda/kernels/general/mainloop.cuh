@@ -75,9 +75,10 @@ class Math {
     }
   }
 
+  // With lists, `keys` are the step's.
   template <int kChannels = C::kWarpChannels>
-  __device__ void compute_probabilities(Probabilities& p, Scores& s, Step step) {
-    apply_rules<kChannels == kNarrowChannels>(s, step);
+  __device__ void compute_probabilities(Probabilities& p, Scores& s, Step step, const FoundKey* keys = nullptr) {
+    apply_rules<kChannels == kNarrowChannels>(s, step, keys);
     float largest[2] = {-core::kInfinity, -core::kInfinity};
     for_each_score(s, [&](float score, int r, int) { largest[r] = fmaxf(largest[r], score); });
 #pragma unroll
@@ -155,13 +156,18 @@ class Math {
   }
 
   template <bool kIsSimple>
-  __device__ void apply_rules(Scores& s, Step step) const {
+  __device__ void apply_rules(Scores& s, Step step, const FoundKey* keys) const {
     const int own_key = step.begin + 2 * (lane_index() % 4);
     if (kIsSimple || __builtin_expect(core::RowScore::is_linear(problem_.score), true)) {
       for_each_score(s, [&](float& score, int r, int) { score *= rules_[r].score.linear_factor(); });
     } else {
       for_each_score(s, [&](float& score, int r, int key) {
         score = rules_[r].score.logit(score, own_key + key, problem_.score.soft_cap);
+      });
+    }
+    if constexpr (C::kHasLists) {
+      return for_each_score(s, [&](float& score, int, int key) {
+        if (keys[own_key - step.begin + key].k == nullptr) score = -core::kInfinity;
       });
     }
     if (step.end - step.begin == C::kKeys && unmasked_.covers(step.begin, C::kKeys)) return;

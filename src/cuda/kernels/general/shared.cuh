@@ -1,15 +1,17 @@
 // What the warps of the general kernel share.
 #pragma once
 
+#include "cuda/common/key_lists.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/common/split_kv.cuh"
 #include "cuda/kernels/general/config.h"
 
 namespace rapt::gpu::general {
 
-template <DType kQueryType, int kLargestDim>
+template <DType kQueryType, int kLargestDim, Sparsity kSparsity>
 struct Config {
   static constexpr DType kType = kQueryType;
+  static constexpr bool kHasLists = kSparsity != Sparsity::kDense;
   static constexpr int kDim = kLargestDim;
   static constexpr int kRows = Layout{kDim}.rows();
   static constexpr int kKeys = Layout{kDim}.kv_block_keys();
@@ -19,12 +21,7 @@ struct Config {
   static constexpr int kWarpChannels = kDim / kColumnWarps;
 };
 
-// Null past the step's last key.
-struct FoundKey {
-  const char* k;
-  const char* k_tail;
-  const char* v;
-};
+using FoundKey = ListedRows;  // null past the step's last key too
 
 // The keys of one step, which all come from one source.
 struct Step {

@@ -58,10 +58,10 @@ __device__ __forceinline__ void clear_queries(Tiles<C>& tiles) {
   ptx::fence_proxy_async();
 }
 
-template <DType kType, int kDim, int kVDim, DType kCache>
+template <DType kType, int kDim, int kVDim, DType kCache, Sparsity kSparsity>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
-  using C = Config<kType, kCache, (kVDim > 0)>;
+  using C = Config<kType, kCache, (kVDim > 0), kSparsity>;
   static_assert(kDim == kMainChannels + kTailChannels && sizeof(Shared<C>) <= kSharedBytes);
   constexpr int kProducerRegisters = 48, kOutputRegisters = C::kHasFp8Cache ? 168 : 160;
   constexpr int kScorerRegisters = 512 - kProducerRegisters - 2 * kOutputRegisters;
@@ -85,13 +85,17 @@ __global__ void __launch_bounds__(kThreads, 1)
           Group::release_others();
           if (params.tiling.tile_rows() < kRows) clear_queries(shared.tiles);
         },
-        [&shared] { fill_job(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); },
+        [&shared] { fill_job<C>(shared.jobs.first(), shared.scheduler, shared.scheduler.has_first_item, 0); },
         [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&shared.jobs.first()});
     // The loaders begin with Q, and a short call would leave memory idle meanwhile.
     const int nth = kThreads - 1 - ptx::thread_index();
     if (!C::kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {
       const core::WorkItem& item = shared.jobs.first().item;
-      prefetch_key(params.problem, shared.scheduler.assignment.lookup, item, item.keys.begin + nth);
+      if constexpr (C::kHasLists) {
+        Lists(params, shared.scheduler.assignment.lookup, item).prefetch_line(nth);
+      } else {
+        prefetch_key(params.problem, shared.scheduler.assignment.lookup, item, item.keys.begin + nth);
+      }
     }
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
@@ -114,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
     const Threads<kLatentCombine> math{Place::own().thread, kMathThreads};
     shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, Share share) {
-      Slots<C>(params, item).template combine_share<C::kOutType>(share, math, shared.combine_space);
+      Slots<C>(params, item).template combine_share<C>(share, math, shared.combine_space);
     });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }

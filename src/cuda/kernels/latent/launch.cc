@@ -10,6 +10,7 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
   const Instance* instance = find_instance_for("latent", dims);
   if (instance == nullptr || !target.gpu.is_hopper || (tile_heads < kRows && dims.group <= tile_heads))
     return std::nullopt;
+  if (dims.listed_keys > 0 && dims.head_dim < kMainChannels) return std::nullopt;
   constexpr int kKeyClocks = 46;
   const core::Costs costs{.per_unit = 2000,
                           .per_key_load = kKeyClocks,
@@ -30,7 +31,8 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
     program.cut_into_chunks(std::clamp(32 * dims.group, 512, 2048));  // a fold takes as long as 4 keys per row
   }
   Launch launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
-  launch.declines.add_if(core::is_fp8(dims.dtype), Feature::kOwnValues);
+  launch.declines.add_if(core::is_fp8(dims.dtype) || dims.listed_keys > 0, Feature::kOwnValues);
+  launch.declines.add_if(dims.listed_keys > 0, Feature::kEarlyTail);
   return launch;
 }
 
@@ -62,7 +64,8 @@ TensorMaps make_maps(const Start& start) {
     map_packed(problem, problem.q_tail, tail_dim / per_channel, tiling.tile_heads, tiling.tile_tokens)
         .encode(maps.q_tail);
   const int per_key_channel = core::is_fp8(start.instance.kv_dtype) ? 2 : 1;
-  if (form.page_size % kPageRun != 0 || !start.instance.copies_as_stored(problem.dims) || core::has_own_values(problem))
+  if (problem.dims.listed_keys > 0 || form.page_size % kPageRun != 0 ||
+      !start.instance.copies_as_stored(problem.dims) || core::has_own_values(problem))
     return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels / per_key_channel, form.page_size, problem.dims.kv_heads, problem.cached.pages,
@@ -80,8 +83,9 @@ void start(const Start& start) {
   start(make_maps(start));
 }
 
-constexpr Features kAccepts = kCommonOptions.with({Feature::kTail, Feature::kTailInsideChunk, Feature::kUnlikeSources,
-                                                   Feature::kLargePool, Feature::kOutputNotForTma});
+constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kTail, Feature::kEarlyTail, Feature::kTailInsideChunk, Feature::kUnlikeSources,
+                         Feature::kLargePool, Feature::kSecondCache, Feature::kStatistics, Feature::kOutputNotForTma});
 
 }  // namespace
 
@@ -117,8 +121,9 @@ void split_off_tails(core::Problem& problem) {
     return rows;
   };
   problem.q_tail = tail_of(problem.q, problem.dims.dtype);
+  if (problem.sparse.record) return;
   problem.cached.k_tail = tail_of(problem.cached.k, problem.dims.kv_dtype);
-  problem.fresh.k_tail = tail_of(problem.fresh.k, problem.dims.dtype);
+  problem.fresh.k_tail = tail_of(problem.fresh.k, problem.has_fresh ? problem.dims.dtype : problem.dims.kv_dtype);
 }
 
 constinit const Kernel kKernel{"latent", kAccepts, [](const Target& target) { return configure(target, kRows); },

@@ -3,14 +3,17 @@
 #pragma once
 
 #include "cuda/common/kv_tile.cuh"
+#include "cuda/kernels/latent/listed_keys.cuh"
 #include "cuda/kernels/latent/shared.cuh"
 
 namespace rapt::gpu::latent {
 
+template <class C>
 __device__ __forceinline__ void fill_job(Job& job, const SchedulerState& scheduler, bool has_item, uint32_t q_count) {
   job.outline.q_count = q_count;
   job.mark_as_end();
   if (!has_item) return;
+  if constexpr (C::kHasLists) return job.lay_out_places<kKvBlockKeys>(scheduler.walk.item);
   job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
   if (job.item.has_unseen_keys) job.first_masked_step = 0;
 }
@@ -20,10 +23,12 @@ template <class C>
 __device__ __forceinline__ void queue_job_after(const Job& job, const AttentionParams& params, Shared<C>& shared) {
   shared.combine.note(params, job.item);
   const bool has_item = !job.item.is_final && shared.scheduler.advance(params, blockIdx.x);
+  if (C::kHasLists && has_item) trim_to_lists(params, shared.scheduler.assignment.lookup, shared.scheduler.walk.item);
   ptx::forget_memory();  // the loader has too few registers to hold the item meanwhile
   typename decltype(shared.jobs)::Position next{shared.jobs.number_of(job) + 1};
-  shared.jobs.push(
-      next, [&](Job& found) { fill_job(found, shared.scheduler, has_item, job.outline.q_count + (job.steps() > 0)); });
+  shared.jobs.push(next, [&](Job& found) {
+    fill_job<C>(found, shared.scheduler, has_item, job.outline.q_count + (job.steps() > 0));
+  });
 }
 
 template <class C>
@@ -62,27 +67,69 @@ class Loader {
   }
 
   __device__ __forceinline__ void load(const Job& job) {
-    auto id = fetch_page_id(job, 0);
+    auto ahead = look_ahead(job);
     if (!C::kSwapsScores) load_left_queries(job);
     if (C::kSwapsScores && !is_first(job)) prefetch_queries(job);
     // Until the scorer has finished the job before, there is no place for the rest.
     if (is_first(job)) load_rest_of_queries(job);
 #pragma unroll 1
     for (int step = 0; step < job.steps(); ++step) {
-      if constexpr (C::kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
-      const core::KeyPlace place = locate(job, step, id);
-      id = fetch_page_id(job, step + 1);
-      const bool is_mapped = !C::kHasOwnValues && step < count_mapped_steps(maps_, job);
-      const bool has_boxes =
-          is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages));
-      if (has_boxes) load_boxes(job, step, place);
-      // As an else, this would come first in the code.
-      if (C::kHasOwnValues || !ptx::unhoisted_value(has_boxes))
-        load_rows(job, step, place, C::kHasOwnValues ? kValues : kKeys, is_mapped);
+      load_step(job, step, ahead);
       tail_.advance(1, C::kTailSlots);
       if (step + 1 == min(kStepsBeforeQueries, job.steps()) && !is_first(job)) load_rest_of_queries(job);
     }
   }
+
+  // What the first step needs from memory to find its keys.
+  __device__ __forceinline__ auto look_ahead(const Job& job) const {
+    if constexpr (C::kHasLists) {
+      if (!is_first(job)) lists(job).prefetch_line(ptx::thread_index());
+      return ListedKeys<C>();
+    } else {
+      return fetch_page_id(job, 0);
+    }
+  }
+
+  __device__ __forceinline__ void load_step(const Job& job, int step, core::IndexArray::Fetched& id) {
+    if constexpr (C::kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
+    const core::KeyPlace place = locate(job, step, id);
+    id = fetch_page_id(job, step + 1);
+    const bool is_mapped = !C::kHasOwnValues && step < count_mapped_steps(maps_, job);
+    const bool has_boxes =
+        is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages));
+    if (has_boxes) load_boxes(job, step, place);
+    // As an else, this would come first in the code.
+    if (C::kHasOwnValues || !ptx::unhoisted_value(has_boxes))
+      load_rows(job, step, place, C::kHasOwnValues ? kValues : kKeys, is_mapped);
+  }
+
+  __device__ __forceinline__ void load_step(const Job& job, int step, ListedKeys<C>& keys) {
+    keys.move_to(params_, lists(job), job.item.keys.begin + first_row_, step);
+    // Records are unpacked a half behind their copies, so the last step has one more turn.
+    const int turns = 2 + (C::kIsPacked && step + 1 == job.steps());
+#pragma unroll 1
+    for (int half = kLeft; half < turns; ++half) {
+      const int stage_before = (next_half_.stage == 0 ? kHalfSlots : next_half_.stage) - 1;
+      if (half <= kRight) {
+        const PipelineState at = take_slot();
+        const uint32_t listed = keys.listed();
+        if (half == kLeft && own_lane() == 0) shared_.listed[tail_.stage][first_row_ / kPageRun] = listed;
+        keys.copy_half(params_.problem, half, own_part(shared_.tiles.halves[at.stage]),
+                       own_part(shared_.tiles.tails[tail_.stage]));
+        if (!C::kIsPacked) shared_.halves.full_barrier(at).arrive_after_copies_and_stores();
+      }
+      if constexpr (C::kIsPacked) {
+        ptx::cp_async_commit_and_wait<1>();
+        if (step > 0 || half > kLeft) {
+          keys.unpack_half(params_.problem.sparse.record, (half + 1) % 2, own_part(shared_.tiles.halves[stage_before]));
+          shared_.halves.publish({stage_before});
+        }
+        if (half <= kRight) keys.load_scales(params_.problem.sparse.record, half);
+      }
+    }
+  }
+
+  __device__ Lists<> lists(const Job& job) const { return {params_, lookup(), job.item}; }
 
   // Of kCount panels, those that this warp brings.
   template <int kCount, class Visit>

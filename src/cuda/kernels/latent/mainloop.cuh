@@ -32,10 +32,14 @@ class Scorer {
 #pragma unroll 1
         for (int index = 0; index < steps; ++index) {
           Scores s;
+          const auto prepare = [&] {
+            softmax.prepare(index);
+            if (C::kHasLists && kIsSimple) listed_ = read_listed();
+          };
           if constexpr (C::kSwapsScores) {
-            multiply_swapped(s, index > 0, [&] { softmax.prepare(index); });
+            multiply_swapped(s, index > 0, prepare);
           } else {
-            multiply(s, q, index > 0, index < mapped_steps, [&] { softmax.prepare(index); });
+            multiply(s, q, index > 0, index < mapped_steps, prepare);
           }
           weigh(job, softmax, s, index);
         }
@@ -43,7 +47,7 @@ class Scorer {
         shared_.queries.release_if(ptx::elect_sync(), query_stage(job));
       }
       finish(job, softmax);
-      if (params_.tiling.has_chunks() && !job.outline.is_whole) fold_chunk(job, softmax);
+      if (!C::kHasLists && params_.tiling.has_chunks() && !job.outline.is_whole) fold_chunk(job, softmax);
       shared_.tracer.end(params_, !kIsSimple && Place::own().thread == 0);
     });
   }
@@ -63,6 +67,8 @@ class Scorer {
 
   __device__ int next_tail() const { return tail_ + 1 == kTailSlots ? 0 : tail_ + 1; }
   __device__ int previous_tail() const { return tail_ == 0 ? kTailSlots - 1 : tail_ - 1; }
+
+  __device__ uint2 read_listed() const { return *reinterpret_cast<const uint2*>(shared_.listed[tail_]); }
 
   __device__ void hand_over(Half half, int tail, bool has_step = true) const {
     shared_.has_probabilities[half][tail].arrive_if(ptx::elect_sync() & has_step);
@@ -234,12 +240,16 @@ class Scorer {
     if constexpr (C::kHasOwnValues) {
       if (ptx::elect_sync())
         shared_.halves.release({present_slot(kLeft)}), shared_.halves.release({present_slot(kRight)});
-    } else if (__builtin_expect(!softmax.is_plain(index), false)) {
+    } else if (!C::kHasLists && __builtin_expect(!softmax.is_plain(index), false)) {
       clear_values(job, index);
     }
     Probabilities p;
     float2 factors = {1, 1};
     softmax.apply_rules(s, index);
+    if constexpr (C::kHasLists) {
+      const uint2 listed = kIsSimple ? listed_ : read_listed();  // the other form has no registers to hold it
+      if (__any_sync(kAllLanes, (listed.x & listed.y) != ~0U)) softmax.keep_only(s, listed);
+    }
     softmax.step(p, s, index == 0, [&](const float(&by)[2]) { factors.x *= by[0], factors.y *= by[1]; });
     store(p, factors);
     publish();
@@ -260,21 +270,22 @@ class Scorer {
     tail_ = next_tail();
   }
 
-  __device__ __forceinline__ void finish(const Job& job, const Softmax& softmax) {
+  __device__ __forceinline__ void finish(const Job& job, Softmax& softmax) {
     const core::Problem& problem = ptx::unhoisted(params_).problem;
     const core::WorkItem& item = job.item;
     const Place place = Place::own();
+    const float settled[] = {C::kHasLists ? softmax.settle(0) : 1, C::kHasLists ? softmax.settle(1) : 1};
     const core::SoftmaxState states[] = {softmax.final_state(0), softmax.final_state(1)};
     const int row = place.first_row + place.thread % 2 * 8;
     const core::SoftmaxState state = place.thread % 2 == 0 ? states[0] : states[1];
-    float factor = job.steps() > 0 ? softmax.output_unit() : 1;
+    float factor = job.steps() > 0 ? softmax.output_unit() * (place.thread % 2 == 0 ? settled[0] : settled[1]) : 1;
     Ending::Row end{nullptr};
     if (!job.outline.is_whole) {
       end.state = state;
       if (params_.tiling.has_chunks() && job.has_one_source()) factor = 1;
     } else if (place.thread % 4 < 2 && row < item.rows()) {
       const RowIndex index = job.row(params_.tiling, row);
-      factor *= finish_row(problem, item, index, state, true);
+      factor *= finish_row<C::kHasLists>(problem, item, index, state, true);
       end.out = reinterpret_cast<uint4*>(index.in(problem.out.rows, item));
     }
     const PipelineCounter<1> ending{shared_.jobs.number_of(job)};
@@ -302,6 +313,7 @@ class Scorer {
   PipelineState next_half_{};
   bool is_next_full_[2] = {};
   int tail_ = 0;
+  uint2 listed_ = {};
 };
 
 }  // namespace rapt::gpu::latent

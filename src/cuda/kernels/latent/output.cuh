@@ -21,7 +21,8 @@ class OutputHalf {
       halves_ += !C::kSwapsScores && steps > 0;  // Q's
       with_cache_type<C>(params_.problem, [&](auto type) {
 #pragma unroll 1
-        for (int step = 0; step < steps; ++step) add_step<type>({params_.tiling, step, steps, earlier}, sums);
+        for (int step = 0; step < steps; ++step)
+          add_step<type>({params_.tiling, step, steps, earlier, !C::kHasLists}, sums);
       });
       store(job, sums);
     });
@@ -82,7 +83,7 @@ class OutputHalf {
     shared_.endings.wait_until_full(PipelineCounter<1>{shared_.jobs.number_of(job)});
     if (uniform(job.outline.is_whole) != 0) {
       sums.store_result(params_.problem, shared_.ending, uniform(job.outline.rows));
-    } else if (!params_.tiling.has_chunks()) {
+    } else if (C::kHasLists || !params_.tiling.has_chunks()) {
       store_partial(job, sums);
     } else {
       store_chunk(job, sums);

@@ -13,9 +13,9 @@ namespace rapt::gpu::latent {
 
 static_assert(kKvBlockKeys == kGroupWarps * kPageRun);
 
-template <DType kQueryType, DType kCache, bool kHasOwnValuesToo>
-struct Config : Types<kQueryType, kCache> {
-  using Base = Types<kQueryType, kCache>;
+template <DType kQueryType, DType kCache, bool kHasOwnValuesToo, Sparsity kSparsity>
+struct Config : Types<kQueryType, kCache, kSparsity> {
+  using Base = Types<kQueryType, kCache, kSparsity>;
   using Lanes = RowLanes<Base::kHasFp8Cache ? 8 : 4>;
   static constexpr bool kHasOwnValues = kHasOwnValuesToo;  // then a step takes four halves
   static constexpr int kKvBlockKeys = latent::kKvBlockKeys;
@@ -78,9 +78,10 @@ struct Shared {
   };
   std::conditional_t<C::kSwapsScores, SwappedScores, DirectScores> scores;
   Pipeline<C::kHalfSlots> halves;
-  Pipeline<1> queries;                                // the rest of Q
-  ptx::MBarrier has_probabilities[2][C::kTailSlots];  // by half
-  float2 step_factors[C::kTailSlots][kRows / 2];      // for a thread's two rows, before a step is added
+  Pipeline<1> queries;                                     // the rest of Q
+  ptx::MBarrier has_probabilities[2][C::kTailSlots];       // by half
+  float2 step_factors[C::kTailSlots][kRows / 2];           // for a thread's two rows, before a step is added
+  alignas(8) uint16_t listed[C::kTailSlots][kGroupWarps];  // with lists: the places of a step that have a key
   Pipeline<1> endings;
   Ending ending;
   JobPipeline<Job, 2> jobs;

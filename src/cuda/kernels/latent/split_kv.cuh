@@ -104,7 +104,7 @@ class SplitUnit {
 
   // All of the share is copied to shared memory first, so it takes one trip to L2. If it has few vectors, several lanes
   // divide the splits of each among them.
-  template <DType kType, NamedBarrier kBarrier>
+  template <class C, NamedBarrier kBarrier>
   __device__ __forceinline__ void combine_share(Share share, Threads<kBarrier> threads, Space& space) const {
     const uint32_t splits = item_.splits, all = item_.rows() * kRowVectors;
     const uint32_t size = 2 * core::ceil_div(all, 2 * splits);  // whole sectors of 32 bytes
@@ -155,7 +155,7 @@ class SplitUnit {
 #pragma unroll
         for (float& value : sum.values) value += __shfl_xor_sync(kAllLanes, value, bit);
       }
-      if (vector < end && first_split == 0) finish<kType>(vector, sum);
+      if (vector < end && first_split == 0) finish<C>(vector, sum);
     }
     threads.sync();  // the next share has the same space
   }
@@ -171,12 +171,12 @@ class SplitUnit {
     return vector_at(split, kSlotRows * kRowVectors + vector / kStretchVectors);
   }
 
-  template <DType kType>
+  template <class C>
   __device__ __forceinline__ void finish(uint32_t vector, const PartialSum<8>& sum) const {
     const core::Problem& problem = params_.problem;
     const RowIndex row = RowIndex::of(params_.tiling, item_, vector / kRowVectors);
-    const float factor = finish_row(problem, item_, row, sum.state, vector % kRowVectors == 0);
-    with_output_type<kType>(problem, [&](auto type) {
+    const float factor = finish_row<C::kHasLists>(problem, item_, row, sum.state, vector % kRowVectors == 0);
+    with_output_type<C::kOutType>(problem, [&](auto type) {
       store_vector<type, Lanes>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
     });
   }

@@ -18,12 +18,15 @@ struct Step {
   int index;
   int count;
   Earlier& earlier;
+  bool may_be_long;  // a list is not, and its bits must not depend on whether its empty steps were cut off
 
-  __device__ bool is_checkpoint() const { return Checkpoints<kKvBlockKeys>::is_one(tiling, index, count); }
+  __device__ bool is_checkpoint() const {
+    return may_be_long && Checkpoints<kKvBlockKeys>::is_one(tiling, index, count);
+  }
 
   template <class Sums, class FactorOf>
   __device__ __forceinline__ void before_rescale(Sums& o, FactorOf factor_of) const {
-    if (Checkpoints<kKvBlockKeys>::have_begun(tiling, index))
+    if (may_be_long && Checkpoints<kKvBlockKeys>::have_begun(tiling, index))
       earlier.follow(reinterpret_cast<Accumulators&>(o), index, count, factor_of);
   }
 };

@@ -8,7 +8,7 @@
 
 namespace rapt::gpu::mixed {
 
-template <DType kType, int kDim, int kVDim, DType kCache>
+template <DType kType, int kDim, int kVDim, DType kCache, Sparsity>
 __global__ void __launch_bounds__((prefill::Layout{kType, kDim, kVDim, kCache}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams prefill_params, const __grid_constant__ prefill::TensorMaps maps,
            const __grid_constant__ AttentionParams decode_params) {

@@ -11,7 +11,7 @@ template <class C, Side kSide>
 __device__ __forceinline__ void dequantise_stage(const AttentionParams& params, Shared<C>& shared, PipelineState at) {
   constexpr int kPanels = (kSide == kKeys ? C::kDim : C::kVDim) / kPanelChannels;
   constexpr int kWarps = C::kDequantisingWarps;
-  constexpr int kLoadsAhead = (C::kDim == 256 ? 3 : 6) - (C::kStages == 3);  // what the registers hold
+  constexpr int kLoadsAhead = C::kDim == 256 ? 3 - (C::kStages == 3) : 5;  // what the registers hold
   const uint32_t tile = ptx::shared_address(kSide == kKeys ? shared.k[at.stage] : shared.v[at.stage]);
   shared.has_landed[kSide][at.stage].wait(at.parity);
   with_cache_type<C>(params.problem, [&](auto type) {

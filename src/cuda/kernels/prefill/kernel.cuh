@@ -115,7 +115,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
 }
 
-template <DType kType, int kDim, int kVDim, DType kCache>
+template <DType kType, int kDim, int kVDim, DType kCache, Sparsity>
 __global__ void __launch_bounds__((Layout{kType, kDim, kVDim, kCache}).threads(), 1)
     kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char block_memory[];

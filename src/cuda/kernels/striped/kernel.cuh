@@ -15,6 +15,7 @@
 namespace rapt::gpu::striped {
 
 // By one lane.
+template <class C>
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Shared& shared) {
   SchedulerState& scheduler = shared.scheduler;
   const core::WorkItem& item = scheduler.walk.item;
@@ -25,6 +26,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, Sha
   for (bool has_item = scheduler.has_first_item; has_item && !item.is_final;) {
     has_item = scheduler.advance(params, blockIdx.x);
     if (!has_item) return shared.jobs.close(slot);
+    if (C::kHasLists) trim_to_lists(params, scheduler.assignment.lookup, scheduler.walk.item);
     shared.jobs.push(slot, [&](Job& job) { job.lay_out(item); });
   }
 }
@@ -46,14 +48,14 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared& 
     shared.jobs.release(number, lane_index() == 0);
   }
   shared.combine.run(params, shared.counters, shared.tracer, threads, [&](const core::WorkItem& item, Share share) {
-    Slots<typename C::Lanes>(params, item).template combine_share<C::kOutType>(share, threads, shared.combine_space);
+    Slots<typename C::Lanes>(params, item).template combine_share<C>(share, threads, shared.combine_space);
   });
 }
 
-template <DType kType, int kDim, int kVDim, DType kCache>
+template <DType kType, int kDim, int kVDim, DType kCache, Sparsity kSparsity>
 __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ AttentionParams params) {
-  using C = Config<kType, kCache, (kVDim > 0)>;
-  static_assert(kDim == latent::kMainChannels + latent::kTailChannels && (kCache == kType || C::kIsFp8));
+  using C = Config<kType, kCache, (kVDim > 0), kSparsity>;
+  static_assert(kDim == latent::kMainChannels + latent::kTailChannels && (C::kCache == kType || C::kIsFp8));
   extern __shared__ __align__(128) char memory[];
   prefetch_code();
   auto& shared = *reinterpret_cast<Shared*>(memory);
@@ -70,12 +72,16 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
       params, blockIdx.x, shared.planning, shared.scheduler, init, [&] { first.lay_out(scheduler.walk.item); },
       [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&first});
   if (uniform(ptx::thread_index()) == 0) {
-    if (scheduler.has_first_item)
-      prefetch_key(params.problem, scheduler.assignment.lookup, scheduler.walk.item,
-                   scheduler.walk.item.keys.begin + lane_index());
+    if (const core::WorkItem& item = scheduler.walk.item; scheduler.has_first_item) {
+      if constexpr (C::kHasLists) {
+        Lists(params, scheduler.assignment.lookup, item).prefetch_line(lane_index());
+      } else {
+        prefetch_key(params.problem, scheduler.assignment.lookup, item, item.keys.begin + lane_index());
+      }
+    }
     __syncwarp();
     ptx::griddepcontrol_wait();
-    if (lane_index() == 0) run_scheduler(params, shared);
+    if (lane_index() == 0) run_scheduler<C>(params, shared);
     __syncwarp();
     fill_padding(params, scheduler.assignment);
   } else if (scheduler.has_first_item) {

@@ -27,7 +27,7 @@ std::optional<Launch> configure(const Target& target) {
                         .slot_floats = kSlotShape.floats(),
                         .shares_combine = true};
   Launch launch{instance, {program.tiling.workers(), kThreads, kSharedBytes}, {program}};
-  launch.declines.add_if(is_fp8, Feature::kOwnValues);
+  launch.declines.add_if(is_fp8 || dims.listed_keys > 0, Feature::kOwnValues);
   return launch;
 }
 
@@ -45,7 +45,8 @@ void start(const Start& start) {
 }
 
 constexpr Features kAccepts =
-    kCommonOptions.with({Feature::kTail, Feature::kLargePool, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+    kCommonOptions.with({Feature::kTail, Feature::kEarlyTail, Feature::kLargePool, Feature::kSecondCache,
+                         Feature::kStatistics, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 
 }  // namespace
 

@@ -78,6 +78,10 @@ class Math {
     window_ = {window.begin - own_key, min(window.end, item_.keys.end) - own_key};
   }
 
+  __device__ bool is_listed(int step, int k) const {
+    return (loader_.listed_in(step) >> (2 * (thread_ % kRowThreads) + k) & 1) != 0;
+  }
+
   static __device__ void wait_for_stage() {
     ptx::cp_async_commit_and_wait<kStages - 1>();
     __syncwarp();
@@ -85,6 +89,7 @@ class Math {
 
   __device__ __forceinline__ void take_step(int step) {
     const bool loads_more = step + kStepsAhead < job_.steps();
+    if constexpr (C::kIsPacked) loader_.unpack_records(step);
     share_scores(step);
     sync_math();
     if (kHasOwnValues && loads_more) loader_.copy_keys(step + kStepsAhead);
@@ -133,7 +138,8 @@ class Math {
       // The same bits as in the simple form, which a trace must not change.
       const float logit = core::RowScore::is_linear(score) ? dot * rule.score.linear_factor()
                                                            : rule.score.logit(dot, key, score.soft_cap);
-      x[1] = rule.sees(lookup(), item_, key, item_.keys.end) ? logit : -core::kInfinity;
+      x[1] = (C::kHasLists ? is_listed(step, k) : rule.sees(lookup(), item_, key, item_.keys.end)) ? logit
+                                                                                                   : -core::kInfinity;
     }
   }
 
@@ -148,7 +154,7 @@ class Math {
     if constexpr (kIsSimple) {
 #pragma unroll
       for (int k = 0; k < 2; ++k)
-        x[k] = window_.contains(step * kKvBlockKeys + k)
+        x[k] = (C::kHasLists ? is_listed(step, k) : window_.contains(step * kKvBlockKeys + k))
                    ? x[k] * (C::kIsFp8 ? params_.linear_scale : params_.simple_scale)
                    : -core::kInfinity;
     } else {
@@ -191,7 +197,7 @@ class Math {
     const int row = row_of(r), first_vector = 4 * kOwnVectors * (thread_ / kWarpSize) + thread_ % 4;
     if (row >= item_.rows()) return;
     const RowIndex index = RowIndex::of(params_.tiling, item_, row);
-    const float factor = finish_row(problem, item_, index, shared_.states[row], first_vector == 0) * unit;
+    const float factor = finish_row<C::kHasLists>(problem, item_, index, shared_.states[row], first_vector == 0) * unit;
 #pragma unroll
     for (int nth = 0; nth < kOwnVectors; ++nth) {
       float sums[8];

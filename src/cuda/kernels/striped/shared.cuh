@@ -9,9 +9,11 @@
 
 namespace rapt::gpu::striped {
 
-template <DType kQueryType, DType kCacheType, bool kHasOwnValuesToo>
+template <DType kQueryType, DType kCacheType, bool kHasOwnValuesToo, Sparsity kSparsity>
 struct Config {
-  static constexpr DType kCache = kCacheType;
+  static constexpr bool kHasLists = kSparsity != Sparsity::kDense;
+  static constexpr bool kIsPacked = kSparsity == Sparsity::kPacked;
+  static constexpr DType kCache = kIsPacked ? kQueryType : kCacheType;  // as the products find it
   static constexpr bool kIsFp8 = core::is_fp8(kCache);
   static constexpr DType kType = kIsFp8 ? DType::kFloat16 : kCache;  // of the products
   static constexpr DType kOutType = kQueryType;
@@ -69,7 +71,10 @@ struct Shared {
   };
   RowAddresses<kRows> query_rows;
   RowAddresses<kMathThreads> key_rows;
-  const char* value_rows[kMathThreads];
+  union {
+    const char* value_rows[kMathThreads];
+    uint32_t listed[2 * kBatchSteps];  // the places of a step that have a key, for this batch and the next
+  };
   uint32_t probabilities[kRows][kScorePitch / 2];
   float step_factors[kRows];
   core::SoftmaxState states[kRows];
