@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import rapt
 from rapt._cli import main
 from rapt._cli.bench import runs, workload
-from rapt._cli.bench.case import Case
+from rapt._cli.bench.case import Case, Picks
 from rapt._cli.bench.peers import Peer, flash, flashinfer, installed_peers
 from rapt._cli.bench.suites import SUITES
 from rapt.compat import aiter, flash_attn, flash_mla
@@ -32,6 +32,11 @@ TINY_SUITES = {
     "extend-v1": [Case("v1", [(6, 30), (5, 5)], 4, 1, 17, 17, page_size=1, fresh=True, door="v1")],
     "extend-v2": [Case("sinks", [(6, 30)], 4, 2, 24, 16, page_size=1, window=3, fresh=True, door="v2", sinks=True)],
     "mla": [Case("latent", 2 * [(2, 70)], 4, 1, 576, 512, page_size=64, latent=True, door="flash_mla")],
+    "sparse": [
+        Case("records", 2 * [(2, 70)], 4, 1, 576, 512, 64, causal=False, latent=True, picks=Picks(20, packed=True)),
+        Case("rows", [(3, 70)], 4, 1, 576, 512, 64, causal=False, latent=True, picks=Picks(20)),
+        Case("blocks", [(1, 70), (2, 40)], 4, 2, page_size=16, causal=False, picks=Picks(24, 8, per_kv_head=True)),
+    ],
 }
 
 
@@ -69,7 +74,7 @@ def test_suites_are_timed_checked_written_and_drawn(capsys):
         assert row["right"] == "1"
         assert float(row["rapt_us"]) > 0
         assert 0 < float(row["rapt_error"]) < 1e-2
-        assert (row["torch_us"] == "") == (name in ("window", "sinks"))
+        assert (row["torch_us"] == "") == (name in ("window", "sinks", "records", "rows", "blocks"))
 
 
 @pytest.mark.parametrize("case", [*TINY_SUITES["decode"], *TINY_SUITES["prefill"]], ids=lambda case: case.name)

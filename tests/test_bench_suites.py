@@ -11,9 +11,9 @@ def find(device, suite, name):
     return case
 
 
-def test_the_gpu_suites_have_227_distinct_cases():
+def test_the_gpu_suites_have_245_distinct_cases():
     counts = {suite: len({case.name for case in cases}) for suite, cases in SUITES["cuda"].items()}
-    assert counts.pop("fp8") == 33
+    assert (counts.pop("fp8"), counts.pop("sparse")) == (33, 18)
     assert counts == {"decode": 120, "mixed": 7, "prefill": 28, "extend": 8, "extend-v1": 18, "extend-v2": 2, "mla": 11}
 
 
@@ -28,6 +28,8 @@ def test_the_gpu_suites_have_227_distinct_cases():
         ("extend", "1x127+4 d576", 424320, 18034688),
         ("fp8", "d128 causal 16x1024 qkv8", 167772160, 68786585600),
         ("mla", "32x4096 h16 q4", 155451392, 18246926336),
+        ("sparse", "mla packed 32x16384 h16 q2", 88211456, 4563402752),
+        ("sparse", "mla bf16 1x8192 h64 q4096", 579862528, 1168231104512),
     ],
 )
 def test_bytes_and_flops(suite, name, bytes_moved, flops):

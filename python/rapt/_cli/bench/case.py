@@ -7,6 +7,18 @@ import torch
 
 from rapt._attention import default_out_dtype
 
+RECORD_BYTES = 656
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Each query attends to random blocks of its request's keys, whatever its position."""
+
+    keys: int
+    block_size: int = 1
+    per_kv_head: bool = False
+    packed: bool = False  # into DeepSeek V3.2's records
+
 
 @dataclass(frozen=True)
 class Case:
@@ -27,10 +39,15 @@ class Case:
     sinks: bool = False  # in Q's type; among the doors, only for "v2"
     temperature_length: int | None = None  # not for a door
     mask: Literal["all", "fresh"] | None = None  # the keys that a causal mask is spelt out for; not for a door
+    picks: Picks | None = None  # needs pages, and is neither causal nor for a door
 
     @property
     def kv_dtype(self) -> torch.dtype:
-        return self.fp8 or self.dtype
+        return torch.uint8 if self.is_packed else self.fp8 or self.dtype
+
+    @property
+    def is_packed(self) -> bool:
+        return self.picks is not None and self.picks.packed
 
     @property
     def has_fp8_queries(self) -> bool:
@@ -66,12 +83,19 @@ class Case:
             self.dim * self.dtype.itemsize + self.v_dim * default_out_dtype(self.dtype).itemsize
         )
         key_bytes = self.kv_heads * (self.dim if self.latent else self.dim + self.v_dim) * self.kv_dtype.itemsize
+        key_bytes = RECORD_BYTES if self.is_packed else key_bytes
         return sum(
-            queries * query_bytes + (keys if self.window < 0 else min(keys, queries + self.window)) * key_bytes
-            for queries, keys in self.requests
+            queries * query_bytes + self._seen_keys(queries, keys) * key_bytes for queries, keys in self.requests
         )
 
+    def _seen_keys(self, queries: int, keys: int) -> int:
+        if self.picks:
+            return min(keys, queries * self.picks.keys)
+        return keys if self.window < 0 else min(keys, queries + self.window)
+
     def _visible_pairs(self, queries: int, keys: int) -> int:
+        if self.picks:
+            return queries * self.picks.keys
         if not self.causal:
             return queries * keys
         reach = keys if self.window < 0 else self.window + 1

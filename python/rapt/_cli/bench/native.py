@@ -34,6 +34,7 @@ def plan(work: Workload, cached: Keys, max_sms: int | None = None, **options: Un
         causal=case.causal,
         window_left=case.window,
         max_sms=max_sms,
+        listed_keys=case.picks.keys if case.picks else None,
         **options,
     )
 
@@ -43,6 +44,8 @@ def plan_layers(work: Workload, max_sms: int | None = None) -> tuple[rapt.Plan, 
     score: RunOptions = {"sinks": work.sinks} if work.case.sinks else {}
     if work.case.temperature_length:
         score["temperature_length"] = work.case.temperature_length
+    if work.lists:
+        score |= {"lists": work.lists, "kv_format": "v32" if work.case.is_packed else None}
     if not work.case.fresh:
         return plan(work, keys(work), max_sms), [score for _ in work.layers]
     prefixes, fresh_k, fresh_v = _split_off_fresh_keys(work)

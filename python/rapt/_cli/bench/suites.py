@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from rapt._cli.bench.case import Case
+from rapt._cli.bench.case import Case, Picks
 from rapt._cli.usage import UsageError
 
 E4M3 = torch.float8_e4m3fn
@@ -41,6 +41,27 @@ def _extend_v2(batch: int, cached: int, new: int) -> list[Case]:
 def _mla(batch: int, keys: int, heads: int, queries: int = 1) -> Case:
     name, requests = f"{batch}x{keys} h{heads} q{queries}", batch * [(queries, keys)]
     return Case(name, requests, heads, 1, 576, 512, page_size=64, latent=True, door="flash_mla")
+
+
+def _sparse_mla(batch: int, keys: int, heads: int, queries: int, packed: bool, picked: int = 2048) -> Case:
+    dense = _mla(batch, keys, heads, queries)
+    name = f"mla {'packed' if packed else 'bf16'} {dense.name}"
+    return replace(dense, name=name, door=None, causal=False, picks=Picks(picked, packed=packed))
+
+
+def _sparse_beside_dense(model: str, shape: Case, picks: Picks, batch: int, keys: int) -> list[Case]:
+    """A decode over the picked keys, and one over as many that are all of their request's."""
+    return [
+        replace(
+            shape, name=f"{model} {label} {batch}x{length}{note}", requests=batch * [(1, length)], fp8=fp8, picks=lists
+        )
+        for label, fp8 in [("bf16", None), ("fp8", E4M3)]
+        for length, lists, note in [(keys, picks, ""), (picks.keys, None, " dense")]
+    ]
+
+
+_QWEN4 = Case("", [], 16, 2, 256, 256, page_size=16, causal=False)
+_MINIMAX_M3 = Case("", [], 64, 4, page_size=128, causal=False)
 
 
 def _in_three_types(*shapes: Case) -> list[Case]:
@@ -125,6 +146,25 @@ _GPU = {
         _mixed("128x4096+chunk512", 128 * [(1, 4096)] + [(512, 4096)]),
         *(_mla(*shape) for shape in [(1, 8192, 16), (128, 4096, 16), (128, 4096, 128)]),
     ),
+    "sparse": [
+        *(
+            _sparse_mla(1, *shape, packed=False)
+            for shape in [(32768, 128, 4096), (8192, 64, 4096), (32768, 16, 4096), (32768, 128, 256)]
+        ),
+        *(
+            _sparse_mla(*shape, packed=True)
+            for shape in [
+                (1, 32768, 16, 1),
+                (4, 16384, 8, 1),
+                (32, 16384, 8, 1),
+                (32, 16384, 16, 2),
+                (8, 16384, 64, 1),
+                (128, 8192, 128, 2),
+            ]
+        ),
+        *_sparse_beside_dense("qwen4", _QWEN4, Picks(2048, 4), 32, 16384),
+        *_sparse_beside_dense("minimax-m3", _MINIMAX_M3, Picks(2048, 128, per_kv_head=True), 32, 16384),
+    ],
 }
 
 _CPU = {
@@ -139,6 +179,10 @@ _CPU = {
     "extend-v2": _extend_v2(2, 1024, 128),
     "mla": [_mla(4, 1024, 16)],
     "fp8": _in_three_types(_mixed("chunk128/1024", [(128, 1024)])),
+    "sparse": [
+        _sparse_mla(4, 4096, 16, 1, packed=True, picked=512),
+        *_sparse_beside_dense("qwen4", _QWEN4, Picks(512, 4), 4, 4096),
+    ],
 }
 
 SUITES = {"cuda": _GPU, "cpu": _CPU}  # by device type, then by name

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+import rapt
 from rapt import _reference
-from rapt._cli.bench.case import Case
+from rapt._cli.bench.case import RECORD_BYTES, Case, Picks
 
 _COLD_BYTES = 160e6  # three times an H100's L2, so that no call finds its inputs there
 _MAX_LAYERS = 128
@@ -24,10 +25,16 @@ class Layer(NamedTuple):
     number: int
     q: Tensor
     k: Tensor
-    v: Tensor
+    v: Any  # None beside packed records
 
 
 Call = Callable[[Layer], Tensor]  # attention that is planned already; the output reshapes to [rows, heads, V dim]
+
+
+def _unpacked(records: Tensor) -> Tensor:
+    codes, scales, tail = records.split_with_sizes([512, 16, 128], dim=-1)
+    groups = codes.view(torch.float8_e4m3fn).float().unflatten(-1, (4, 128)) * scales.view(torch.float32)[..., None]
+    return torch.cat([groups.flatten(-2), tail.view(torch.bfloat16)], dim=-1)
 
 
 class Workload:
@@ -46,6 +53,7 @@ class Workload:
         layers = min(math.ceil(_COLD_BYTES / case.bytes), most_layers or _MAX_LAYERS)
         self.layers = [self._layer(number) for number in range(layers)]
         self.sinks = self._noise(case.dtype, case.heads) if case.sinks else None
+        self.lists = self._draw_lists(case.picks) if case.picks else None
 
     def int32(self, values: Iterable[int]) -> Tensor:
         return torch.tensor(list(values), dtype=torch.int32, device=self.device)
@@ -72,6 +80,9 @@ class Workload:
     def _sample(self) -> tuple[Tensor, Tensor]:
         """Rows spread over the first, middle and last request, and their right values."""
         case, (_, q, k, v) = self.case, self.layers[0]
+        if case.is_packed:
+            k = _unpacked(k)
+            v = k[..., : case.v_dim]
         attend = partial(
             _reference.attend,
             causal=case.causal,
@@ -85,13 +96,35 @@ class Workload:
             picked = torch.linspace(0, queries - 1, min(queries, _CHECKED_ROWS), device=self.device).long()
             operands = q[start : start + queries], self.gather(k, request)[0], self.gather(v, request)[0]
             rows.append(start + picked)
-            expected.append(attend(*operands, rows=picked)[0])
+            if self.lists:
+                expected += [attend(q[row, None], *self._listed(row, *operands[1:]))[0] for row in rows[-1].tolist()]
+            else:
+                expected.append(attend(*operands, rows=picked)[0])
         return torch.cat(rows), torch.cat(expected)
+
+    def _listed(self, row: int, *sides: Tensor) -> list[Tensor]:
+        assert self.lists
+        size, heads = self.lists.block_size, torch.arange(self.case.kv_heads, device=self.device)
+        keys = self.lists.indices[row, :, :, None] * size + torch.arange(size, device=self.device)
+        return [side.float()[keys.flatten(1).T, heads] for side in sides]
+
+    def _draw_lists(self, picks: Picks) -> rapt.KeyLists:
+        lists, size = self.case.kv_heads if picks.per_kv_head else 1, picks.block_size
+        scores = (
+            torch.rand(queries, lists, keys // size, generator=self._random, device=self.device)
+            for queries, keys in self.case.requests
+        )
+        return rapt.KeyLists(torch.cat([x.topk(picks.keys // size).indices.int() for x in scores]), block_size=size)
 
     def _layer(self, number: int) -> Layer:
         case, pages = self.case, len(self.page_ids)
         q = self._noise(case.dtype, sum(case.q_lens), case.heads, case.dim)
         page = (case.page_size, case.kv_heads) if case.page_size else (case.kv_heads,)
+        if case.is_packed:
+            records = torch.empty(pages, *page, RECORD_BYTES, dtype=torch.uint8, device=self.device)
+            slots = torch.arange(pages * case.page_size, device=self.device)
+            rapt.append(self._noise(case.dtype, len(slots), 1, case.dim), None, records, None, slots, kv_format="v32")
+            return Layer(number, q, records, None)
         if case.page_size and case.dim == case.v_dim:  # as servers keep them: a page's V follows its K
             return Layer(number, q, *self._noise(case.kv_dtype, pages, 2, *page, case.dim).unbind(1))
         k = self._noise(case.kv_dtype, pages, *page, case.dim)

@@ -23,6 +23,8 @@ class WrongResultError(RuntimeError):
 
 def survey(case: Case, device: torch.device) -> _core.Survey:
     """On a GPU of a captured call, as the timed ones are: it may take another launch than an eager one."""
+    if case.picks:
+        raise ValueError("tuning tables are for dense calls")
     work = Workload(case, device, most_layers=1)
     call = native.prepare(work)
     with torch.cuda.graph(torch.cuda.CUDAGraph()) if device.type == "cuda" else nullcontext():

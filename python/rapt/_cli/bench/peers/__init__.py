@@ -21,9 +21,10 @@ class Peer:
     module: str
     settings: list[Setting]  # the fastest counts, among all the builds that share the name
     takes_fp8_queries: bool = False
+    is_sparse: bool = False
 
     def prepare(self, setting: Setting, work: Workload) -> Call | None:
-        if work.case.has_fp8_queries and not self.takes_fp8_queries:
+        if (work.case.has_fp8_queries and not self.takes_fp8_queries) or bool(work.lists) != self.is_sparse:
             return None
         module = import_module(self.module)
         if module.__name__ != self.module:
@@ -52,6 +53,7 @@ def _all_peers(device_type: str) -> Iterator[Peer]:
     # A build without paging, which may be the faster one.
     yield Peer("fa3", "fa3_fwd_interface", [flash.fa3_ragged], takes_fp8_queries=True)
     yield Peer("flashmla", "flash_mla", [flash.flash_mla])
+    yield Peer("flashmla", "flash_mla", [flash.sparse_flash_mla], is_sparse=True)
     yield Peer("cudnn", "torch", [sdpa.cudnn])
 
 

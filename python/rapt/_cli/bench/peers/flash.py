@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rapt._cli.bench.case import Case
 from rapt._cli.bench.workload import Call, Layer, Workload
+
+_LEAST_SPARSE_HEADS = 64
 
 
 def _by_request(rows: Tensor, case: Case) -> Tensor:
@@ -81,3 +84,29 @@ def attend_to_latents(library: Any, work: Workload) -> Call:
     batch = (work.block_table, work.kv_lens, case.v_dim, *library.get_mla_metadata())
     attend = library.flash_mla_with_kvcache
     return lambda layer: attend(_by_request(layer.q, case), layer.k, *batch, causal=case.is_masked)[0]
+
+
+def sparse_flash_mla(library: Any, work: Workload) -> Call | None:
+    """Engines turn the lists into slots, and pad Q to the heads that FlashMLA needs. Neither is timed."""
+    case = work.case
+    if not work.lists or not case.latent or case.fp8 or len(set(case.q_lens)) > 1:
+        return None
+    keys = _by_request(work.lists.indices, case).flatten(1).long()
+    slots = work.block_table.gather(1, keys // case.page_size) * case.page_size + keys % case.page_size
+    slots = slots.int().view_as(work.lists.indices)
+    padding = (0, 0, 0, max(_LEAST_SPARSE_HEADS - case.heads, 0))
+    padded = [torch.nn.functional.pad(layer.q, padding) for layer in work.layers]
+    schedule, _ = library.get_mla_metadata()
+
+    def call(layer: Layer) -> Any:
+        q = padded[layer.number]
+        if case.is_packed:
+            options = {"is_fp8_kvcache": True, "indices": _by_request(slots[:, 0], case)}
+            out, _ = library.flash_mla_with_kvcache(
+                _by_request(q, case), layer.k, None, None, case.v_dim, schedule, **options
+            )
+        else:
+            out, *_ = library.flash_mla_sparse_fwd(q, layer.k.flatten(0, 1), slots, case.dim**-0.5, case.v_dim)
+        return out[..., : case.heads, :]
+
+    return call
