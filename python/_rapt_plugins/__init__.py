@@ -7,7 +7,11 @@ they load nothing of it.
 import logging
 from importlib.metadata import version
 
-_VLLM_BACKENDS = {"RAPT": "rapt.vllm.RaptBackend", "RAPT_MLA": "rapt.vllm.RaptMLABackend"}
+_VLLM_BACKENDS = {
+    "RAPT": "rapt.vllm.RaptBackend",
+    "RAPT_MLA": "rapt.vllm.RaptMLABackend",
+    "RAPT_MLA_SPARSE": "rapt.vllm.RaptSparseMLABackend",
+}
 
 
 def vllm_problem() -> str | None:

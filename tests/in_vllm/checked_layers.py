@@ -24,6 +24,9 @@ class CheckedLayer:
             self.inputs = [part.unflatten(1, shape) for part, shape in parts]
         self.projected.normal_()
 
+    def note_positions(self, positions):
+        """Those of a step's rows."""
+
     def remember(self, request, computed, *new):
         old = self.history.get(request, [part[:0] for part in new])
         self.history[request] = [torch.cat([before[:computed], part]) for before, part in zip(old, new, strict=True)]
@@ -134,10 +137,42 @@ class Latent(CheckedLayer):
         k = torch.cat([k, keys[1].expand(-1, q.shape[1], -1)], dim=-1)
         assert_rows_close(output[rows], attend(q, k, v, causal=causal, scale=0.07)[0], self.dtype)
 
-    def absorbed(self, q, latents, tails, causal):
-        """The form whose queries vLLM quantises."""
+    def absorbed(self, q, latents, tails, causal, **options):
+        """The form whose queries vLLM may quantise."""
         to_keys, to_values = self.weight.unflatten(0, (-1, 256)).split(128, dim=1)
         wide = torch.einsum("thd,hdc->thc", q[..., :128].double(), to_keys).to(self.dtype)
-        q = self.stored(torch.cat([wide, q[..., 128:]], dim=-1), self.module._q_scale)
-        mixed, _ = attend(q, torch.cat([latents, tails], dim=-1), latents, causal=causal, scale=0.07)
+        q = torch.cat([wide, q[..., 128:]], dim=-1)
+        q = self.stored(q, self.module._q_scale) if self.module.impl.supports_quant_query_input else q
+        mixed, _ = attend(q, torch.cat([latents, tails], dim=-1), latents, causal=causal, scale=0.07, **options)
         return torch.einsum("thc,hdc->thd", mixed, to_values)
+
+
+class Sparse(Latent):
+    """The test is the indexer. It picks every visible key while those fit a list, as a real one does."""
+
+    def make(self, config, name, layers):
+        self.top = config.model_config.hf_text_config.index_topk
+        self.lists = torch.zeros(config.scheduler_config.max_num_batched_tokens, self.top, dtype=torch.int32)
+        self.sinks = torch.randn(self.shapes[0][0], dtype=torch.float32) + 2 if self.options.pop("sinks", 0) else None
+        self.options |= {"use_sparse": True, "topk_indices_buffer": self.lists, "sinks": self.sinks}
+        super().make(config, name, layers)
+
+    def note_positions(self, positions):
+        self.lists.fill_(-1)
+        for row, position in enumerate(positions):
+            picks = torch.randperm(position + 1)[: self.top]
+            self.lists[row, : len(picks)] = picks
+
+    def stored(self, x, scale):
+        if self.module.kv_cache_dtype != "fp8_ds_mla" or x.shape[-1] != 512:
+            return super().stored(x, scale)
+        groups = x.float().unflatten(-1, (4, 128))
+        scales = (groups.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        return ((groups / scales).to(torch.float8_e4m3fn).double() * scales).flatten(-2)
+
+    def verify(self, request, computed, rows, output, causal):
+        q, *new = (part[rows] for part in self.inputs)
+        keys = self.remember(request, computed, *(self.stored(part, self.module._k_scale) for part in new))
+        mask = torch.zeros(len(q), len(keys[0]) + 1, dtype=torch.bool, device=DEVICE)
+        mask[torch.arange(len(q))[:, None], self.lists[rows].long()] = True
+        assert_rows_close(output[rows], self.absorbed(q, *keys, False, mask=mask[:, :-1], sinks=self.sinks), self.dtype)

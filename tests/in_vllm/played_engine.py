@@ -19,13 +19,20 @@ from vllm.v1.worker.gpu import attn_utils
 MOST_REQUESTS, MOST_TOKENS, LONGEST, PAGES = 16, 1024, 2048, 600
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": LONGEST}
 DEEPSEEK = LLAMA | {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"}
+SPARSE_DEEPSEEK = DEEPSEEK | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_topk": 200,
+}
 
 
 def configure(folder, model=LLAMA, **arguments):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(model))
     usual = {
-        "attention_backend": "RAPT_MLA" if model is DEEPSEEK else "RAPT",
+        "attention_backend": {"llama": "RAPT", "deepseek_v3": "RAPT_MLA", "deepseek_v32": "RAPT_MLA_SPARSE"}[
+            model["model_type"]
+        ],
         "dtype": "bfloat16",
         "block_size": 16,
         "max_num_seqs": MOST_REQUESTS,
@@ -108,6 +115,8 @@ class PlayedEngine:
         offsets = list(accumulate(tokens.values(), initial=0))
         self.offsets.copy_(torch.tensor(offsets + offsets[-1:] * (MOST_REQUESTS - len(tokens))))
         self.lengths.zero_()[: len(tokens)] = torch.tensor([self.computed[name] + tokens[name] for name in tokens])
+        for layer in self.layers:
+            layer.note_positions([self.computed[name] + nth for name, count in tokens.items() for nth in range(count)])
         self.slots.fill_(-1), self.tables.zero_()
         for index, group in enumerate(self.cache_config.kv_cache_groups):
             size, windows = _page_size(group), [self._layer(name).window for name in group.layer_names]

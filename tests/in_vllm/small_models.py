@@ -14,12 +14,13 @@ SHAPES = {
     "qwen3_5_text": {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"]},
     "deepseek_v3": {"num_key_value_heads": 8, "q_lora_rank": 128, "first_k_dense_replace": 2},
 }
+SPARSE_SHAPES = {"deepseek_v32": SHAPES["deepseek_v3"] | {"num_attention_heads": 16, "num_key_value_heads": 16}}
 
 
 @torch.no_grad()
 def save_model(shape, folder):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(shape, **_SIZES | SHAPES[shape]))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(shape, **_SIZES | (SHAPES | SPARSE_SHAPES)[shape]))
     for name, weight in model.named_parameters():
         if "sinks" in name:
             weight.normal_(2)

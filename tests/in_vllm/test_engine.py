@@ -140,6 +140,18 @@ def test_it_is_as_close_to_vllms_back_ends_as_they_are_to_each_other(generate, t
 
 
 @needs_gpu
+@pytest.mark.parametrize("cache", ["auto", "fp8_ds_mla"])
+def test_sparse_mla_is_as_close_to_vllms_back_ends_as_they_are_to_each_other(generate, tmp_path, cache):
+    """Two prompts are longer than the 2048 keys that the indexer picks. Only FlashMLA reads records."""
+    model, prompts = saved("deepseek_v32", tmp_path), draw_prompts(3500, 5, 2600, 300)
+    settings = UNCOMPILED | {"max_model_len": 4096, "max_num_batched_tokens": 1024}
+    runs = [("RAPT_MLA_SPARSE", cache), ("FLASHMLA_SPARSE", cache), ("FLASH_ATTN_MLA_SPARSE", "auto")]
+    rapt, usual, other = (generate(model, name, prompts, kv_cache_dtype=kind, **settings) for name, kind in runs)
+    print(f"Rapt is {gap(rapt, usual):.4f} from {runs[1][0]}, and {runs[2][0]} is {gap(other, usual):.4f}")
+    assert gap(rapt, usual) < 1.5 * gap(other, usual)
+
+
+@needs_gpu
 def test_full_graphs_for_mixed_steps(generate, tmp_path):
     model = saved("llama", tmp_path)
     run = generate(model, "RAPT", compilation_config={"cudagraph_mode": "FULL"})

@@ -10,8 +10,8 @@ import torch
 
 pytest.importorskip("vllm")
 
-from checked_layers import Grouped, Latent
-from played_engine import DEEPSEEK
+from checked_layers import Grouped, Latent, Sparse
+from played_engine import DEEPSEEK, SPARSE_DEEPSEEK
 from vllm.model_executor.layers.attention import CrossAttention
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -63,6 +63,7 @@ def test_a_version_that_takes_no_new_names_only_gets_a_warning(monkeypatch):
 @over(
     {
         "an MLA model": (Latent, {"model": DEEPSEEK, "attention_backend": "RAPT"}, "--attention-backend RAPT_MLA"),
+        "a sparse model": (Sparse, {"model": SPARSE_DEEPSEEK, "attention_backend": "RAPT_MLA"}, "RAPT_MLA_SPARSE"),
         "another model": (Grouped, {"attention_backend": "RAPT_MLA"}, "--attention-backend RAPT,"),
         "float32": (Grouped, {"dtype": "float32"}, "dtype not supported"),
         "scales per token": (Grouped, {"kv_cache_dtype": "fp8_per_token_head"}, "kv_cache_dtype not supported"),

@@ -9,6 +9,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleO
 
 from rapt.vllm._grouped import GroupedBuilder, GroupedImpl
 from rapt.vllm._latent import LatentBuilder, LatentImpl
+from rapt.vllm._sparse import SparseBuilder, SparseImpl
 
 _LARGEST_DIM = 576
 
@@ -38,11 +39,15 @@ class _Backend(AttentionBackend):
         kv_cache_dtype: str | None,
         block_size: int | None,
         use_mla: bool,
+        has_sink: bool,
+        use_sparse: bool,
         *others: Any,
     ) -> str | None:
-        if use_mla != cls.is_mla():
-            name = "RAPT_MLA" if use_mla else "RAPT"
+        name = ("RAPT_MLA_SPARSE" if use_sparse else "RAPT_MLA") if use_mla else "RAPT"
+        if name != cls.get_name():
             return f"this model needs --attention-backend {name}, or as a draft that name in --speculative-config"
+        if kv_cache_dtype == "fp8_ds_mla" and head_size not in (512, 576):
+            return "the records of fp8_ds_mla have 512 or 576 channels"
         return None
 
 
@@ -102,3 +107,35 @@ class RaptMLABackend(_Backend, MLACommonBackend):
     @staticmethod
     def get_impl_cls() -> type[LatentImpl]:
         return LatentImpl
+
+
+class RaptSparseMLABackend(_Backend):
+    supported_kv_cache_dtypes: ClassVar = [*RaptMLABackend.supported_kv_cache_dtypes, "fp8_ds_mla"]
+
+    @staticmethod
+    def get_name() -> str:
+        return "RAPT_MLA_SPARSE"
+
+    @staticmethod
+    def get_builder_cls() -> type[SparseBuilder]:
+        return SparseBuilder
+
+    @staticmethod
+    def get_impl_cls() -> type[SparseImpl]:
+        return SparseImpl
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size <= _LARGEST_DIM
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True

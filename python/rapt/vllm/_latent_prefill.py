@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.attention.mla_attention import MLACommonPrefillMetadata
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention, MLACommonPrefillMetadata
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 import rapt
@@ -12,6 +13,15 @@ import rapt
 
 class LatentPrefill(MLAPrefillBackend):
     """Each layer makes the same calls, so the later ones find their plans in the plan cache."""
+
+    @classmethod
+    def for_layer(cls, layer: MLAAttention, vllm_config: VllmConfig) -> "LatentPrefill | None":
+        """vLLM selects the prompts' back end apart. Rapt takes those too, unless the user has chosen for them."""
+        config = vllm_config.attention_config
+        if config.mla_prefill_backend is not None or config.use_prefill_query_quantization:
+            return None
+        dims = (layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim)
+        return cls(layer.num_heads, layer.scale, *dims, vllm_config)
 
     @staticmethod
     def get_name() -> str:

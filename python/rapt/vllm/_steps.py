@@ -45,7 +45,7 @@ class StepPlan:
         self._plan.update(batch.queries, batch.keys, **batch.options)
         self._batch = batch
 
-    def run(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    def run(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor | None, **options: Any) -> Any:
         if batch is not self._batch:  # vLLM has built another step's metadata since
             self.update(batch)
         return self._plan.run(q, k, v, **options)
