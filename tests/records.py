@@ -53,7 +53,7 @@ class Records(NamedTuple):
 
     def values(self) -> Tensor:
         scales = self.scales.double().repeat_interleave(self.codes.shape[1] // self.scales.shape[1], dim=1)
-        return torch.cat([self.codes.double() * scales, self.wide.double()], dim=1)
+        return torch.cat([(self.codes.double() * scales).bfloat16().double(), self.wide.double()], dim=1)
 
     def laid_out(self, name: str, page_size: int, is_poisoned: Tensor | None = None, padding: int = 0) -> Tensor:
         """[pages, slots, 1, bytes], with pages that are a multiple of 16 bytes apart. Spare bytes have all bits set."""

@@ -1,4 +1,5 @@
 // A key of a packed cache: e4m3 codes with a scale for each group of them, and then any channels in bfloat16.
+// It stands for a key in bfloat16, as the format's other readers have it, so a code times its scale is rounded to that.
 #pragma once
 
 #include "core/number.h"
@@ -17,6 +18,8 @@ struct Record {
   RAPT_HOST_DEVICE explicit operator bool() const { return codes > 0; }
   RAPT_HOST_DEVICE int channels() const { return codes + (wide_offset > 0 ? kRecordWideChannels : 0); }
 
+  RAPT_HOST_DEVICE int scale_bytes() const { return (codes >> log2_group) * (has_exponents ? 1 : 4); }
+
   RAPT_HOST_DEVICE float scale(const char* scales, int channel) const {
     const int group = channel >> log2_group;
     if (!has_exponents) return reinterpret_cast<const float*>(scales)[group];
@@ -26,7 +29,7 @@ struct Record {
 
   RAPT_HOST_DEVICE float value(const char* row, const char* scales, int channel) const {
     if (channel >= codes) return load_wide_number(row + wide_offset, DType::kBFloat16, channel - codes);
-    return from_e4m3(row[channel]) * scale(scales, channel);
+    return from_bfloat16(to_bfloat16(from_e4m3(row[channel]) * scale(scales, channel)));
   }
 
   // The biased exponent of the scale for a group whose largest magnitude is this. A power of two leaves FlashMLA, which

@@ -97,11 +97,18 @@ void widen_rows(RowAt row_at, DType type, int rows, int dim, Matrix to) {
   widen_rows([=](int row) { return view.row(places[row], head); }, type, rows, dim, to);
 }
 
+inline Floats rounded_to_bfloat16(Floats x) {
+  const auto bits = core::bits_as<Words>(x);
+  const auto rounded = core::bits_as<Floats>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+  return (bits & 0x7FFFFFFF) > 0x7F800000 ? x : rounded;
+}
+
 // The first `dim` channels of a record, which are at least its codes.
 [[gnu::noinline, gnu::flatten]] inline void unpack(const core::Record& record, const char* row, const char* scales,
                                                    int dim, float* to) {
   for (int channel = 0; channel < record.codes; channel += kLanes)
-    store(to + channel, load_as_floats<DType::kE4M3>(row + channel) * record.scale(scales, channel));
+    store(to + channel,
+          rounded_to_bfloat16(load_as_floats<DType::kE4M3>(row + channel) * record.scale(scales, channel)));
   widen(row + record.wide_offset, DType::kBFloat16, dim - record.codes, to + record.codes);
 }
 

@@ -13,17 +13,24 @@ __device__ __forceinline__ int scale_word_offset(const core::Record& record, int
 }
 
 __device__ __forceinline__ float scale_in_word(const core::Record& record, uint32_t word, int channel) {
-  return __uint_as_float(record.has_exponents ? (word >> (channel >> record.log2_group & 3) * 8 & 0xFF) << 23 : word);
+  // One byte or all four, without a branch.
+  const uint32_t is_byte = record.has_exponents, nth = channel >> record.log2_group & 3 * is_byte;
+  return __uint_as_float(__byte_perm(word, 0, 0x3210 + 0x1230 * is_byte + nth) << 23 * is_byte);
 }
 
-// Eight channels.
-__device__ __forceinline__ uint4 unpack_codes(uint2 codes, float scale) {
-  const uint4 halves = ptx::dequantise_to<DType::kFloat16, DType::kE4M3>(codes);
+// Four channels.
+__device__ __forceinline__ uint2 unpack_codes(uint32_t codes, float scale) {
+  const uint2 halves = ptx::dequantise<DType::kE4M3>(codes);
   const auto scaled = [&](uint32_t pair) {
     const float2 values = ptx::unpack<DType::kFloat16>(pair);
     return ptx::pack<DType::kBFloat16>(values.x * scale, values.y * scale);
   };
-  return {scaled(halves.x), scaled(halves.y), scaled(halves.z), scaled(halves.w)};
+  return {scaled(halves.x), scaled(halves.y)};
+}
+
+__device__ __forceinline__ uint4 unpack_codes(uint2 codes, float scale) {
+  const uint2 low = unpack_codes(codes.x, scale), high = unpack_codes(codes.y, scale);
+  return {low.x, low.y, high.x, high.y};
 }
 
 }  // namespace rapt::gpu

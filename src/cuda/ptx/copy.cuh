@@ -41,6 +41,12 @@ __device__ __forceinline__ uint2 ld_shared_8(uint32_t address) {
   return x;
 }
 
+__device__ __forceinline__ uint32_t ld_shared_4(uint32_t address) {
+  uint32_t x;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(address) : "memory");
+  return x;
+}
+
 __device__ __forceinline__ void st_shared(uint32_t address, uint4 x) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
                : "memory");

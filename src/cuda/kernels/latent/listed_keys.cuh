@@ -1,5 +1,5 @@
 // How a loader warp of the latent kernel brings its 16 listed keys of every step. Its lanes find those of two steps at
-// a time. A record's codes land where their channels belong, and become bfloat16 there.
+// a time. A record's codes land in the first of the two panels that their channels fill, and become bfloat16 there.
 #pragma once
 
 #include "cuda/common/key_lists.cuh"
@@ -17,18 +17,19 @@ class ListedKeys {
                                           int step) {
     if (step % 2 != 0) {
       own_ = {shuffled(own_.main, lane() | kPageRun), shuffled(own_.tail, lane() | kPageRun)};
-      return;
+    } else if (!C::kIsPacked || step == 0) {
+      find(params, lists, first_place, step);
     }
-    // Records have less time to land, so the warp finds those a turn early, and prefetches them into L2.
-#pragma unroll 1
-    for (int found = C::kIsPacked && step > 0 ? step + 2 : step; found <= step + 2 * C::kIsPacked; found += 2) {
-      const ListedRows rows = lists.find(first_place + (found + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun);
-      if constexpr (C::kIsPacked) {
-        own_ = next_, next_ = {rows.k, static_cast<int>(rows.k_tail - rows.k)};
-        if (rows.k != nullptr) prefetch(params.problem.sparse.record, rows);
-      } else {
-        own_ = {rows.k, rows.k_tail};
-      }
+  }
+
+  // The keys of this step and the next. Records have less time to land, so they are found earlier, and prefetched.
+  __device__ __forceinline__ void find(const AttentionParams& params, const Lists<>& lists, int first_place, int step) {
+    const ListedRows rows = lists.find(first_place + (step + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun);
+    if constexpr (C::kIsPacked) {
+      own_ = {rows.k, static_cast<int>(rows.k_tail - rows.k)};
+      if (rows.k != nullptr && (step > 0 || lane() >= kPageRun)) prefetch(params.problem.sparse.record, rows);
+    } else {
+      own_ = {rows.k, rows.k_tail};
     }
   }
 
@@ -41,7 +42,7 @@ class ListedKeys {
     const int tail_chunks = (problem.dims.head_dim - kMainChannels) / C::kPerChannel / 8;
     if constexpr (C::kIsPacked) {
       const core::Record& record = problem.sparse.record;
-      copy_codes(record, half, to);
+      copy<kHalfPanels / 2, 2>(to, own_.main + half * kHalfChannels, true);
       if (half == kRight && record.codes == kMainChannels) return;
       copy<1>(half == kLeft ? to_tail : to + (kHalfPanels - 1) * kPanelBytes, own_.main + record.wide_offset,
               half == kRight || tail_chunks > 0);
@@ -51,40 +52,39 @@ class ListedKeys {
     }
   }
 
-  // For the half that was last copied. A word has the scales of 128 channels at least, and a lane takes one.
-  __device__ __forceinline__ void load_scales(const core::Record& record, int half) {
+  // Of each half, a lane unpacks 128 channels of one key. A word has their scales.
+  __device__ __forceinline__ void load_scales(const core::Record& record) {
     const char* scales = shuffled(own_.main + own_.tail, lane() % kPageRun);
-    scales_ = ptx::ld_if(scales != nullptr,
-                         reinterpret_cast<const int*>(scales + scale_word_offset(record, own_channel(half))), 0);
+#pragma unroll
+    for (int half = kLeft; half <= kRight; ++half) {
+      const auto* word = reinterpret_cast<const int*>(scales + scale_word_offset(record, own_channel(half)));
+      scales_[half] = ptx::ld_if(scales != nullptr, word, 0);
+    }
   }
 
-  // Once the lane's codes have landed.
+  // Once the warp's codes have landed. From the last to the first, so that none is overwritten before it is read.
   __device__ __forceinline__ void unpack_half(const core::Record& record, int half, uint32_t first_row) const {
-    constexpr int kAtOnce = 2;
-    const int channel = own_channel(half), parity = own_parity();
-    const uint32_t own = own_place(first_row);
+    constexpr uint32_t kChunks = kPanelRowBytes / 16;
+    const uint32_t row = lane() % kPageRun, word = half == kLeft ? scales_[kLeft] : scales_[kRight];
+    const uint32_t own = first_row + lane() / kPageRun * 2 * kPanelBytes + row * kPanelRowBytes + row % 8 * 16;
+    const auto place = [&](uint32_t chunk) { return (own ^ chunk % kChunks * 16) + chunk / kChunks * kPanelBytes; };
+    uint4 codes[] = {ptx::ld_shared(place(kChunks - 2)), ptx::ld_shared(place(kChunks - 1))};
 #pragma unroll 1
-    for (int first = 0; first < kTurns; first += kAtOnce) {
-      float scales[kAtOnce];
+    for (int first = kChunks - 2; first >= 0; first -= 2) {
+      const int channel = own_channel(half) + 16 * first;
+      const float scale = scale_in_word(record, word, channel);
+      const uint32_t to = place(2 * first), next = own ^ (first + kChunks - 2) % kChunks * 16;
 #pragma unroll
-      for (int k = 0; k < kAtOnce; ++k)
-        scales[k] = scale_in_word(record, __shfl_sync(kAllLanes, scales_, 2 * (first + k) + parity, kPageRun), channel);
-      if (channel >= record.codes) continue;
-      const auto place = [&](int k) { return in_turn(own, first + k); };
-      uint4 codes = ptx::ld_shared(place(0));
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) {
-        const uint4 x = codes;
-        if (k + 1 < kAtOnce) codes = ptx::ld_shared(place(k + 1));
-        ptx::st_shared(place(k), unpack_codes({x.x, x.y}, scales[k]));
-        ptx::st_shared(place(k) ^ 16, unpack_codes({x.z, x.w}, scales[k]));
+      for (int k = 1; k >= 0; --k) {
+        const uint4 low = unpack_codes({codes[k].x, codes[k].y}, scale),
+                    high = unpack_codes({codes[k].z, codes[k].w}, scale);
+        codes[k] = ptx::ld_shared(next ^ 16 * k);
+        if (channel < record.codes) ptx::st_shared(to ^ 32 * k, low), ptx::st_shared(to ^ 32 * k ^ 16, high);
       }
     }
   }
 
  private:
-  static constexpr int kTurns = kPageRun / 2;
-
   struct Row {
     const char* main = nullptr;                                    // null without a key
     std::conditional_t<C::kIsPacked, int, const char*> tail = {};  // or how far on a record's scales are
@@ -104,7 +104,7 @@ class ListedKeys {
   }
 
   // Zeros, unless the lane's chunks are wanted and the row has a key.
-  template <int kPanels>
+  template <int kPanels, int kPanelsApart = 1>
   __device__ __forceinline__ void copy(uint32_t to, const char* own_row, bool is_wanted) const {
     const uint32_t all_rows = listed(), rows = is_wanted ? all_rows >> lane() / 8 : 0, own_to = own_chunk(to, lane());
 #pragma unroll
@@ -112,35 +112,14 @@ class ListedKeys {
       const char* from = chunk_source<16>(own_row, row, lane());
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        copy_chunk<16, kPanelBytes>(own_to, row, panel, from, (rows & 1U << row) != 0);
+        copy_chunk<16, kPanelsApart * kPanelBytes>(own_to, row, panel, from, (rows & 1U << row) != 0);
     }
   }
 
-  // Of records, a lane has 16 channels of every second key, so that eight lanes meet different banks.
-  static __device__ int own_parity() { return lane() / 4 % 2; }
-  static __device__ int own_channel(int half) {
-    return half * kHalfChannels + lane() / 8 * kPanelChannels + lane() % 4 * 16;
-  }
-  static __device__ uint32_t own_place(uint32_t first_row) {
-    return first_row + lane() / 8 * kPanelBytes + own_parity() * kPanelRowBytes + (lane() % 4 * 32 ^ own_parity() * 16);
-  }
-  static __device__ uint32_t in_turn(uint32_t own, int turn) {
-    return (own ^ turn % 4 * 32) + 2 * turn * kPanelRowBytes;
-  }
-
-  __device__ __forceinline__ void copy_codes(const core::Record& record, int half, uint32_t first_row) const {
-    const int channel = own_channel(half), parity = own_parity();
-    const uint32_t own = own_place(first_row), rows = listed() >> parity;
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const char* from = shuffled(own_.main, 2 * turn + parity) + channel;
-      if (channel < record.codes) ptx::cp_async_16(in_turn(own, turn), from, (rows & 1U << 2 * turn) != 0);
-    }
-  }
+  static __device__ int own_channel(int half) { return half * kHalfChannels + lane() / kPageRun * 2 * kPanelChannels; }
 
   Row own_;
-  Row next_;
-  uint32_t scales_ = 0;
+  uint32_t scales_[2] = {};
 };
 
 }  // namespace rapt::gpu::latent

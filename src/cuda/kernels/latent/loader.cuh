@@ -104,27 +104,29 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_step(const Job& job, int step, ListedKeys<C>& keys) {
-    keys.move_to(params_, lists(job), job.item.keys.begin + first_row_, step);
-    // Records are unpacked a half behind their copies, so the last step has one more turn.
-    const int turns = 2 + (C::kIsPacked && step + 1 == job.steps());
+    const auto first_place = [&] { return job.item.keys.begin + first_row_; };
+    keys.move_to(params_, lists(job), first_place(), step);
+    if constexpr (C::kIsPacked) keys.load_scales(params_.problem.sparse.record);
 #pragma unroll 1
-    for (int half = kLeft; half < turns; ++half) {
-      const int stage_before = (next_half_.stage == 0 ? kHalfSlots : next_half_.stage) - 1;
-      if (half <= kRight) {
-        const PipelineState at = take_slot();
-        const uint32_t listed = keys.listed();
-        if (half == kLeft && own_lane() == 0) shared_.listed[tail_.stage][first_row_ / kPageRun] = listed;
-        keys.copy_half(params_.problem, half, own_part(shared_.tiles.halves[at.stage]),
-                       own_part(shared_.tiles.tails[tail_.stage]));
-        if (!C::kIsPacked) shared_.halves.full_barrier(at).arrive_after_copies_and_stores();
-      }
-      if constexpr (C::kIsPacked) {
+    for (int half = kLeft; half <= kRight; ++half) {
+      const PipelineState at = take_slot();
+      const uint32_t listed = keys.listed();
+      if (half == kLeft && own_lane() == 0) shared_.listed[tail_.stage][first_row_ / kPageRun] = listed;
+      keys.copy_half(params_.problem, half, own_part(shared_.tiles.halves[at.stage]),
+                     own_part(shared_.tiles.tails[tail_.stage]));
+      if (!C::kIsPacked) shared_.halves.full_barrier(at).arrive_after_copies_and_stores();
+      if (C::kIsPacked && half == kLeft) ptx::cp_async_commit_group();
+    }
+    if constexpr (C::kIsPacked) {
+      if (step % 2 != 0 && step + 1 < job.steps()) keys.find(params_, lists(job), first_place(), step + 1);
+#pragma unroll 1
+      for (int half = kLeft; half <= kRight; ++half) {
         ptx::cp_async_commit_and_wait<1>();
-        if (step > 0 || half > kLeft) {
-          keys.unpack_half(params_.problem.sparse.record, (half + 1) % 2, own_part(shared_.tiles.halves[stage_before]));
-          shared_.halves.publish({stage_before});
-        }
-        if (half <= kRight) keys.load_scales(params_.problem.sparse.record, half);
+        __syncwarp();
+        const int stage = (next_half_.stage + kHalfSlots - 2 + half) % kHalfSlots;
+        keys.unpack_half(params_.problem.sparse.record, half, own_part(shared_.tiles.halves[stage]));
+        ptx::fence_proxy_async();
+        shared_.halves.publish({stage});
       }
     }
   }

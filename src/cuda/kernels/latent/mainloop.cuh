@@ -39,7 +39,8 @@ class Scorer {
           if constexpr (C::kSwapsScores) {
             multiply_swapped(s, index > 0, prepare);
           } else {
-            multiply(s, q, index > 0, index < mapped_steps, prepare);
+            // The loaders fence what they have unpacked.
+            multiply(s, q, index > 0, C::kHasLists ? C::kIsPacked : index < mapped_steps, prepare);
           }
           weigh(job, softmax, s, index);
         }

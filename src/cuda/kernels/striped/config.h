@@ -9,7 +9,6 @@ using latent::kRowVectors;
 
 inline constexpr int kRows = 16;
 inline constexpr int kKvBlockKeys = kWarpSize;
-inline constexpr int kStages = 2;
 
 // Each math warp has a stripe of the main channels, and one of the tail.
 inline constexpr int kMathWarps = 8;

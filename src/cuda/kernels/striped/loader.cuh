@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/common/key_lists.cuh"
-#include "cuda/common/records.cuh"
 #include "cuda/kernels/striped/shared.cuh"
 
 namespace rapt::gpu::striped {
@@ -19,20 +18,21 @@ class Loader {
         lane_(thread % kWarpSize),
         warp_(thread / kWarpSize) {}
 
-  // Requests the first keys, and Q: over FP8 by load_queries().
+  // Requests the first keys, and Q: over codes by load_queries().
   template <class LoadQueries>
   __device__ __forceinline__ void start(LoadQueries load_queries) const {
     const auto page_id = fetch_page_id(0);
-    C::kIsFp8 ? load_queries() : find_queries();
+    C::kHasCodes ? load_queries() : find_queries();
     find_keys(0, page_id);
     sync_math();
     copy_keys(0);
-    if (!C::kIsFp8) copy_queries();
+    if (!C::kHasCodes) copy_queries();
     ptx::cp_async_commit_group();
-    if (C::kHasOwnValues) {
-      copy_values(0);
-    } else if (item_.keys.size() > kKvBlockKeys) {
-      copy_keys(1);
+    if (C::kHasOwnValues) return copy_values(0);
+#pragma unroll 1
+    for (int step = 1; step < C::kStages; ++step) {
+      if (step > 1) ptx::cp_async_commit_group();
+      if (item_.keys.size() > step * kKvBlockKeys) copy_keys(step);
     }
   }
 
@@ -103,37 +103,26 @@ class Loader {
                             problem_.dims.v_dim);
   }
 
-  // Once they have landed. A lane takes a key.
-  __device__ __forceinline__ void unpack_records(uint32_t step) const {
-    const core::Record& record = problem_.sparse.record;
-    if (first_channel() >= record.codes) return;
-    const uint32_t row = keys(step) + lane_ * kRowBytes, word = ptx::ld_shared_8(row).x;
-    uint4 codes[kStripeChannels / 16];
-#pragma unroll
-    for (int k = 0; k < kStripeChannels / 16; ++k) codes[k] = ptx::ld_shared(row + kStripeChannels + 16 * k);
-#pragma unroll
-    for (int k = 0; k < kStripeChannels / 16; ++k) {
-      const float scale = scale_in_word(record, word, first_channel() + k / 2 * 32);
-      ptx::st_shared(row + 32 * k, unpack_codes({codes[k].x, codes[k].y}, scale));
-      ptx::st_shared(row + 32 * k + 16, unpack_codes({codes[k].z, codes[k].w}, scale));
-    }
-    __syncwarp();
-  }
-
   // With V apart, K has one stage and V the other.
-  __device__ uint32_t keys(uint32_t step) const { return stage(C::kHasOwnValues ? 0 : step % kStages); }
-  __device__ uint32_t values(uint32_t step) const { return stage(C::kHasOwnValues ? 1 : step % kStages); }
+  __device__ uint32_t keys(uint32_t step) const { return stage(C::kHasOwnValues ? 0 : step % C::kStages); }
+  __device__ uint32_t values(uint32_t step) const { return stage(C::kHasOwnValues ? 1 : step % C::kStages); }
   __device__ uint32_t queries() const { return ptx::shared_address(shared_.scores[warp_]); }
 
  private:
   static constexpr uint32_t kChannelBytes = core::size_of(C::kCache);
 
-  __device__ uint32_t stage(uint32_t index) const { return ptx::shared_address(shared_.stages[index][warp_]); }
+  struct alignas(16) FourRows {
+    const char* rows[4];
+  };
+
+  __device__ uint32_t stage(uint32_t index) const {
+    return C::kIsPacked ? ptx::shared_address(shared_.records[index])
+                        : ptx::shared_address(shared_.stages[index][warp_]);
+  }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ const char* zeros() const { return KeyRows::zeros(params_); }
   __device__ int tail_dim() const { return problem_.dims.head_dim - problem_.main_dim; }
   __device__ Lists<> lists() const { return {params_, lookup(), item_}; }
-  __device__ int first_channel() const { return warp_ * kStripeChannels; }
   __device__ int own_key(int first_step) const {
     return item_.keys.begin + first_step * kKvBlockKeys + static_cast<int>(math_thread());
   }
@@ -149,31 +138,22 @@ class Loader {
     }
   }
 
-  // So many bytes from `first_byte` of each row. A lane takes the same chunk of consecutive rows. Those that are not
-  // wanted, and bytes from `end_byte` on, become zeros.
-  template <int kCount, uint32_t kBytes, class IsWanted>
-  __device__ __forceinline__ void copy_stripe(uint32_t to, const char* const* rows, IsWanted is_wanted,
-                                              uint32_t first_byte, uint32_t end_byte = UINT32_MAX) const {
-    constexpr uint32_t kLanesPerRow = kBytes / 16, kOwnRows = kCount * kLanesPerRow / kWarpSize;
+  // A lane takes the same chunk of consecutive rows. Those that are not wanted, and channels from `dim` on, become
+  // zeros.
+  template <int kCount, class IsWanted>
+  __device__ __forceinline__ void copy_main(uint32_t to, const char* const* rows, IsWanted is_wanted, int dim) const {
+    constexpr uint32_t kLanesPerRow = kStripeChannels * kChannelBytes / 16,
+                       kOwnRows = kCount * kLanesPerRow / kWarpSize;
     const uint32_t first_row = lane_ / kLanesPerRow * kOwnRows, own_byte = lane_ % kLanesPerRow * 16;
-    const uint32_t byte = first_byte + own_byte;
-    struct alignas(16) Four {
-      const char* rows[4];
-    };
+    const uint32_t byte = warp_ * kStripeChannels * kChannelBytes + own_byte;
 #pragma unroll
     for (uint32_t first = 0; first < kOwnRows; first += 4) {
-      const Four four = *reinterpret_cast<const Four*>(rows + first_row + first);
+      const FourRows four = *reinterpret_cast<const FourRows*>(rows + first_row + first);
 #pragma unroll
       for (uint32_t k = 0; k < 4; ++k)
         ptx::cp_async_16(to + (first_row * kRowBytes + own_byte) + (first + k) * kRowBytes, four.rows[k] + byte,
-                         (byte < end_byte) & is_wanted(first_row + first + k));
+                         (byte < kChannelBytes * dim) & is_wanted(first_row + first + k));
     }
-  }
-
-  template <int kCount, class IsWanted>
-  __device__ __forceinline__ void copy_main(uint32_t to, const char* const* rows, IsWanted is_wanted, int dim) const {
-    copy_stripe<kCount, kStripeChannels * kChannelBytes>(to, rows, is_wanted, first_channel() * kChannelBytes,
-                                                         dim * kChannelBytes);
   }
 
   // Of the lane's row.
@@ -182,19 +162,25 @@ class Loader {
     ptx::cp_async_16(to + lane_ * kRowBytes + kTailOffset, tail + 16 * warp_, channel < tail_dim() && is_wanted);
   }
 
-  // Codes land in the second half of their channels' place, and the word with their scales at its start.
+  // A warp copies whole records, so that its requests are for whole sectors.
   template <class HasKey>
-  __device__ __forceinline__ void copy_records(uint32_t to, uint32_t first, HasKey has_key) const {
+  __device__ __forceinline__ void copy_records(uint32_t stage, uint32_t first, HasKey has_key) const {
+    constexpr int kOwnKeys = kKvBlockKeys / kMathWarps, kKeyLanes = kWarpSize / kOwnKeys;
     const core::Record& record = problem_.sparse.record;
-    const char* const* rows = shared_.key_rows.main + first;
-    if (first_channel() < record.codes) {
-      copy_stripe<kKvBlockKeys, kStripeChannels>(to + kStripeChannels, rows, has_key, first_channel());
-      const char* scales = shared_.key_rows.tail[first + lane_];
-      ptx::cp_async<4>(to + lane_ * kRowBytes, scales + scale_word_offset(record, first_channel()), has_key(lane_));
-    } else {
-      copy_stripe<kKvBlockKeys, 2 * kStripeChannels>(to, rows, has_key, record.wide_offset);
-    }
-    copy_tail(to, rows[lane_] + record.wide_offset, has_key(lane_));
+    static_assert(kOwnKeys == 4);
+    const uint32_t first_key = warp_ * kOwnKeys, key = first_key + lane_ / kKeyLanes, chunk = lane_ % kKeyLanes;
+    const FourRows four = *reinterpret_cast<const FourRows*>(shared_.key_rows.main + first + first_key);
+    const char* wide = shared_.key_rows.main[first + key] + record.wide_offset;
+    const char* scales = shared_.key_rows.tail[first + key];
+#pragma unroll
+    for (int k = 0; k < kOwnKeys; ++k)
+      ptx::cp_async_16(stage + (first_key + k) * sizeof(StagedRecord) + 16 * lane_, four.rows[k] + 16 * lane_,
+                       has_key(first_key + k));
+    const uint32_t to = stage + key * sizeof(StagedRecord);
+    ptx::cp_async_16(to + offsetof(StagedRecord, wide) + 16 * chunk, wide + 16 * chunk,
+                     has_key(key) & (record.wide_offset > 0));
+    if (4 * chunk < record.scale_bytes())
+      ptx::cp_async<4>(to + offsetof(StagedRecord, scales) + 4 * chunk, scales + 4 * chunk, has_key(key));
   }
 
   const AttentionParams& params_;

@@ -22,13 +22,14 @@ class Math {
 
   __device__ __forceinline__ void attend() {
     loader_.start([&] {
-      if constexpr (C::kIsFp8) products_.load_queries(params_, item_, thread_);
+      if constexpr (C::kHasCodes) products_.load_queries(params_, item_, thread_);
     });
     find_window();
     if constexpr (!kIsSimple) prepare_rules();
     if constexpr (C::kIsFp8) products_.convert_queries(params_.problem.dims.dtype);
     wait_for_stage();
-    if constexpr (!C::kIsFp8) products_.read_queries(loader_.queries(), thread_ % kWarpSize);
+    if constexpr (C::kIsPacked) sync_math();
+    if constexpr (!C::kHasCodes) products_.read_queries(loader_.queries(), thread_ % kWarpSize);
       // A batch of keys is found when the last load of the one before is out.
 #pragma unroll 1
     for (int step = 0, batch_end = kBatchSteps;; batch_end = step + kStepsAhead + kBatchSteps) {
@@ -62,10 +63,11 @@ class Math {
   }
 
  private:
-  using Products = std::conditional_t<C::kIsFp8, CodeProducts<C>, WideProducts<C>>;
+  using Products =
+      std::conditional_t<C::kIsPacked, RecordProducts, std::conditional_t<C::kIsFp8, CodeProducts<C>, WideProducts<C>>>;
   static constexpr DType kType = C::kType;
   static constexpr bool kHasOwnValues = C::kHasOwnValues;
-  static constexpr int kStepsAhead = kHasOwnValues ? 1 : kStages;
+  static constexpr int kStepsAhead = kHasOwnValues ? 1 : C::kStages;
   static constexpr int kRowThreads = kMathThreads / kRows;
   static constexpr int kOwnVectors = kStripeChannels / 32;  // of each row
 
@@ -83,20 +85,22 @@ class Math {
   }
 
   static __device__ void wait_for_stage() {
-    ptx::cp_async_commit_and_wait<kStages - 1>();
+    ptx::cp_async_commit_and_wait<C::kStages - 1>();
     __syncwarp();
   }
 
   __device__ __forceinline__ void take_step(int step) {
     const bool loads_more = step + kStepsAhead < job_.steps();
-    if constexpr (C::kIsPacked) loader_.unpack_records(step);
+    if constexpr (C::kIsPacked) products_.unpack(params_.problem.sparse.record, loader_.keys(step), thread_);
     share_scores(step);
     sync_math();
     if (kHasOwnValues && loads_more) loader_.copy_keys(step + kStepsAhead);
     compute_probabilities(step);
-    if (kHasOwnValues) wait_for_stage();
+    if (C::kIsPacked && loads_more) loader_.copy_keys(step + kStepsAhead);  // the barriers hand records over
+    if (kHasOwnValues || C::kIsPacked) wait_for_stage();
     sync_math();
     add_values(step);
+    if constexpr (C::kIsPacked) return;
     __syncwarp();
     if (loads_more) kHasOwnValues ? loader_.copy_values(step + kStepsAhead) : loader_.copy_keys(step + kStepsAhead);
     wait_for_stage();
@@ -104,12 +108,11 @@ class Math {
 
   __device__ __forceinline__ void share_scores(int step) {
     const uint32_t lane = thread_ % kWarpSize;
-    const uint32_t own_row = loader_.keys(step) + (lane % 8 + lane / 16 * 8) * kRowBytes;
     float* own_scores = &shared_.scores[thread_ / kWarpSize][lane / 4][lane % 4 * 2];
 #pragma unroll
     for (int first = 0; first < kKvBlockKeys; first += 16) {
       float s[2][4] = {};
-      products_.score(s, own_row + first * kRowBytes, lane);
+      products_.score(s, loader_.keys(step), first, thread_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         *reinterpret_cast<float2*>(own_scores + i % 2 * 8 * kScorePitch + first + i / 2 * 8) = {
@@ -176,7 +179,7 @@ class Math {
     }
     const uint32_t own_p = ptx::shared_address(&shared_.probabilities[lane % 16][lane / 16 * 4]);
     const uint4 p[] = {ptx::ldmatrix(own_p), ptx::ldmatrix(own_p + 32)};
-    Products::add_values(o_, p, loader_.values(step) + lane * kRowBytes);
+    products_.add_values(o_, p, loader_.values(step) + lane * kRowBytes);
   }
 
   __device__ __forceinline__ float output(int r, int nth, int k) const { return Products::output(o_, r, nth, k); }

@@ -1,13 +1,19 @@
 // A math warp's products in the striped kernel, over its stripe of 16 rows by 32 keys: with 16-bit keys, and with FP8
-// ones, which are dequantised in registers. A thread has rows g and g + 8.
+// ones or records, which are dequantised in registers. A thread has rows g and g + 8.
 #pragma once
 
 #include "cuda/common/query_scaling.cuh"
+#include "cuda/common/records.cuh"
 #include "cuda/kernels/striped/shared.cuh"
 
 namespace rapt::gpu::striped {
 
 using Output = float[kStripeChannels / 8][4];
+
+// Where a lane points ldmatrix, for 16 keys of a stripe.
+__device__ __forceinline__ uint32_t row_for_scores(uint32_t stripe, int first_key, uint32_t lane) {
+  return stripe + (lane % 8 + lane / 16 * 8) * kRowBytes + first_key * kRowBytes;
+}
 
 template <class C>
 class WideProducts {
@@ -23,7 +29,8 @@ class WideProducts {
   }
 
   // Of 16 keys.
-  __device__ __forceinline__ void score(float (&s)[2][4], uint32_t own_row, uint32_t lane) const {
+  __device__ __forceinline__ void score(float (&s)[2][4], uint32_t stripe, int first_key, uint32_t thread) const {
+    const uint32_t lane = thread % kWarpSize, own_row = row_for_scores(stripe, first_key, lane);
     const uint4 tails = ptx::ldmatrix(own_row + kTailOffset);
     ptx::mma_sync<C::kType>(s[0], q_tail_, tails.x), ptx::mma_sync<C::kType>(s[1], q_tail_, tails.z);
 #pragma unroll
@@ -53,32 +60,49 @@ class WideProducts {
   uint2 q_tail_;
 };
 
-// ldmatrix hands a lane channels 4c to 4c + 3 of every 16. A dot product ignores order, so Q simply follows.
+// ldmatrix hands a lane codes 4c to 4c + 3 of every 16. A dot product ignores order, so Q simply follows.
+inline constexpr int kBlocks = kStripeChannels / 16;
+using QueryBlocks = uint2[2][kBlocks + 1];  // by row. The last is of the tail
+
+// Straight into registers. Calls visit(r, index) for each row.
+template <class Visit>
+__device__ __forceinline__ void load_query_blocks(QueryBlocks& q, const AttentionParams& params,
+                                                  const core::WorkItem& item, uint32_t thread, Visit visit) {
+  const core::Problem& problem = params.problem;
+  const int warp = thread / kWarpSize, own = thread % 4 * 4;
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const int row = min(static_cast<int>(thread % kWarpSize / 4 + 8 * r), item.rows() - 1);
+    const RowIndex index = RowIndex::of(params.tiling, item, row);
+    const auto load = [&](const core::RowsView& rows, int channel, int dim) -> uint2 {
+      if (channel >= dim) return {};
+      const char* from = index.in(rows, item);
+      if (problem.dims.dtype == DType::kE4M3) return {__ldca(reinterpret_cast<const uint32_t*>(from + channel))};
+      return __ldca(reinterpret_cast<const uint2*>(from + 2 * channel));
+    };
+#pragma unroll
+    for (int k = 0; k < kBlocks; ++k)
+      q[r][k] = load(problem.q, warp * kStripeChannels + 16 * k + own, problem.main_dim);
+    q[r][kBlocks] = load(problem.q_tail, 16 * warp + own, problem.dims.head_dim - problem.main_dim);
+    visit(r, index);
+  }
+}
+
+__device__ __forceinline__ uint4 query_fragment(const QueryBlocks& q, int k) {
+  return {q[0][k].x, q[1][k].x, q[0][k].y, q[1][k].y};
+}
+
 template <class C>
 class CodeProducts {
  public:
-  // Straight into registers, and with them the factors from their dot products to the real ones.
+  // And with them the factors from their dot products to the real ones.
   __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item,
                                                uint32_t thread) {
     const core::Problem& problem = params.problem;
-    const int warp = thread / kWarpSize, own = thread % 4 * 4;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = min(static_cast<int>(thread % kWarpSize / 4 + 8 * r), item.rows() - 1);
-      const RowIndex index = RowIndex::of(params.tiling, item, row);
-      const auto load = [&](const core::RowsView& rows, int channel, int dim) -> uint2 {
-        if (channel >= dim) return {};
-        const char* from = index.in(rows, item);
-        if (problem.dims.dtype == DType::kE4M3) return {__ldca(reinterpret_cast<const uint32_t*>(from + channel))};
-        return __ldca(reinterpret_cast<const uint2*>(from + 2 * channel));
-      };
-#pragma unroll
-      for (int k = 0; k < kBlocks; ++k)
-        q_[r][k] = load(problem.q, warp * kStripeChannels + 16 * k + own, problem.main_dim);
-      q_[r][kBlocks] = load(problem.q_tail, 16 * warp + own, problem.dims.head_dim - problem.main_dim);
+    load_query_blocks(q_, params, item, thread, [&](int r, RowIndex index) {
       units_[r] = problem.cached.k_scale.at(item.request.index, item.kv_head) *
                   core::scale_of_query(problem, item.request.index, item.kv_head, index.head);
-    }
+    });
   }
 
   __device__ __forceinline__ void convert_queries(DType type) {
@@ -99,9 +123,10 @@ class CodeProducts {
     }
   }
 
-  __device__ __forceinline__ void score(float (&s)[2][4], uint32_t own_row, uint32_t lane) const {
+  __device__ __forceinline__ void score(float (&s)[2][4], uint32_t stripe, int first_key, uint32_t thread) const {
+    const uint32_t lane = thread % kWarpSize, own_row = row_for_scores(stripe, first_key, lane);
     const auto multiply = [&](int k, uint32_t first_keys, uint32_t last_keys) {
-      const uint4 q{q_[0][k].x, q_[1][k].x, q_[0][k].y, q_[1][k].y};
+      const uint4 q = query_fragment(q_, k);
       ptx::mma_sync<C::kType>(s[0], q, ptx::dequantise<C::kCache>(first_keys));
       ptx::mma_sync<C::kType>(s[1], q, ptx::dequantise<C::kCache>(last_keys));
     };
@@ -136,10 +161,76 @@ class CodeProducts {
   }
 
  private:
-  static constexpr int kBlocks = kStripeChannels / 16;
-
-  uint2 q_[2][kBlocks + 1];  // the last is of the tail
+  QueryBlocks q_;
   float units_[2];
+};
+
+// Unpacking costs three times a transpose, so the keys stay in registers, and serve as the values too.
+class RecordProducts {
+ public:
+  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item,
+                                               uint32_t thread) {
+    load_query_blocks(q_, params, item, thread, [](int, RowIndex) {});
+  }
+
+  __device__ __forceinline__ void unpack(const core::Record& record, uint32_t stage, uint32_t thread) {
+    const uint32_t lane = thread % kWarpSize, warp = thread / kWarpSize, channel = warp * kStripeChannels;
+    const auto row = [&](int eight, uint32_t key) { return stage + (8 * eight + key) * sizeof(StagedRecord); };
+    const auto wide = [&](int eight, int block) {
+      return ptx::ld_shared_8(row(eight, lane / 4) + offsetof(StagedRecord, wide) + 32 * block + lane % 4 * 8);
+    };
+    const bool has_tail = latent::kMainChannels + 16 * warp < record.channels();
+    uint4 codes[kEights];
+    uint32_t scales[kEights];
+#pragma unroll
+    for (int i = 0; i < kEights; ++i) {
+      codes[i] = ptx::ldmatrix(row(i, lane % 8) + channel + lane / 8 * 16);
+      scales[i] =
+          ptx::ld_shared_4(row(i, lane / 4) + offsetof(StagedRecord, scales) + scale_word_offset(record, channel));
+    }
+#pragma unroll
+    for (int i = 0; i < kEights; ++i) {
+      const float low = scale_in_word(record, scales[i], channel),
+                  high = scale_in_word(record, scales[i], channel + 32);
+      keys_[i][kBlocks] = has_tail ? wide(i, warp) : uint2{};
+      keys_[i][0] = unpack_codes(codes[i].x, low), keys_[i][1] = unpack_codes(codes[i].y, low);
+      keys_[i][2] = unpack_codes(codes[i].z, high), keys_[i][3] = unpack_codes(codes[i].w, high);
+    }
+    if (channel < record.codes) return;
+#pragma unroll
+    for (int n = 0; n < kEights * kBlocks; ++n) keys_[n / kBlocks][n % kBlocks] = wide(n / kBlocks, n % kBlocks);
+  }
+
+  __device__ __forceinline__ void score(float (&s)[2][4], uint32_t /*stage*/, int first_key,
+                                        uint32_t /*thread*/) const {
+#pragma unroll
+    for (int n = 0; n < 2 * (kBlocks + 1); ++n)
+      ptx::mma_sync<DType::kBFloat16>(s[n % 2], query_fragment(q_, n / 2), keys_[first_key / 8 + n % 2][n / 2]);
+  }
+
+  __device__ __forceinline__ void add_values(Output& o, const uint4 (&p)[2], uint32_t /*own_row*/) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int k = 0; k < kBlocks; ++k) {
+        const uint2 first = keys_[2 * half][k], last = keys_[2 * half + 1][k];
+        ptx::mma_sync<DType::kBFloat16>(o[2 * k], p[half],
+                                        {ptx::movmatrix_trans(first.x), ptx::movmatrix_trans(last.x)});
+        ptx::mma_sync<DType::kBFloat16>(o[2 * k + 1], p[half],
+                                        {ptx::movmatrix_trans(first.y), ptx::movmatrix_trans(last.y)});
+      }
+    }
+  }
+
+  static __device__ __forceinline__ float output(const Output& o, int r, int nth, int k) {
+    return o[4 * nth + k / 2][2 * r + k % 2];
+  }
+
+ private:
+  static constexpr int kEights = kKvBlockKeys / 8;
+
+  QueryBlocks q_;
+  uint2 keys_[kEights][kBlocks + 1];
 };
 
 }  // namespace rapt::gpu::striped

@@ -9,6 +9,9 @@
 
 namespace rapt::gpu::striped {
 
+inline constexpr int kStripeStages = 2;
+inline constexpr int kRecordStages = 3;
+
 template <DType kQueryType, DType kCacheType, bool kHasOwnValuesToo, Sparsity kSparsity>
 struct Config {
   static constexpr bool kHasLists = kSparsity != Sparsity::kDense;
@@ -18,7 +21,9 @@ struct Config {
   static constexpr DType kType = kIsFp8 ? DType::kFloat16 : kCache;  // of the products
   static constexpr DType kOutType = kQueryType;
   static constexpr bool kHasOwnValues = kHasOwnValuesToo;
-  using Lanes = latent::RowLanes<4, kIsFp8 ? 2 : 1>;
+  static constexpr bool kHasCodes = kIsFp8 || kIsPacked;  // whose products take Q straight from global memory
+  static constexpr int kStages = kIsPacked ? kRecordStages : kStripeStages;
+  using Lanes = latent::RowLanes<4, kHasCodes ? 2 : 1>;
 };
 
 // The scheduler is the block's first warp.
@@ -48,6 +53,13 @@ inline constexpr int kTailOffset = 2 * kStripeChannels;
 inline constexpr int kRowBytes = kTailOffset + 2 * kTailStripeChannels;
 inline constexpr int kScorePitch = kKvBlockKeys + 8;  // the padding avoids bank conflicts
 
+// Records stay whole, and those of every format lie alike. Their odd number of chunks avoids bank conflicts.
+struct StagedRecord {
+  char codes[latent::kMainChannels];
+  uint32_t scales[4];
+  uint16_t wide[core::kRecordWideChannels];
+};
+
 // Rows past an item's last are a row of zeros.
 template <int kCount>
 struct alignas(16) RowAddresses {
@@ -62,7 +74,8 @@ using Slots = latent::SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors, Lan
 
 struct Shared {
   union {
-    char stages[kStages][kMathWarps][kKvBlockKeys][kRowBytes];
+    char stages[kStripeStages][kMathWarps][kKvBlockKeys][kRowBytes];
+    StagedRecord records[kRecordStages][kKvBlockKeys];
     latent::CombineSpace<kSlotShape.rows, kSlotShape.stretch_vectors> combine_space;  // after the last job
   };
   union {
