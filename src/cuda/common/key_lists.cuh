@@ -55,6 +55,19 @@ class Lists : public core::ItemLists<kMayHaveSecond> {
   const core::WorkItem& item_;
 };
 
+// By a warp, before it knows the plan, so that a short call's entries come in the same trip to memory as that. The
+// blocks share out the first lines.
+__device__ __forceinline__ void prefetch_short_lists(const core::Problem& problem) {
+  constexpr uint32_t kLineEntries = ptx::kLineBytes / sizeof(int);
+  const core::ListView& list = problem.sparse.lists[0];
+  const uint32_t row_lines = core::ceil_div<uint32_t>(list.indices.size, kLineEntries);
+  const uint64_t lines = uint64_t{row_lines} * problem.q_rows;
+  const uint32_t line = lane_index() * gridDim.x + blockIdx.x;
+  if (line >= lines) return;
+  ptx::prefetch_l2(list.indices.address(line / row_lines * list.row_stride +
+                                        int64_t{line % row_lines * kLineEntries} * list.indices.stride));
+}
+
 // By a scheduler, after griddepcontrol_wait. A block's first item is under way by then, and keeps its empty steps.
 __device__ __forceinline__ void trim_to_lists(const AttentionParams& params, const core::Lookup& lookup,
                                               core::WorkItem& item) {

@@ -14,6 +14,8 @@
 // job full       1                   a loader; first the scorer       all warps
 // job empty      one per warp        all warps                        the first loader warp
 // half full      128, and the bytes  the loaders' lanes               its first readers, and the loaders for pacing
+//                                    (with records, an output's)
+// have landed    128                 the loaders' lanes               one output warpgroup
 // half empty     4                   the warps that read it last      the loaders
 // Q full         4, and the bytes    the loader warps                 the scorer
 // Q empty        4                   the scorer's warps               the loaders
@@ -33,6 +35,9 @@ template <class C>
 __device__ __forceinline__ void prepare_block(Shared<C>& shared) {
   shared.jobs.init(kThreads / kWarpSize);
   for (int slot = 0; slot < C::kHalfSlots; ++slot) shared.halves.init_stage(slot, kGroupThreads, kGroupWarps);
+  if constexpr (C::kIsPacked) {
+    for (auto& barriers : shared.policy.have_landed) barriers[0].init(kGroupThreads), barriers[1].init(kGroupThreads);
+  }
   shared.queries.init_stage(0, kGroupWarps, kGroupWarps);
   for (auto& barriers : shared.has_probabilities) {
     for (ptx::MBarrier& barrier : barriers) barrier.init(kGroupWarps);
@@ -73,6 +78,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
     if (threadIdx.x == 0) prefetch_maps(maps);
+    if (C::kHasLists && warp == 1) prefetch_short_lists(params.problem);
     __syncwarp();
     Group::wait_for_release();
     ptx::setmaxnreg_dec<kProducerRegisters>();

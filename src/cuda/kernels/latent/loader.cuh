@@ -104,9 +104,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_step(const Job& job, int step, ListedKeys<C>& keys) {
-    const auto first_place = [&] { return job.item.keys.begin + first_row_; };
-    keys.move_to(params_, lists(job), first_place(), step);
-    if constexpr (C::kIsPacked) keys.load_scales(params_.problem.sparse.record);
+    keys.move_to(lists(job), job.item.keys.begin + first_row_, step);
 #pragma unroll 1
     for (int half = kLeft; half <= kRight; ++half) {
       const PipelineState at = take_slot();
@@ -114,20 +112,10 @@ class Loader {
       if (half == kLeft && own_lane() == 0) shared_.listed[tail_.stage][first_row_ / kPageRun] = listed;
       keys.copy_half(params_.problem, half, own_part(shared_.tiles.halves[at.stage]),
                      own_part(shared_.tiles.tails[tail_.stage]));
-      if (!C::kIsPacked) shared_.halves.full_barrier(at).arrive_after_copies_and_stores();
-      if (C::kIsPacked && half == kLeft) ptx::cp_async_commit_group();
-    }
-    if constexpr (C::kIsPacked) {
-      if (step % 2 != 0 && step + 1 < job.steps()) keys.find(params_, lists(job), first_place(), step + 1);
-#pragma unroll 1
-      for (int half = kLeft; half <= kRight; ++half) {
-        ptx::cp_async_commit_and_wait<1>();
-        __syncwarp();
-        const int stage = (next_half_.stage + kHalfSlots - 2 + half) % kHalfSlots;
-        keys.unpack_half(params_.problem.sparse.record, half, own_part(shared_.tiles.halves[stage]));
-        ptx::fence_proxy_async();
-        shared_.halves.publish({stage});
-      }
+      static_assert(!C::kIsPacked || C::kTailSlots % 2 == 1);
+      ptx::MBarrier* landed = &shared_.halves.full_barrier(at);
+      if constexpr (C::kIsPacked) landed = &shared_.policy.have_landed[half][(tail_.stage + tail_.parity) % 2];
+      landed->arrive_after_copies_and_stores();
     }
   }
 
@@ -243,7 +231,7 @@ class Loader {
   __device__ PipelineState take_slot() {
     const PipelineState at = take<kHalfSlots>(next_half_);
     shared_.halves.wait_until_empty(at);
-    constexpr int kSlotsInFlight = C::kSwapsScores ? 4 : (C::kHasFp8Cache ? 3 : 2);
+    constexpr int kSlotsInFlight = C::kSwapsScores || C::kIsPacked ? 4 : (C::kHasFp8Cache ? 3 : 2);
     PipelineState earlier = at;
     earlier.advance(kHalfSlots - kSlotsInFlight, kHalfSlots);
     shared_.halves.wait_until_full({earlier.stage, earlier.parity ^ 1});

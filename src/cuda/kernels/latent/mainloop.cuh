@@ -39,7 +39,7 @@ class Scorer {
           if constexpr (C::kSwapsScores) {
             multiply_swapped(s, index > 0, prepare);
           } else {
-            // The loaders fence what they have unpacked.
+            // Whoever unpacks records fences them.
             multiply(s, q, index > 0, C::kHasLists ? C::kIsPacked : index < mapped_steps, prepare);
           }
           weigh(job, softmax, s, index);
@@ -85,7 +85,7 @@ class Scorer {
   __device__ __forceinline__ float2 prepare_queries(const Job& job) const {
     const Place place = Place::own();
     const int rows = uniform(job.outline.rows);
-    float* units = shared_.scores.query_units;
+    float* units = shared_.policy.query_units;
     shared_.queries.wait_until_full(query_stage(job));
     convert_queries<C::kQPanels + 1>(shared_.tiles.q_rest[0], rows, params_.problem.dims.dtype == DType::kBFloat16,
                                      units, place.thread);
@@ -231,10 +231,10 @@ class Scorer {
       ptx::wgmma_wait<0>();
       ptx::pin(s);
     });
-    shared_.scores.exchange.write(s, thread);
+    shared_.policy.exchange.write(s, thread);
     meanwhile();
     ptx::bar_sync(kLatentScores, kGroupThreads);
-    shared_.scores.exchange.read(s, thread);
+    shared_.policy.exchange.read(s, thread);
   }
 
   __device__ __forceinline__ void weigh(const Job& job, Softmax& softmax, Scores& s, int index) {

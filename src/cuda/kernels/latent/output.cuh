@@ -3,6 +3,7 @@
 
 #include "cuda/common/chunks.cuh"
 #include "cuda/kernels/latent/sums.cuh"
+#include "cuda/kernels/latent/unpack.cuh"
 
 namespace rapt::gpu::latent {
 
@@ -21,8 +22,12 @@ class OutputHalf {
       halves_ += !C::kSwapsScores && steps > 0;  // Q's
       with_cache_type<C>(params_.problem, [&](auto type) {
 #pragma unroll 1
-        for (int step = 0; step < steps; ++step)
-          add_step<type>({params_.tiling, step, steps, earlier, !C::kHasLists}, sums);
+        for (int step = -C::kIsPacked; step < steps; ++step) {
+          if constexpr (C::kIsPacked) {
+            if (step + 1 < steps) unpack_records(step < 0 ? 0 : 1);
+          }
+          if (step >= 0) add_step<type>({params_.tiling, step, steps, earlier, !C::kHasLists}, sums);
+        }
       });
       store(job, sums);
     });
@@ -33,11 +38,26 @@ class OutputHalf {
   using Lanes = typename C::Lanes;
   static constexpr int kStretchVectors = C::kSlotShape.stretch_vectors;
 
+  static __device__ PipelineState slot_of(uint32_t halves) {
+    return {static_cast<int>(halves % C::kHalfSlots), halves / C::kHalfSlots % 2};
+  }
+
+  __device__ __forceinline__ void unpack_records(int steps_ahead) const {
+    const PipelineState slot = slot_of(halves_ + 2 * steps_ahead + half_);
+    const uint32_t step = steps_ + steps_ahead;
+    shared_.policy.have_landed[half_][step % 2].wait(step / 2 % 2);
+    const uint32_t thread = ptx::thread_index() % kGroupThreads;
+    RecordShare(ptx::shared_address(shared_.tiles.halves[slot.stage]), half_, thread % kKvBlockKeys,
+                thread / kKvBlockKeys)
+        .unpack(params_.problem.sparse.record);
+    ptx::fence_proxy_async();
+    shared_.halves.publish(slot);
+  }
+
   template <DType kCodes>
   __device__ __forceinline__ void add_step(const Step& step, Sums& sums) {
-    const PipelineState tail{static_cast<int>(steps_ % C::kTailSlots), steps_ / C::kTailSlots};
-    const uint32_t halves = halves_ + (C::kHasOwnValues ? 2 : 0) + half_;
-    const PipelineState slot{static_cast<int>(halves % C::kHalfSlots), halves / C::kHalfSlots % 2};
+    const PipelineState tail{static_cast<int>(steps_ % C::kTailSlots), steps_ / C::kTailSlots % 2};
+    const PipelineState slot = slot_of(halves_ + (C::kHasOwnValues ? 2 : 0) + half_);
     const ptx::Operand p = operand(shared_.tiles.tails, tail.stage * kPanelBytes);
     sums.template add<kCodes>(step, p, shared_.tiles.halves[slot.stage], shared_.step_factors[tail.stage], [&] {
       shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
@@ -45,7 +65,7 @@ class OutputHalf {
     });
     __syncwarp();  // every lane has read its factors
     if (ptx::elect_sync()) shared_.halves.release(slot);
-    if (++steps_ == 2 * C::kTailSlots) steps_ = 0;
+    if (++steps_ == (C::kIsPacked ? 4 : 2) * C::kTailSlots) steps_ = 0;
     halves_ = (halves_ + (C::kHasOwnValues ? 4 : 2)) % (2 * C::kHalfSlots);
   }
 
@@ -95,7 +115,7 @@ class OutputHalf {
   const AttentionParams& params_;
   Shared<C>& shared_;
   int half_;
-  // Of all jobs, modulo two laps of their pipelines.
+  // Of all jobs, modulo an even number of laps of their pipelines.
   uint32_t steps_ = 0;
   uint32_t halves_ = 0;
 };

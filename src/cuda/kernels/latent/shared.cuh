@@ -67,7 +67,10 @@ struct SwappedScores {
   ScoreExchange exchange;
   float query_units[kRows];
 };
-struct DirectScores {};
+struct LandingRecords {
+  ptx::MBarrier have_landed[2][2];  // by half, and for even and odd steps
+};
+struct Nothing {};
 
 template <class C>
 struct Shared {
@@ -76,7 +79,7 @@ struct Shared {
     Tiles<C> tiles;
     typename Slots<C>::Space combine_space;  // after the last one
   };
-  std::conditional_t<C::kSwapsScores, SwappedScores, DirectScores> scores;
+  std::conditional_t<C::kSwapsScores, SwappedScores, std::conditional_t<C::kIsPacked, LandingRecords, Nothing>> policy;
   Pipeline<C::kHalfSlots> halves;
   Pipeline<1> queries;                                     // the rest of Q
   ptx::MBarrier has_probabilities[2][C::kTailSlots];       // by half
@@ -84,10 +87,10 @@ struct Shared {
   alignas(8) uint16_t listed[C::kTailSlots][kGroupWarps];  // with lists: the places of a step that have a key
   Pipeline<1> endings;
   Ending ending;
+  Counters counters;
   JobPipeline<Job, 2> jobs;
   Tracer tracer;
   SchedulerState scheduler;
-  Counters counters;
   SharedCombine combine;
 };
 

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
   auto& shared = *reinterpret_cast<Shared*>(memory);
   const SchedulerState& scheduler = shared.scheduler;
   const auto init = [&] {
+    if (C::kHasLists && threadIdx.x / kWarpSize == kMathWarps - 1) prefetch_short_lists(params.problem);
     if (threadIdx.x < kThreads - 1) return;
     shared.jobs.init(kMathWarps);
     shared.counters.init();

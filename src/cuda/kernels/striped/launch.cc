@@ -36,9 +36,7 @@ Estimate estimate(const Launch& launch, const Call& call) {
   int most_keys = core::has_own_values(call.problem) ? 128 : 192;
   if (core::is_fp8(call.problem.dims.kv_dtype)) most_keys = 512;
   const bool is_short = keys_per_block(launch.tiling(), call) <= most_keys;
-  // Latent has only its loaders to unpack records, which pays once more heads share them.
-  const bool unpacks_faster = call.problem.sparse.record && call.problem.dims.group <= kRows;
-  return {is_short || unpacks_faster ? Estimate::kBest : Estimate::kFair};
+  return {is_short ? Estimate::kBest : Estimate::kFair};
 }
 
 void start(const Start& start) {

@@ -28,9 +28,9 @@ class Loader {
     copy_keys(0);
     if (!C::kHasCodes) copy_queries();
     ptx::cp_async_commit_group();
-    if (C::kHasOwnValues) return copy_values(0);
+    if (C::kHasOwnValues) copy_values(0);
 #pragma unroll 1
-    for (int step = 1; step < C::kStages; ++step) {
+    for (int step = 1; !C::kHasOwnValues && step < C::kStages; ++step) {
       if (step > 1) ptx::cp_async_commit_group();
       if (item_.keys.size() > step * kKvBlockKeys) copy_keys(step);
     }
