@@ -68,12 +68,6 @@ class MBarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // The same, which also releases the thread's own stores.
-  __device__ void arrive_after_copies_and_stores() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    arrive();
-  }
-
   __device__ void wait(uint32_t parity) {
 #ifdef RAPT_BOUNDED_WAITS
     // Gives up after a second or two, and soon once any wait has. A trap would undo setmaxnreg.

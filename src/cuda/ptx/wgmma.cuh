@@ -57,6 +57,7 @@ __device__ __forceinline__ void clear(uint32_t (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("mov.b32 %0, 0;" : "=r"(registers[i]));
 }
 
+#define RAPT_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define RAPT_NAMES_32                                                    \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -136,6 +137,7 @@ RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 80, 40, "%40, %41")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 96, 48, "%48, %49")
 RAPT_SHARED_BY_SHARED(wgmma_scores, 0, 128, 64, "%64, %65")
 RAPT_SHARED_BY_SHARED(wgmma_values, 1, 128, 64, "%64, %65")
+RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 16, 8, "{%8, %9, %10, %11}, %12")
 RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 64, 32, "{%32, %33, %34, %35}, %36")
 RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 128, 64, "{%64, %65, %66, %67}, %68")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 64, 32, "{%32, %33, %34, %35}, %36")

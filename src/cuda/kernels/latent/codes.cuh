@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/common/accumulators.cuh"
+#include "cuda/common/dequantise.cuh"
 #include "cuda/kernels/latent/config.h"
 #include "cuda/ptx/copy.cuh"
 
@@ -42,6 +43,23 @@ __device__ __forceinline__ void multiply_codes(PlaceOf place_of, Issue issue) {
     for (int k = 0; k < kBatch; ++k) issue(first + k, fragments + 4 * k);
     ptx::wgmma_commit();
   }
+}
+
+// With the operands swapped, a job's rows are the products' columns, and few need not pay for 64. Calls work(type of
+// the cache, columns). The bits do not depend on that number.
+template <class C, class Work>
+__device__ __forceinline__ void with_product_form(const core::Problem& problem, int rows, Work work) {
+  constexpr int kFewRows = 16;
+  if constexpr (C::kSwapsScores) {
+    if (rows <= kFewRows && problem.dims.kv_dtype == DType::kE4M3)
+      return work(std::integral_constant<DType, DType::kE4M3>{}, std::integral_constant<int, kFewRows>{});
+  }
+  with_cache_type<C>(problem, [&](auto type) { work(type, std::integral_constant<int, kRows>{}); });
+}
+
+template <int kColumns>
+__device__ __forceinline__ auto& first_columns(float (&sums)[kRows / 2]) {
+  return reinterpret_cast<float(&)[kColumns / 2]>(sums);
 }
 
 // Swapped scores have a warp's 16 keys in their rows, and the softmax wants a warp's 16 queries there. A thread's four

@@ -14,8 +14,8 @@
 // job full       1                   a loader; first the scorer       all warps
 // job empty      one per warp        all warps                        the first loader warp
 // half full      128, and the bytes  the loaders' lanes               its first readers, and the loaders for pacing
-//                                    (with records, an output's)
-// have landed    128                 the loaders' lanes               one output warpgroup
+//                (132 with lists)    (with records, an output's)
+// have landed    132                 the loaders' lanes               one output warpgroup
 // half empty     4                   the warps that read it last      the loaders
 // Q full         4, and the bytes    the loader warps                 the scorer
 // Q empty        4                   the scorer's warps               the loaders
@@ -34,9 +34,12 @@ namespace rapt::gpu::latent {
 template <class C>
 __device__ __forceinline__ void prepare_block(Shared<C>& shared) {
   shared.jobs.init(kThreads / kWarpSize);
-  for (int slot = 0; slot < C::kHalfSlots; ++slot) shared.halves.init_stage(slot, kGroupThreads, kGroupWarps);
+  // An arrival after copies does not release stores, so the lane that has stored `listed` arrives once more.
+  constexpr int kListArrivals = kGroupThreads + kGroupWarps;
+  constexpr int kHalfArrivals = C::kHasLists && !C::kIsPacked ? kListArrivals : kGroupThreads;
+  for (int slot = 0; slot < C::kHalfSlots; ++slot) shared.halves.init_stage(slot, kHalfArrivals, kGroupWarps);
   if constexpr (C::kIsPacked) {
-    for (auto& barriers : shared.policy.have_landed) barriers[0].init(kGroupThreads), barriers[1].init(kGroupThreads);
+    for (auto& barriers : shared.policy.have_landed) barriers[0].init(kListArrivals), barriers[1].init(kListArrivals);
   }
   shared.queries.init_stage(0, kGroupWarps, kGroupWarps);
   for (auto& barriers : shared.has_probabilities) {

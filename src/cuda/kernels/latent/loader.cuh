@@ -115,7 +115,8 @@ class Loader {
       static_assert(!C::kIsPacked || C::kTailSlots % 2 == 1);
       ptx::MBarrier* landed = &shared_.halves.full_barrier(at);
       if constexpr (C::kIsPacked) landed = &shared_.policy.have_landed[half][(tail_.stage + tail_.parity) % 2];
-      landed->arrive_after_copies_and_stores();
+      landed->arrive_after_copies();
+      landed->arrive_if(own_lane() == 0);
     }
   }
 
@@ -158,6 +159,7 @@ class Loader {
     }
     __syncwarp();
     shared_.halves.publish(at);
+    if (C::kHasLists && !C::kIsPacked) shared_.halves.full_barrier(at).arrive_if(own_lane() == 0);  // as for keys
   }
 
   __device__ __forceinline__ void load_rest_of_queries(const Job& job) {

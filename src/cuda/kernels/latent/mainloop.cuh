@@ -28,6 +28,7 @@ class Scorer {
         }
         softmax.start();
         const int steps = uniform(job.steps()), mapped_steps = uniform(count_mapped_steps(maps_, job));
+        const int rows = C::kSwapsScores ? uniform(job.outline.rows) : kRows;
         look_ahead();
 #pragma unroll 1
         for (int index = 0; index < steps; ++index) {
@@ -37,7 +38,7 @@ class Scorer {
             if (C::kHasLists && kIsSimple) listed_ = read_listed();
           };
           if constexpr (C::kSwapsScores) {
-            multiply_swapped(s, index > 0, prepare);
+            multiply_swapped(s, rows, index > 0, prepare);
           } else {
             // Whoever unpacks records fences them.
             multiply(s, q, index > 0, C::kHasLists ? C::kIsPacked : index < mapped_steps, prepare);
@@ -208,7 +209,7 @@ class Scorer {
   }
 
   template <class Meanwhile>
-  __device__ __forceinline__ void multiply_swapped(Scores& s, bool has_previous, Meanwhile meanwhile) {
+  __device__ __forceinline__ void multiply_swapped(Scores& s, int rows, bool has_previous, Meanwhile meanwhile) {
     constexpr int kTailProducts = kTailChannels / 16, kProducts = kMainChannels / 16 + kTailProducts;
     const uint32_t thread = Place::own().thread;
     const ptx::Operand q = operand(shared_.tiles.q_rest, 16 * lane_index());  // see next_operands
@@ -218,20 +219,23 @@ class Scorer {
                             fragment_address(shared_.tiles.tails[tail_], thread)};
     if (__builtin_expect(!(is_next_full_[kLeft] & is_next_full_[kRight]), false))
       shared_.halves.wait_until_full(slots[kLeft]), shared_.halves.wait_until_full(slots[kRight]);
-    with_cache_type<C>(params_.problem, [&](auto type) {
+    with_product_form<C>(params_.problem, rows, [&](auto type, auto columns) {
+      auto& sums = first_columns<columns>(s);
       multiply_codes<type, kKeys, kProducts, kPanelProducts, 3>(
           [&](int pair) { return fragment_after(own[pair / kHalfProducts], pair % kHalfProducts, kPanelBytes); },
           [&](int j, const uint32_t* k) {
             if (j == kProducts - 2 * kPanelProducts) hand_over_held(has_previous);
-            if (j == 0) return ptx::wgmma_scores<C::kType, false>(s, k, q);
-            ptx::wgmma_scores<C::kType>(s, k, q + offset(j));
+            if (j == 0) return ptx::wgmma_scores<C::kType, false>(sums, k, q);
+            ptx::wgmma_scores<C::kType>(sums, k, q + offset(j));
           });
       look_ahead();
       ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the scores of the step before
       ptx::wgmma_wait<0>();
-      ptx::pin(s);
+      ptx::pin(sums);
+#pragma unroll
+      for (int i = decltype(columns)::value / 2; i < kRows / 2; ++i) s[i] = 0;
+      shared_.policy.exchange.write(s, thread);
     });
-    shared_.policy.exchange.write(s, thread);
     meanwhile();
     ptx::bar_sync(kLatentScores, kGroupThreads);
     shared_.policy.exchange.read(s, thread);

@@ -20,13 +20,14 @@ class OutputHalf {
       sums.clear();
       const int steps = uniform(job.steps());
       halves_ += !C::kSwapsScores && steps > 0;  // Q's
-      with_cache_type<C>(params_.problem, [&](auto type) {
+      const int rows = C::kSwapsScores ? uniform(job.outline.rows) : kRows;
+      with_product_form<C>(params_.problem, rows, [&](auto type, auto columns) {
 #pragma unroll 1
         for (int step = -C::kIsPacked; step < steps; ++step) {
           if constexpr (C::kIsPacked) {
             if (step + 1 < steps) unpack_records(step < 0 ? 0 : 1);
           }
-          if (step >= 0) add_step<type>({params_.tiling, step, steps, earlier, !C::kHasLists}, sums);
+          if (step >= 0) add_step<type, columns>({params_.tiling, step, steps, earlier, !C::kHasLists}, sums);
         }
       });
       store(job, sums);
@@ -54,15 +55,16 @@ class OutputHalf {
     shared_.halves.publish(slot);
   }
 
-  template <DType kCodes>
+  template <DType kCodes, int kColumns>
   __device__ __forceinline__ void add_step(const Step& step, Sums& sums) {
     const PipelineState tail{static_cast<int>(steps_ % C::kTailSlots), steps_ / C::kTailSlots % 2};
     const PipelineState slot = slot_of(halves_ + (C::kHasOwnValues ? 2 : 0) + half_);
     const ptx::Operand p = operand(shared_.tiles.tails, tail.stage * kPanelBytes);
-    sums.template add<kCodes>(step, p, shared_.tiles.halves[slot.stage], shared_.step_factors[tail.stage], [&] {
-      shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
-      if (C::kHasOwnValues) shared_.halves.wait_until_full(slot);
-    });
+    sums.template add<kCodes, kColumns>(step, p, shared_.tiles.halves[slot.stage], shared_.step_factors[tail.stage],
+                                        [&] {
+                                          shared_.has_probabilities[half_][tail.stage].wait(tail.parity);
+                                          if (C::kHasOwnValues) shared_.halves.wait_until_full(slot);
+                                        });
     __syncwarp();  // every lane has read its factors
     if (ptx::elect_sync()) shared_.halves.release(slot);
     if (++steps_ == (C::kIsPacked ? 4 : 2) * C::kTailSlots) steps_ = 0;

@@ -43,7 +43,7 @@ class RowSums {
   __device__ __forceinline__ void clear() { ptx::clear(o_[0]), ptx::clear(o_[1]); }
 
   // `wait` returns once P and the factors are there.
-  template <DType, class Wait>
+  template <DType, int, class Wait>
   __device__ __forceinline__ void add(const Step& step, ptx::Operand p, const char* values,
                                       const StepFactors& step_factors, Wait wait) {
     const ptx::Operand v = operand(values, 0, kPanelBytes);
@@ -111,7 +111,7 @@ class ChannelSums {
     for (int block = 0; block < kBlocks; ++block) ptx::clear(o_[block]);
   }
 
-  template <DType kCodes, class Wait>
+  template <DType kCodes, int kColumns, class Wait>
   __device__ __forceinline__ void add(const Step& step, ptx::Operand p, const char* values,
                                       const StepFactors& step_factors, Wait wait) {
     const uint32_t thread = output_thread(), warp = thread / kWarpSize % kGroupWarps;
@@ -131,7 +131,9 @@ class ChannelSums {
     // The registers hold two fragments.
     multiply_codes<kCodes, kValues, kBlocks * kKvBlockKeys / 16, 1, 2>(
         [&](int pair) { return (own ^ pair % 2 * 32) + pair / 2 * 16 * kPanelRowBytes; },
-        [&](int n, const uint32_t* v) { ptx::wgmma_scores<C::kType>(o_[n % kBlocks], v, p + n / kBlocks * 32); });
+        [&](int n, const uint32_t* v) {
+          ptx::wgmma_scores<C::kType>(first_columns<kColumns>(o_[n % kBlocks]), v, p + n / kBlocks * 32);
+        });
     ptx::wgmma_wait<0>();
     pin();
   }
