@@ -8,6 +8,7 @@ namespace rapt::core {
 
 inline constexpr int kRecordValueChannels = 512;
 inline constexpr int kRecordWideChannels = 64;  // if it has any
+inline constexpr int kRecordTailOffset = 528;   // of those, where they follow 512 codes. Else they follow the codes
 
 struct Record {
   int codes;  // 0 for plain rows

@@ -9,67 +9,82 @@
 
 namespace rapt::gpu::latent {
 
+// A lone warp takes some ten clocks for an instruction here, and a slot stands empty until its copies are out. So the
+// lanes exchange their rows before they wait for one.
 template <class C>
 class ListedKeys {
  public:
   // For each step in turn. `first_place` is the warp's in step 0.
   __device__ __forceinline__ void move_to(const Lists<>& lists, int first_place, int step) {
-    if (step % 2 != 0) {
-      main_ = shuffled(main_, lane() | kPageRun), tail_ = shuffled(tail_, lane() | kPageRun);
-      return;
+    if (step % 2 == 0) {
+      const ListedRows rows = lists.find(first_place + (step + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun);
+      main_ = rows.k, tail_ = rows.k_tail;
     }
-    const ListedRows rows = lists.find(first_place + (step + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun);
-    main_ = rows.k, tail_ = rows.k_tail;
+    const int first = step % 2 * kPageRun;
+    listed_ = __ballot_sync(kAllLanes, main_ != nullptr) >> first;
+    find_chunks(mains_, main_, first);
+    if constexpr (C::kIsPacked) {
+      tails_[0] = shuffled(tail_, first + lane() % kPageRun);
+    } else {
+      find_chunks(tails_, tail_, first);
+    }
   }
 
   // In the lower half, a bit for each of the warp's places that has a key.
-  __device__ uint32_t listed() const { return __ballot_sync(kAllLanes, main_ != nullptr); }
+  __device__ uint32_t listed() const { return listed_; }
 
   // With the left half, the tail too. Places are those of the warp's first row.
-  __device__ __forceinline__ void copy_half(const core::Problem& problem, int half, uint32_t to,
-                                            uint32_t to_tail) const {
+  template <Half kHalf>
+  __device__ __forceinline__ void copy_half(const core::Problem& problem, uint32_t to, uint32_t to_tail) const {
     const int tail_chunks = (problem.dims.head_dim - kMainChannels) / C::kPerChannel / 8;
     if constexpr (C::kIsPacked) {
       const core::Record& record = problem.sparse.record;
-      const char* scales = shuffled(tail_, lane() % kPageRun);
-      const int codes = record.codes - half * kHalfChannels - lane() % 8 * 16;
-      copy<2, 2>(to, main_ + half * kHalfChannels, true, [&](int nth) { return nth == 0 || codes > kPanelRowBytes; });
-      const RecordShare share(to, half, lane() % kPageRun, lane() / kPageRun);
-      ptx::cp_async<4>(share.scales(record), scales + scale_word_offset(record, share.channel()), scales != nullptr);
-      if (half == kRight && record.codes == kMainChannels) return;
-      copy<1>(half == kLeft ? to_tail : to + (kHalfPanels - 1) * kPanelBytes, main_ + record.wide_offset,
-              half == kRight || tail_chunks > 0);
+      const bool is_all_codes = kHalf == kLeft || record.codes == kMainChannels;
+      copy<1>(to, mains_, kHalf * kHalfChannels, true);
+      if (is_all_codes | (lane() % 8 < 4))
+        copy<1>(to + 2 * kPanelBytes, mains_, kHalf * kHalfChannels + kPanelRowBytes, true);
+      const RecordShare share(to, kHalf, lane() % kPageRun, lane() / kPageRun);
+      ptx::cp_async<4>(share.scales(record), tails_[0] + scale_word_offset(record, share.channel()),
+                       (listed_ >> lane() % kPageRun & 1) != 0);
+      if (kHalf == kLeft) copy<1>(to_tail, mains_, core::kRecordTailOffset, tail_chunks > 0);
+      if (!is_all_codes) copy<1>(to + (kHalfPanels - 1) * kPanelBytes, mains_, kMainChannels - kPanelChannels, true);
     } else {
-      copy<C::kPanels>(to, main_ + half * C::kPanels * kPanelRowBytes, true);
-      if (half == kLeft) copy<1>(to_tail, tail_, lane() % 8 < tail_chunks);
+      copy<C::kPanels>(to, mains_, kHalf * C::kPanels * kPanelRowBytes, true);
+      if (kHalf == kLeft) copy<1>(to_tail, tails_, 0, lane() % 8 < tail_chunks);
     }
   }
 
  private:
-  static __device__ int lane() { return ptx::thread_index() % kWarpSize; }
+  using Chunks = const char* [kPageRun / 4];  // the lane's, of every fourth row
+
+  static __device__ uint32_t lane() { return threadIdx.x % kWarpSize; }
 
   static __device__ __forceinline__ const char* shuffled(const char* row, int from) {
     return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(row), from));
   }
 
-  // Zeros, unless the lane's chunks are wanted and the row has a key. A panel that fails `writes` is left alone.
-  template <int kPanels, int kPanelsApart = 1, class... Writes>
-  __device__ __forceinline__ void copy(uint32_t to, const char* own_row, bool is_wanted, Writes... writes) const {
-    const uint32_t all_rows = listed(), rows = is_wanted ? all_rows >> lane() / 8 : 0, own_to = own_chunk(to, lane());
-    const char* from[kPageRun / 4];
+  static __device__ __forceinline__ void find_chunks(Chunks& chunks, const char* own_row, int first) {
 #pragma unroll
-    for (int row = 0; row < kPageRun; row += 4) from[row / 4] = chunk_source<16>(own_row, row, lane());
+    for (int row = 0; row < kPageRun; row += 4) chunks[row / 4] = chunk_source<16>(own_row, first + row, lane());
+  }
+
+  // Zeros, unless the lane's chunks are wanted and the row has a key.
+  template <int kPanels>
+  __device__ __forceinline__ void copy(uint32_t to, const Chunks& from, int offset, bool is_wanted) const {
+    const uint32_t rows = is_wanted ? listed_ >> lane() / 8 : 0, own_to = own_chunk(to, lane());
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      if (!(writes(panel) && ...)) continue;
 #pragma unroll
       for (int row = 0; row < kPageRun; row += 4)
-        copy_chunk<16, kPanelsApart * kPanelBytes>(own_to, row, panel, from[row / 4], (rows & 1U << row) != 0);
+        copy_chunk<16, kPanelBytes>(own_to, row, panel, from[row / 4] + offset, (rows & 1U << row) != 0);
     }
   }
 
   const char* main_ = nullptr;  // null without a key
   const char* tail_ = nullptr;  // or a record's scales
+  Chunks mains_;
+  Chunks tails_;
+  uint32_t listed_;
 };
 
 }  // namespace rapt::gpu::latent

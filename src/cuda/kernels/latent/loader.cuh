@@ -105,19 +105,20 @@ class Loader {
 
   __device__ __forceinline__ void load_step(const Job& job, int step, ListedKeys<C>& keys) {
     keys.move_to(lists(job), job.item.keys.begin + first_row_, step);
-#pragma unroll 1
-    for (int half = kLeft; half <= kRight; ++half) {
-      const PipelineState at = take_slot();
-      const uint32_t listed = keys.listed();
-      if (half == kLeft && own_lane() == 0) shared_.listed[tail_.stage][first_row_ / kPageRun] = listed;
-      keys.copy_half(params_.problem, half, own_part(shared_.tiles.halves[at.stage]),
-                     own_part(shared_.tiles.tails[tail_.stage]));
-      static_assert(!C::kIsPacked || C::kTailSlots % 2 == 1);
-      ptx::MBarrier* landed = &shared_.halves.full_barrier(at);
-      if constexpr (C::kIsPacked) landed = &shared_.policy.have_landed[half][(tail_.stage + tail_.parity) % 2];
-      landed->arrive_after_copies();
-      landed->arrive_if(own_lane() == 0);
-    }
+    load_half<kLeft>(keys), load_half<kRight>(keys);
+  }
+
+  template <Half kHalf>
+  __device__ __forceinline__ void load_half(const ListedKeys<C>& keys) {
+    const PipelineState at = take_slot();
+    keys.template copy_half<kHalf>(params_.problem, own_part(shared_.tiles.halves[at.stage]),
+                                   own_part(shared_.tiles.tails[tail_.stage]));
+    if (kHalf == kLeft && own_lane() == 0) shared_.listed[tail_.stage][first_row_ / kPageRun] = keys.listed();
+    static_assert(!C::kIsPacked || C::kTailSlots % 2 == 1);
+    ptx::MBarrier* landed = &shared_.halves.full_barrier(at);
+    if constexpr (C::kIsPacked) landed = &shared_.policy.have_landed[kHalf][(tail_.stage + tail_.parity) % 2];
+    landed->arrive_after_copies();
+    landed->arrive_if(own_lane() == 0);
   }
 
   __device__ Lists<> lists(const Job& job) const { return {params_, lookup(), job.item}; }

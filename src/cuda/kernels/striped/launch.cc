@@ -10,23 +10,22 @@ std::optional<Launch> configure(const Target& target) {
   core::Dims dims = target.dims;
   if (is_fp8) dims.dtype = kAnyType;  // one instantiation takes queries of every type
   const Instance* instance = latent::find_instance_for("striped", dims);
-  if (instance == nullptr || target.is_batch_invariant || target.gpu.max_shared_bytes < kSharedBytes) {
-    return std::nullopt;
-  }
+  const int keys = kv_block_keys(dims.sparsity), bytes = shared_bytes(dims.sparsity);
+  if (instance == nullptr || target.is_batch_invariant || target.gpu.max_shared_bytes < bytes) return std::nullopt;
   constexpr int kKeyClocks = 56;
   // A short unit so gets a split for each KV block that it begins.
-  const core::Costs costs{.per_unit = (kKvBlockKeys - 1) * kKeyClocks,
+  const core::Costs costs{.per_unit = (keys - 1) * kKeyClocks,
                           .per_key_load = kKeyClocks,
                           .rows_per_block = kRows,
                           .per_combine = 3400,
                           .per_split = 20,
-                          .least_share = kKvBlockKeys * kKeyClocks,
+                          .least_share = keys * kKeyClocks,
                           .slack_percent = 10};
   const int workers = std::min(target.sms, latent::kMaxSplits);
-  const Program program{.tiling = core::Tiling::of(target.dims, kRows, kKvBlockKeys, workers, kMaxTeam, costs),
+  const Program program{.tiling = core::Tiling::of(target.dims, kRows, keys, workers, kMaxTeam, costs),
                         .slot_floats = kSlotShape.floats(),
                         .shares_combine = true};
-  Launch launch{instance, {program.tiling.workers(), kThreads, kSharedBytes}, {program}};
+  Launch launch{instance, {program.tiling.workers(), kThreads, bytes}, {program}};
   launch.declines.add_if(is_fp8 || dims.listed_keys > 0, Feature::kOwnValues);
   return launch;
 }

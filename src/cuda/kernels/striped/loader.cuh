@@ -10,7 +10,7 @@ namespace rapt::gpu::striped {
 template <class C, bool kIsSimple>
 class Loader {
  public:
-  __device__ Loader(const AttentionParams& params, Shared& shared, uint32_t thread)
+  __device__ Loader(const AttentionParams& params, Shared<C>& shared, uint32_t thread)
       : params_(params),
         problem_(params.problem),
         shared_(shared),
@@ -29,11 +29,7 @@ class Loader {
     if (!C::kHasCodes) copy_queries();
     ptx::cp_async_commit_group();
     if (C::kHasOwnValues) copy_values(0);
-#pragma unroll 1
-    for (int step = 1; !C::kHasOwnValues && step < C::kStages; ++step) {
-      if (step > 1) ptx::cp_async_commit_group();
-      if (item_.keys.size() > step * kKvBlockKeys) copy_keys(step);
-    }
+    if (!C::kHasOwnValues && item_.keys.size() > kKvBlockKeys) copy_keys(1);
   }
 
   // Or with lists, the entry.
@@ -66,10 +62,13 @@ class Loader {
     const ListedRows rows = lists().rows(place, lists().pick(place, entry, lists().lengths()));
     const uint32_t thread = math_thread(), listed = __ballot_sync(kAllLanes, rows.k != nullptr);
     shared_.key_rows.main[thread] = rows.k, shared_.key_rows.tail[thread] = rows.k_tail;
-    if (lane_ == 0) listed_in(first_step + warp_) = listed;
+    if (lane_ == 0) listed_word(first_step, kWarpSize * warp_) = listed;
   }
 
-  __device__ uint32_t& listed_in(uint32_t step) const { return shared_.listed[step % (2 * kBatchSteps)]; }
+  // From the lowest bit on, whether a step's places from `first` to the next multiple of 32 have a key.
+  __device__ uint32_t listed_from(uint32_t step, uint32_t first) const {
+    return listed_word(step, first) >> first % kWarpSize;
+  }
 
   // By the threads that are least likely to have a key.
   __device__ __forceinline__ void find_queries() const {
@@ -92,10 +91,13 @@ class Loader {
 
   __device__ __forceinline__ void copy_keys(uint32_t step) const {
     const uint32_t first = step % kBatchSteps * kKvBlockKeys;
-    const auto has_key = keys_of(step);
-    if constexpr (C::kIsPacked) return copy_records(keys(step), first, has_key);
-    copy_main<kKvBlockKeys>(keys(step), shared_.key_rows.main + first, has_key, problem_.main_dim);
-    copy_tail(keys(step), shared_.key_rows.tail[first + lane_], has_key(lane_));
+    if constexpr (C::kIsPacked) {
+      copy_records(step, first);
+    } else {
+      const auto has_key = keys_of(step);
+      copy_main<kKvBlockKeys>(keys(step), shared_.key_rows.main + first, has_key, problem_.main_dim);
+      copy_tail(keys(step), shared_.key_rows.tail[first + lane_], has_key(lane_));
+    }
   }
 
   __device__ __forceinline__ void copy_values(uint32_t step) const {
@@ -104,11 +106,12 @@ class Loader {
   }
 
   // With V apart, K has one stage and V the other.
-  __device__ uint32_t keys(uint32_t step) const { return stage(C::kHasOwnValues ? 0 : step % C::kStages); }
-  __device__ uint32_t values(uint32_t step) const { return stage(C::kHasOwnValues ? 1 : step % C::kStages); }
+  __device__ uint32_t keys(uint32_t step) const { return stage(C::kHasOwnValues ? 0 : step % kStages); }
+  __device__ uint32_t values(uint32_t step) const { return stage(C::kHasOwnValues ? 1 : step % kStages); }
   __device__ uint32_t queries() const { return ptx::shared_address(shared_.scores[warp_]); }
 
  private:
+  static constexpr int kKvBlockKeys = C::kKvBlockKeys, kBatchSteps = C::kBatchSteps;
   static constexpr uint32_t kChannelBytes = core::size_of(C::kCache);
 
   struct alignas(16) FourRows {
@@ -116,8 +119,10 @@ class Loader {
   };
 
   __device__ uint32_t stage(uint32_t index) const {
-    return C::kIsPacked ? ptx::shared_address(shared_.records[index])
-                        : ptx::shared_address(shared_.stages[index][warp_]);
+    return ptx::shared_address(&shared_.stages[index][C::kIsPacked ? 0 : warp_]);
+  }
+  __device__ uint32_t& listed_word(uint32_t step, uint32_t place) const {
+    return shared_.listed[(step * (kKvBlockKeys / kWarpSize) + place / kWarpSize) % (2 * kMathWarps)];
   }
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
   __device__ const char* zeros() const { return KeyRows::zeros(params_); }
@@ -132,7 +137,7 @@ class Loader {
   // Tells which of a step's rows have a key.
   __device__ __forceinline__ auto keys_of(uint32_t step) const {
     if constexpr (C::kHasLists) {
-      return [listed = listed_in(step)](int row) { return (listed >> row & 1) != 0; };
+      return [listed = listed_from(step, 0)](int row) { return (listed >> row & 1) != 0; };
     } else {
       return [count = item_.keys.size() - static_cast<int>(step) * kKvBlockKeys](int row) { return row < count; };
     }
@@ -163,29 +168,34 @@ class Loader {
   }
 
   // A warp copies whole records, so that its requests are for whole sectors.
-  template <class HasKey>
-  __device__ __forceinline__ void copy_records(uint32_t stage, uint32_t first, HasKey has_key) const {
+  __device__ __forceinline__ void copy_records(uint32_t step, uint32_t first) const {
     constexpr int kOwnKeys = kKvBlockKeys / kMathWarps, kKeyLanes = kWarpSize / kOwnKeys;
     const core::Record& record = problem_.sparse.record;
-    static_assert(kOwnKeys == 4);
-    const uint32_t first_key = warp_ * kOwnKeys, key = first_key + lane_ / kKeyLanes, chunk = lane_ % kKeyLanes;
-    const FourRows four = *reinterpret_cast<const FourRows*>(shared_.key_rows.main + first + first_key);
-    const char* wide = shared_.key_rows.main[first + key] + record.wide_offset;
-    const char* scales = shared_.key_rows.tail[first + key];
+    const uint32_t first_key = warp_ * kOwnKeys, listed = listed_from(step, first_key);
+    const uint32_t stage = keys(step) + first_key * sizeof(StagedRecord);
+    const char* const* rows = shared_.key_rows.main + first + first_key;
+    const uint32_t key = lane_ / kKeyLanes, nth = lane_ % kKeyLanes, own = stage + key * sizeof(StagedRecord);
+    const char* wide = rows[key] + record.wide_offset + 16 * nth;
+    const char* scales = shared_.key_rows.tail[first + first_key + key] + 4 * nth;
+    const FourRows fours[] = {*reinterpret_cast<const FourRows*>(rows), *reinterpret_cast<const FourRows*>(rows + 4)};
+    const bool has_key = (listed >> key & 1) != 0;
+    ptx::cp_async<4>(own + offsetof(StagedRecord, scales) + 4 * nth, scales,
+                     has_key & (4 * nth < record.scale_bytes()));
 #pragma unroll
-    for (int k = 0; k < kOwnKeys; ++k)
-      ptx::cp_async_16(stage + (first_key + k) * sizeof(StagedRecord) + 16 * lane_, four.rows[k] + 16 * lane_,
-                       has_key(first_key + k));
-    const uint32_t to = stage + key * sizeof(StagedRecord);
-    ptx::cp_async_16(to + offsetof(StagedRecord, wide) + 16 * chunk, wide + 16 * chunk,
-                     has_key(key) & (record.wide_offset > 0));
-    if (4 * chunk < record.scale_bytes())
-      ptx::cp_async<4>(to + offsetof(StagedRecord, scales) + 4 * chunk, scales + 4 * chunk, has_key(key));
+    for (int byte = 0; byte < sizeof(StagedRecord::wide); byte += 16 * kKeyLanes) {
+      ptx::cp_async_16(own + offsetof(StagedRecord, wide) + 16 * nth + byte, wide + byte,
+                       has_key & (record.wide_offset > 0));
+    }
+#pragma unroll
+    for (int k = 0; k < kOwnKeys; ++k) {
+      ptx::cp_async_16(stage + 16 * lane_ + k * sizeof(StagedRecord), fours[k / 4].rows[k % 4] + 16 * lane_,
+                       (listed >> k & 1) != 0);
+    }
   }
 
   const AttentionParams& params_;
   const core::Problem& problem_;
-  Shared& shared_;
+  Shared<C>& shared_;
   const core::WorkItem& item_;
   uint32_t lane_;
   uint32_t warp_;

@@ -1,10 +1,11 @@
 // A math warp's share of one job of the striped kernel.
 //
-// In the products a thread has rows g and g + 8 of its warp's channels. In the softmax it has two keys of one row.
+// In the products a thread has rows g and g + 8 of its warp's channels. In the softmax it has two or four keys of one row.
 #pragma once
 
 #include "cuda/kernels/striped/loader.cuh"
 #include "cuda/kernels/striped/products.cuh"
+#include "cuda/kernels/striped/record_products.cuh"
 
 namespace rapt::gpu::striped {
 
@@ -12,7 +13,7 @@ namespace rapt::gpu::striped {
 template <class C, bool kIsSimple>
 class Math {
  public:
-  __device__ Math(const AttentionParams& params, Shared& shared)
+  __device__ Math(const AttentionParams& params, Shared<C>& shared)
       : params_(params),
         shared_(shared),
         job_(shared.jobs.first()),
@@ -67,31 +68,39 @@ class Math {
       std::conditional_t<C::kIsPacked, RecordProducts, std::conditional_t<C::kIsFp8, CodeProducts<C>, WideProducts<C>>>;
   static constexpr DType kType = C::kType;
   static constexpr bool kHasOwnValues = C::kHasOwnValues;
-  static constexpr int kStepsAhead = kHasOwnValues ? 1 : C::kStages;
+  static constexpr int kStepsAhead = kHasOwnValues ? 1 : kStages;
   static constexpr int kRowThreads = kMathThreads / kRows;
+  static constexpr int kKvBlockKeys = C::kKvBlockKeys, kBatchSteps = C::kBatchSteps;
+  static constexpr int kOwnKeys = kKvBlockKeys / kRowThreads;
   static constexpr int kOwnVectors = kStripeChannels / 32;  // of each row
+
+  struct alignas(4 * kOwnKeys) OwnScores {
+    float of[kOwnKeys];
+  };
+  struct alignas(2 * kOwnKeys) OwnProbabilities {
+    uint32_t pairs[kOwnKeys / 2];
+  };
 
   __device__ const core::Lookup& lookup() const { return shared_.scheduler.assignment.lookup; }
 
   __device__ __forceinline__ void find_window() {
     const int token = params_.tiling.by_tile_heads.quotient(thread_ / kRowThreads);
     const core::KeyRange window = core::keys_in_window(item_.request, item_.first_token + token);
-    const int own_key = item_.keys.begin + 2 * (thread_ % kRowThreads);
+    const int own_key = item_.keys.begin + kOwnKeys * (thread_ % kRowThreads);
     window_ = {window.begin - own_key, min(window.end, item_.keys.end) - own_key};
   }
 
   __device__ bool is_listed(int step, int k) const {
-    return (loader_.listed_in(step) >> (2 * (thread_ % kRowThreads) + k) & 1) != 0;
+    return (loader_.listed_from(step, kOwnKeys * (thread_ % kRowThreads)) >> k & 1) != 0;
   }
 
   static __device__ void wait_for_stage() {
-    ptx::cp_async_commit_and_wait<C::kStages - 1>();
+    ptx::cp_async_commit_and_wait<kStages - 1>();
     __syncwarp();
   }
 
   __device__ __forceinline__ void take_step(int step) {
     const bool loads_more = step + kStepsAhead < job_.steps();
-    if constexpr (C::kIsPacked) products_.unpack(params_.problem.sparse.record, loader_.keys(step), thread_);
     share_scores(step);
     sync_math();
     if (kHasOwnValues && loads_more) loader_.copy_keys(step + kStepsAhead);
@@ -109,14 +118,21 @@ class Math {
   __device__ __forceinline__ void share_scores(int step) {
     const uint32_t lane = thread_ % kWarpSize;
     float* own_scores = &shared_.scores[thread_ / kWarpSize][lane / 4][lane % 4 * 2];
-#pragma unroll
-    for (int first = 0; first < kKvBlockKeys; first += 16) {
-      float s[2][4] = {};
-      products_.score(s, loader_.keys(step), first, thread_);
+    const auto share = [&](int first_key, const float(&s)[2][4]) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        *reinterpret_cast<float2*>(own_scores + i % 2 * 8 * kScorePitch + first + i / 2 * 8) = {
+        *reinterpret_cast<float2*>(own_scores + i % 2 * 8 * C::kScorePitch + first_key + i / 2 * 8) = {
             s[i / 2][i % 2 * 2], s[i / 2][i % 2 * 2 + 1]};
+      }
+    };
+    if constexpr (C::kIsPacked) {
+      products_.score(params_.problem.sparse.record, loader_.keys(step), thread_, share);
+    } else {
+#pragma unroll
+      for (int first = 0; first < kKvBlockKeys; first += 16) {
+        float s[2][4] = {};
+        products_.score(s, loader_.keys(step), first, thread_);
+        share(first, s);
       }
     }
   }
@@ -129,44 +145,52 @@ class Math {
                                        C::kIsFp8 ? 1 : problem.cached.k_scale.at(item_.request.index, item_.kv_head));
   }
 
-  __device__ __forceinline__ void apply_rare_rules(float (&x)[2], int step) const {
+  __device__ __forceinline__ void apply_rare_rules(float (&x)[kOwnKeys], int step) const {
     const uint32_t thread = math_thread();
     const core::ScoreView& score = ptx::unhoisted(params_).problem.score;
     const RowRule& rule = shared_.rules[thread / kRowThreads];
 #pragma unroll 1
-    for (int k = 0; k < 2; ++k) {
-      const int key = item_.keys.begin + step * kKvBlockKeys + 2 * (thread % kRowThreads) + k;
+    for (int k = 0; k < kOwnKeys; ++k) {
+      const int key = item_.keys.begin + step * kKvBlockKeys + kOwnKeys * (thread % kRowThreads) + k;
       const float dot = x[0];
-      x[0] = x[1];
+#pragma unroll
+      for (int later = 1; later < kOwnKeys; ++later) x[later - 1] = x[later];
       // The same bits as in the simple form, which a trace must not change.
       const float logit = core::RowScore::is_linear(score) ? dot * rule.score.linear_factor()
                                                            : rule.score.logit(dot, key, score.soft_cap);
-      x[1] = (C::kHasLists ? is_listed(step, k) : rule.sees(lookup(), item_, key, item_.keys.end)) ? logit
+      x[kOwnKeys - 1] = (C::kHasLists ? is_listed(step, k) : rule.sees(lookup(), item_, key, item_.keys.end)) ? logit
                                                                                                    : -core::kInfinity;
     }
   }
 
   __device__ __forceinline__ void compute_probabilities(int step) {
-    const uint32_t row = thread_ / kRowThreads, pair = thread_ % kRowThreads;
-    float x[2] = {};
+    const uint32_t row = thread_ / kRowThreads, nth = thread_ % kRowThreads;
+    float x[kOwnKeys] = {};
 #pragma unroll
     for (const auto& scores : shared_.scores) {
-      const float2 share = reinterpret_cast<const float2*>(scores[row])[pair];
-      x[0] += share.x, x[1] += share.y;
+      const OwnScores share = reinterpret_cast<const OwnScores*>(scores[row])[nth];
+#pragma unroll
+      for (int k = 0; k < kOwnKeys; ++k) x[k] += share.of[k];
     }
     if constexpr (kIsSimple) {
 #pragma unroll
-      for (int k = 0; k < 2; ++k)
+      for (int k = 0; k < kOwnKeys; ++k)
         x[k] = (C::kHasLists ? is_listed(step, k) : window_.contains(step * kKvBlockKeys + k))
                    ? x[k] * (C::kIsFp8 ? params_.linear_scale : params_.simple_scale)
                    : -core::kInfinity;
     } else {
       apply_rare_rules(x, step);
     }
-    const float factor = state_.raise_to(max_of_lanes<1, kRowThreads / 2>(fmaxf(x[0], x[1])));
+    float largest = x[0];
+#pragma unroll
+    for (int k = 1; k < kOwnKeys; ++k) largest = fmaxf(largest, x[k]);
+    const float factor = state_.raise_to(max_of_lanes<1, kRowThreads / 2>(largest));
 #pragma unroll
     for (float& p : x) state_.sum += p = biased_probability<kType>(p, core::finite_reference(state_.reference));
-    shared_.probabilities[row][pair] = ptx::pack<kType>(x[0], x[1]);
+    OwnProbabilities own;
+#pragma unroll
+    for (int k = 0; k < kOwnKeys; k += 2) own.pairs[k / 2] = ptx::pack<kType>(x[k], x[k + 1]);
+    reinterpret_cast<OwnProbabilities*>(shared_.probabilities[row])[nth] = own;
     shared_.step_factors[row] = factor;
   }
 
@@ -178,7 +202,9 @@ class Math {
       for (int i = 0; i < kStripeChannels / 2; ++i) o_[i / 4][i % 4] *= factors[i / 2 % 2];
     }
     const uint32_t own_p = ptx::shared_address(&shared_.probabilities[lane % 16][lane / 16 * 4]);
-    const uint4 p[] = {ptx::ldmatrix(own_p), ptx::ldmatrix(own_p + 32)};
+    uint4 p[kKvBlockKeys / 16];
+#pragma unroll
+    for (int k = 0; k < kKvBlockKeys / 16; ++k) p[k] = ptx::ldmatrix(own_p + 32 * k);
     products_.add_values(o_, p, loader_.values(step) + lane * kRowBytes);
   }
 
@@ -214,7 +240,7 @@ class Math {
   }
 
   const AttentionParams& params_;
-  Shared& shared_;
+  Shared<C>& shared_;
   const Job& job_;
   const core::WorkItem& item_;
   uint32_t thread_;

@@ -1,9 +1,8 @@
 // A math warp's products in the striped kernel, over its stripe of 16 rows by 32 keys: with 16-bit keys, and with FP8
-// ones or records, which are dequantised in registers. A thread has rows g and g + 8.
+// ones, which are dequantised in registers. A thread has rows g and g + 8.
 #pragma once
 
 #include "cuda/common/query_scaling.cuh"
-#include "cuda/common/records.cuh"
 #include "cuda/kernels/striped/shared.cuh"
 
 namespace rapt::gpu::striped {
@@ -163,74 +162,6 @@ class CodeProducts {
  private:
   QueryBlocks q_;
   float units_[2];
-};
-
-// Unpacking costs three times a transpose, so the keys stay in registers, and serve as the values too.
-class RecordProducts {
- public:
-  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item,
-                                               uint32_t thread) {
-    load_query_blocks(q_, params, item, thread, [](int, RowIndex) {});
-  }
-
-  __device__ __forceinline__ void unpack(const core::Record& record, uint32_t stage, uint32_t thread) {
-    const uint32_t lane = thread % kWarpSize, warp = thread / kWarpSize, channel = warp * kStripeChannels;
-    const auto row = [&](int eight, uint32_t key) { return stage + (8 * eight + key) * sizeof(StagedRecord); };
-    const auto wide = [&](int eight, int block) {
-      return ptx::ld_shared_8(row(eight, lane / 4) + offsetof(StagedRecord, wide) + 32 * block + lane % 4 * 8);
-    };
-    const bool has_tail = latent::kMainChannels + 16 * warp < record.channels();
-    uint4 codes[kEights];
-    uint32_t scales[kEights];
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      codes[i] = ptx::ldmatrix(row(i, lane % 8) + channel + lane / 8 * 16);
-      scales[i] =
-          ptx::ld_shared_4(row(i, lane / 4) + offsetof(StagedRecord, scales) + scale_word_offset(record, channel));
-    }
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      const float low = scale_in_word(record, scales[i], channel),
-                  high = scale_in_word(record, scales[i], channel + 32);
-      keys_[i][kBlocks] = has_tail ? wide(i, warp) : uint2{};
-      keys_[i][0] = unpack_codes(codes[i].x, low), keys_[i][1] = unpack_codes(codes[i].y, low);
-      keys_[i][2] = unpack_codes(codes[i].z, high), keys_[i][3] = unpack_codes(codes[i].w, high);
-    }
-    if (channel < record.codes) return;
-#pragma unroll
-    for (int n = 0; n < kEights * kBlocks; ++n) keys_[n / kBlocks][n % kBlocks] = wide(n / kBlocks, n % kBlocks);
-  }
-
-  __device__ __forceinline__ void score(float (&s)[2][4], uint32_t /*stage*/, int first_key,
-                                        uint32_t /*thread*/) const {
-#pragma unroll
-    for (int n = 0; n < 2 * (kBlocks + 1); ++n)
-      ptx::mma_sync<DType::kBFloat16>(s[n % 2], query_fragment(q_, n / 2), keys_[first_key / 8 + n % 2][n / 2]);
-  }
-
-  __device__ __forceinline__ void add_values(Output& o, const uint4 (&p)[2], uint32_t /*own_row*/) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int k = 0; k < kBlocks; ++k) {
-        const uint2 first = keys_[2 * half][k], last = keys_[2 * half + 1][k];
-        ptx::mma_sync<DType::kBFloat16>(o[2 * k], p[half],
-                                        {ptx::movmatrix_trans(first.x), ptx::movmatrix_trans(last.x)});
-        ptx::mma_sync<DType::kBFloat16>(o[2 * k + 1], p[half],
-                                        {ptx::movmatrix_trans(first.y), ptx::movmatrix_trans(last.y)});
-      }
-    }
-  }
-
-  static __device__ __forceinline__ float output(const Output& o, int r, int nth, int k) {
-    return o[4 * nth + k / 2][2 * r + k % 2];
-  }
-
- private:
-  static constexpr int kEights = kKvBlockKeys / 8;
-
-  QueryBlocks q_;
-  uint2 keys_[kEights][kBlocks + 1];
 };
 
 }  // namespace rapt::gpu::striped

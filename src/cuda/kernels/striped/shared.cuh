@@ -9,8 +9,7 @@
 
 namespace rapt::gpu::striped {
 
-inline constexpr int kStripeStages = 2;
-inline constexpr int kRecordStages = 3;
+inline constexpr int kStages = 2;
 
 template <DType kQueryType, DType kCacheType, bool kHasOwnValuesToo, Sparsity kSparsity>
 struct Config {
@@ -22,7 +21,9 @@ struct Config {
   static constexpr DType kOutType = kQueryType;
   static constexpr bool kHasOwnValues = kHasOwnValuesToo;
   static constexpr bool kHasCodes = kIsFp8 || kIsPacked;  // whose products take Q straight from global memory
-  static constexpr int kStages = kIsPacked ? kRecordStages : kStripeStages;
+  static constexpr int kKvBlockKeys = kv_block_keys(kSparsity);
+  static constexpr int kBatchSteps = kMathThreads / kKvBlockKeys;
+  static constexpr int kScorePitch = kKvBlockKeys + 8;  // the padding avoids bank conflicts
   using Lanes = latent::RowLanes<4, kHasCodes ? 2 : 1>;
 };
 
@@ -39,9 +40,10 @@ struct Job {
   core::WorkItem item;
   int step_count;  // at least one, which spares an item without keys a case of its own
 
+  template <class C>
   __device__ void lay_out(const core::WorkItem& next) {
     copy_words(item, next);
-    step_count = max(core::ceil_div<uint32_t>(next.keys.size(), kKvBlockKeys), 1U);
+    step_count = max(core::ceil_div<uint32_t>(next.keys.size(), C::kKvBlockKeys), 1U);
   }
   __device__ int steps() const { return step_count; }
   __device__ void mark_as_end() { step_count = -1; }
@@ -51,7 +53,6 @@ struct Job {
 // FP8 codes fill half of the first, and the first four warps have 16 of the tail's each.
 inline constexpr int kTailOffset = 2 * kStripeChannels;
 inline constexpr int kRowBytes = kTailOffset + 2 * kTailStripeChannels;
-inline constexpr int kScorePitch = kKvBlockKeys + 8;  // the padding avoids bank conflicts
 
 // Records stay whole, and those of every format lie alike. Their odd number of chunks avoids bank conflicts.
 struct StagedRecord {
@@ -67,28 +68,27 @@ struct alignas(16) RowAddresses {
   const char* tail[kCount];
 };
 
-inline constexpr int kBatchSteps = kMathThreads / kKvBlockKeys;
-
 template <class Lanes>
 using Slots = latent::SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors, Lanes>;
 
+template <class C>
 struct Shared {
   union {
-    char stages[kStripeStages][kMathWarps][kKvBlockKeys][kRowBytes];
-    StagedRecord records[kRecordStages][kKvBlockKeys];
+    std::conditional_t<C::kIsPacked, StagedRecord[C::kKvBlockKeys], char[kMathWarps][C::kKvBlockKeys][kRowBytes]>
+        stages[kStages];
     latent::CombineSpace<kSlotShape.rows, kSlotShape.stretch_vectors> combine_space;  // after the last job
   };
   union {
     PlanningSpace planning;                        // until the first job is out
-    float scores[kMathWarps][kRows][kScorePitch];  // each warp's share of the dot products, and before them its Q
+    float scores[kMathWarps][kRows][C::kScorePitch];  // each warp's share of the dot products, and before them its Q
   };
   RowAddresses<kRows> query_rows;
   RowAddresses<kMathThreads> key_rows;
   union {
     const char* value_rows[kMathThreads];
-    uint32_t listed[2 * kBatchSteps];  // the places of a step that have a key, for this batch and the next
+    uint32_t listed[2 * kMathWarps];  // a bit for each place that has a key, for this batch and the next
   };
-  uint32_t probabilities[kRows][kScorePitch / 2];
+  uint32_t probabilities[kRows][C::kScorePitch / 2];
   float step_factors[kRows];
   core::SoftmaxState states[kRows];
   RowRule rules[kRows];  // unless the form is simple
@@ -97,7 +97,8 @@ struct Shared {
   Counters counters;
   SharedCombine combine;
   Tracer tracer;
+
+  static_assert(kRows * kRowBytes <= sizeof scores[0]);
 };
-static_assert(kRows * kRowBytes <= sizeof(Shared::scores[0]) && sizeof(Shared) <= kSharedBytes);
 
 }  // namespace rapt::gpu::striped
