@@ -67,6 +67,9 @@ class Case:
     causal_flags: Sequence[int] | None = None
     window_left: int = -1
     window_right: int = -1
+    attention_chunk: int = 0
+    spans: Sequence[Sequence[tuple[int, int]]] | None = None  # by request
+    span_window_left: int = -1
     left_windows: Sequence[int] | None = None
     right_windows: Sequence[int] | None = None
     first_keys: Sequence[int] | None = None
@@ -81,6 +84,8 @@ class Case:
     alibi_slopes: torch.dtype | None = None
     steepest_slope: float = 1 / 16
     alibi_by_row: bool = False
+    distance_bias: torch.dtype | None = None
+    distances: int = 100
     temperature_length: int | None = None
     rope: rapt.Rope | None = None
     kv_scales: str | None = None  # one of SCALE_FORMS
@@ -100,6 +105,10 @@ class Case:
             "window_left": narrower(self.window_left, self.left_windows),
             "window_right": narrower(self.window_right, self.right_windows),
         }
+
+    def blocks_of(self, request: int) -> dict:
+        spans = self.spans[request] if self.spans else ()
+        return {"attention_chunk": self.attention_chunk, "spans": spans, "span_window_left": self.span_window_left}
 
     def but(self, **changes) -> "Case":
         return dataclasses.replace(self, **changes)
@@ -227,6 +236,8 @@ class Problem:
         self.case, self.device = case, device
         self.heads, self.v_dim = case.kv_heads * case.group, case.v_dim or case.dim
         self.visibility = {name: getattr(case, name) for name in ("causal", "window_left", "window_right")}
+        if case.attention_chunk:
+            self.visibility["attention_chunk"] = case.attention_chunk
         self.batch_options, self.run_options = {}, {"kv_layout": case.layout}
         self._random = torch.Generator(device).manual_seed(case.seed)
         self._mask_random = torch.Generator(device).manual_seed(case.seed)
@@ -240,8 +251,13 @@ class Problem:
         for name in ("first_keys", "end_keys", "causal_flags", "left_windows", "right_windows"):
             if (bounds := getattr(case, name)) is not None:
                 self.batch_options[name] = self.index(bounds)
+        if case.spans is not None:
+            bounds = self.index(torch.tensor([span for own in case.spans for span in own]).long().view(-1, 2))
+            offsets = self.index(offsets_of(map(len, case.spans))) if len(case.spans) > 1 else None
+            self.batch_options["spans"] = rapt.Spans(bounds, offsets, case.span_window_left)
         self._score = self._draw_score()
         self.run_options |= self._score
+        self._bias = self._draw_bias() if case.distance_bias else None
 
     def index(self, values: Sequence[int] | Tensor) -> Tensor:
         device = "cpu" if self.case.index_place == "host" else self.device
@@ -336,7 +352,7 @@ class Problem:
         """K and V, with NaN in place of the keys that are hidden from every query."""
         k, v = placement.store(source.k), placement.store(source.v)
         case = self.case
-        if case.first_keys or case.end_keys or case.window_left >= 0 or case.left_windows:
+        if case.first_keys or case.end_keys or case.window_left >= 0 or case.left_windows or case.attention_chunk:
             lengths = torch.tensor(source.offsets).diff()
             keys = _ranges(keys_before, lengths.tolist())
             first = torch.tensor([self._first_seen(request) for request in range(len(lengths))]).long()
@@ -356,7 +372,14 @@ class Problem:
         case, left = self.case, self.case.visibility_of(request)["window_left"]
         keys = case.key_lengths[request] + (case.fresh_lengths[request] if case.fresh_lengths else 0)
         first = case.first_keys[request] if case.first_keys else 0
-        return max(first, keys - case.q_lengths[request] - left) if left >= 0 else first
+        position = keys - case.q_lengths[request]
+        seen = position - left if left >= 0 else first
+        if case.attention_chunk:
+            seen = max(seen, position - (position - first) % case.attention_chunk)
+        for begin, end in case.blocks_of(request)["spans"]:
+            if begin <= position < end:
+                seen = min(seen, max(begin, position - case.span_window_left) if case.span_window_left >= 0 else begin)
+        return max(first, seen)
 
     def _seen_keys(self, request: int) -> Tensor:
         mask, visibility = self._masks[request], self.case.visibility_of(request)
@@ -365,6 +388,10 @@ class Problem:
             mask = mask.triu(diagonal - visibility["window_left"])
         if visibility["window_right"] >= 0:
             mask = mask.tril(diagonal + visibility["window_right"])
+        if size := self.case.attention_chunk:
+            first = self.case.first_keys[request] if self.case.first_keys else 0
+            queries, keys = (torch.arange(begin, mask.shape[1], device=self.device) - first for begin in (diagonal, 0))
+            mask = mask & (queries[:, None] // size == keys // size)
         return mask.any(dim=0)
 
     def _draw_cache(self) -> _Source:
@@ -408,6 +435,13 @@ class Problem:
         if case.alibi_slopes:
             score["alibi_slopes"] = slopes.to(case.alibi_slopes)[::2]
         return score
+
+    def _draw_bias(self) -> Tensor:
+        case = self.case
+        bias = self._normal(len(self._q), self.heads, case.distances).to(case.distance_bias)
+        stored = _Placement(None, self._q_places, self._q_rows).store(bias)
+        self.run_options["distance_bias"] = as_view(stored, case.views)
+        return bias
 
     def _draw_masks(self) -> list[Tensor]:
         case = self.case
@@ -528,6 +562,8 @@ class Problem:
             mask=self._masks[request] if self._masks else None,
             rows=self._checked_queries(request) if self.case.sampled_queries else None,
             **self.case.visibility_of(request),
+            **self.case.blocks_of(request),
+            distance_bias=None if self._bias is None else self._bias[self._queries_of(request)],
             **self._score,
         )
 

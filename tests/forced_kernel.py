@@ -34,22 +34,26 @@ def _has_unlike_sources(case: Case) -> bool:
     return case.fresh_lengths is not None and bool(case.kv_dtype not in (None, case.dtype) or case.kv_scales)
 
 
+def _has_few_heads(case: Case) -> bool:
+    return case.group <= 32 and (case.group % 2 == 1 or len(set(_dims(case))) > 1)
+
+
 # What is not served, by which kernels or families, and the cases that have it. See `can_serve` and `possible_launches`.
 _LIMITS: list[tuple[str, tuple[str, ...], Callable[[Case], bool]]] = [
     ("RoPE", _TUNED, lambda case: case.rope is not None),
     ("rows that are not aligned to 16 bytes", _TUNED, _has_unaligned_rows),
-    ("these dims", ("decode", "mixed"), lambda case: _dims(case) not in ((64, 64), (128, 128), (256, 256))),
-    ("these dims", ("prefill",), lambda case: max(_dims(case)) > 256),
+    ("a bias by distance", ("latent", "striped"), lambda case: case.distance_bias is not None),
+    ("these dims", ("decode", "mixed", "prefill"), lambda case: max(_dims(case)) > 256),
     ("these dims", ("latent", "striped"), lambda case: case.dim <= 256 or _dims(case)[1] > 512),
     ("tails", ("decode", "prefill", "mixed"), lambda case: case.tail_dim > 0),
     ("FP8 queries with V apart", ("latent",), lambda case: case.dtype == E4M3 and case.v_place != "in k"),
     ("an e5m2 cache", ("striped",), lambda case: case.kv_dtype == E5M2),
     ("an FP8 cache with V apart", ("striped",), lambda case: _is_fp8(case) and case.v_place != "in k"),
-    ("an FP8 cache above dim 128", ("mixed",), lambda case: _is_fp8(case) and case.dim > 128),
+    ("an FP8 cache above dim 128", ("mixed",), lambda case: _is_fp8(case) and max(_dims(case)) > 128),
     ("fresh keys unlike the cached ones", ("decode", "mixed", "striped"), _has_unlike_sources),
     ("an output of another type", _TUNED[1:], _has_unusual_output),
     ("a Q of no rows", ("prefill", "mixed", "latent"), lambda case: sum(case.q_lengths) + case.padding_rows == 0),
-    ("groups of up to 32 heads", ("latent-32",), lambda case: case.group <= 32),
+    ("groups of up to 32 heads", ("latent-32",), _has_few_heads),
 ]
 
 

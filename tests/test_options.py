@@ -16,6 +16,9 @@ EXTEND = CAUSAL.but(fresh_lengths=BASE.q_lengths)
 ALIBI = BASE.but(alibi_slopes=torch.float32)
 FIRST_KEYS = (517, 130, 1, 33, 0)
 END_KEYS = (701, 130, 1, 64, 0)
+# Across the first query, past the last key, empty, touching, and of a request without keys.
+SPANS = (((5, 60), (700, 899), (899, 1000)), (), ((0, 2),), ((30, 60), (60, 60), (60, 66), (70, 74)), ((0, 5),))
+BIAS = CAUSAL.but(distance_bias=torch.bfloat16)
 COLUMNS = (3, 0, 8, 13, 1)
 
 # Each is a case, and a change to it that must show in the result.
@@ -33,6 +36,17 @@ TUNED_OPTIONS = {
     "right window": (BASE, {"window_right": 2}),
     "right window of 0": (BASE, {"window_right": 0}),
     "causal within a right window": (BASE.but(window_right=5), {"causal": True}),
+    "attention chunks": (CAUSAL, {"attention_chunk": 64}),
+    "attention chunks both ways": (BASE, {"attention_chunk": 7}),
+    "attention chunks within windows": (BASE.but(window_left=9, window_right=2), {"attention_chunk": 64}),
+    "attention chunks over a mask": (BASE.but(mask="bits"), {"attention_chunk": 64}),
+    "attention chunks from the first key": (CAUSAL.but(attention_chunk=64), {"first_keys": (3, 1, 1, 2, 0)}),
+    "spans": (CAUSAL, {"spans": SPANS}),
+    "spans beside a window": (CAUSAL.but(window_left=3), {"spans": SPANS}),
+    "spans within a window": (CAUSAL.but(window_left=3, spans=SPANS), {"span_window_left": 3}),
+    "spans beside attention chunks": (CAUSAL.but(attention_chunk=8), {"spans": SPANS}),
+    "spans within first and end keys": (CAUSAL.but(spans=SPANS, first_keys=FIRST_KEYS), {"end_keys": END_KEYS}),
+    "a prefix, without offsets": (Case(q_lengths=(40,), key_lengths=(40,), causal=True), {"spans": (((0, 33),),)}),
     "first keys": (CAUSAL, {"first_keys": FIRST_KEYS}),
     "first keys within a window": (CAUSAL.but(window_left=50), {"first_keys": FIRST_KEYS}),
     "end keys": (BASE, {"end_keys": (701, 0, 2, 64, 0)}),
@@ -59,6 +73,11 @@ TUNED_OPTIONS = {
     "alibi by row": (ALIBI, {"alibi_by_row": True}),
     "alibi by row with sinks": (ALIBI.but(sinks=torch.float32, temperature_length=32), {"alibi_by_row": True}),
     "alibi by row under a cap": (ALIBI.but(soft_cap=5.0), {"alibi_by_row": True}),
+    "bias by distance": (CAUSAL, {"distance_bias": torch.bfloat16}),
+    "float16 bias, both ways": (BASE, {"distance_bias": torch.float16}),
+    "bias for one distance": (BIAS.but(distance_bias=None, distances=1), {"distance_bias": torch.bfloat16}),
+    "bias under a cap and a temperature": (BIAS, {"soft_cap": 2.0, "temperature_length": 16}),
+    "bias over FP8, with queries of 0": (BIAS.but(kv_dtype=E4M3), {"q_magnitudes": (0.0, 1.0)}),
     "temperature": (CAUSAL, {"temperature_length": 64}),
     "temperature after a cap": (BASE.but(soft_cap=2.0, sinks=torch.float32), {"temperature_length": 16}),
     "scales of a 16-bit cache": (BASE, {"kv_scales": "request"}),
@@ -78,6 +97,9 @@ TILED_OPTIONS = {
     "end key in either source": (EXTEND, {"end_keys": (900, 77, 4, 80, 1)}),
     "mask over both sources": (EXTEND, {"mask": "bits", "mask_columns": COLUMNS}),
     "mask over fresh keys only": (EXTEND.but(mask="bytes"), {"mask_fresh_only": True}),
+    "spans over both sources": (EXTEND, {"spans": SPANS}),
+    "attention chunks over both sources": (EXTEND, {"attention_chunk": 41}),
+    "bias over both sources": (EXTEND, {"distance_bias": torch.bfloat16}),
     "alibi over fresh keys": (EXTEND, {"alibi_slopes": torch.float32}),
     **{f"fresh scales by {form}": (EXTEND.but(kv_dtype=E4M3), {"kv_scales": form}) for form in SCALE_FORMS},
 }

@@ -70,6 +70,8 @@ CHUNKS = LONG.but(key_lengths=(1200, 5500, 7, 1100), key_form="ragged", window_l
 IN_CHUNKS = Call(CHUNKS, is_split=True, planned=True, max_sms=3, batch_invariant=True)
 FP8_QUERIES = Call(LONG.but(dtype=E4M3, q_scales="query head"), is_split=True, planned=True)
 ODD_HEADS = SHORT.but(**MLA).but(group=65, dtype=E4M3, q_scales="query head")
+BLOCKS = LONG.but(spans=((), ((1400, 1490), (1495, 1600)), ((0, 3),), ((38, 40),)), attention_chunk=745)
+BIAS = LONG.but(distance_bias=torch.bfloat16, distances=203)
 FAMILIES = ("decode", "prefill", "mixed", "latent", "general")
 
 
@@ -78,6 +80,14 @@ CALLS = [
     *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
     *((kernel, "batch-invariant chunks", IN_CHUNKS) for kernel in FAMILIES if kernel not in WITHOUT_INVARIANCE),
     *((kernel, "FP8 queries", FP8_QUERIES) for kernel in FAMILIES),
+    *((kernel, "spans, attention chunks", Call(BLOCKS, is_split=True, planned=False)) for kernel in FAMILIES),
+    *((kernel, "a bias", Call(BIAS, is_split=True, planned=True)) for kernel in ("decode", "prefill", "general")),
+    *(
+        (kernel, f"dims {dim}/{v_dim}", Call(LONG.but(dim=dim, v_dim=v_dim), is_split=True, planned=True))
+        for kernel in ("decode", "prefill")
+        for dim, v_dim in ((72, 72), (96, 96), (192, 128))
+    ),
+    ("latent", "FP8 with V apart", Call(APART.but(kv_dtype=E4M3), is_split=True, planned=True)),
     ("latent", "a narrower last tile of heads", Call(ODD_HEADS, is_split=False, planned=True)),
     ("prefill", "FP8 in pages of 1", Call(SHORT.but(kv_dtype=E4M3, dim=64, page_size=1), is_split=False, planned=True)),
     ("prefill", "FP8 at dim 256", Call(LONG.but(kv_dtype=E4M3, dim=256), is_split=True, planned=True)),

@@ -55,6 +55,24 @@ def test_odd_head_sizes(tiled_backend, dim, v_dim, dtype, kv_dtype):
     verify_case(case.but(dim=dim, v_dim=v_dim, dtype=dtype, kv_dtype=kv_dtype), tiled_backend)
 
 
+@pytest.mark.parametrize("types", [{}, {"dtype": torch.float16}, {"kv_dtype": E4M3}, {"kv_dtype": E5M2}], ids=str)
+@pytest.mark.parametrize("dim, v_dim", [(72, 72), (80, 80), (96, 96), (112, 112), (48, 32), (160, 96), (192, 128)])
+def test_dims_between_the_tiles(every_backend, dim, v_dim, types):
+    """As views, whose rows have NaN on either side."""
+    case = Case(q_lengths=(1, 150, 2), key_lengths=(2500, 300, 33), causal=True, views="strided", sampled_queries=20)
+    for storage in ({}, {"page_size": 1}, {"key_form": "ragged"}):
+        verify_case(case.but(dim=dim, v_dim=v_dim, **types, **storage), "cpu" if every_backend == "cpu" else "cuda")
+
+
+@pytest.mark.parametrize("types", [{}, {"dtype": torch.float16}, {"kv_dtype": E4M3}, {"kv_dtype": E5M2}], ids=str)
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+def test_grouped_heads_of_512_channels(latent_backend, page_size, types):
+    """The last page of each request ends in NaN, within a run of 16 keys or at its end."""
+    case = Case(q_lengths=(1, 70, 2, 9), key_lengths=(1501, 330, 33, 80), group=8, dim=512, causal=True)
+    case = case.but(page_size=page_size, kv_scales="head", sampled_queries=10, **types)
+    verify_case(case, "cpu" if latent_backend == "cpu" else "cuda")
+
+
 @over(
     {
         "whole": MLA,

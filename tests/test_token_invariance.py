@@ -35,6 +35,9 @@ PROMPTS = {
     "one scale": PROMPT.but(kv_scales="float"),
     "ALiBi, a temperature": PROMPT.but(alibi_slopes=torch.float32, steepest_slope=0.01, temperature_length=128),
     "RoPE at an odd size": PROMPT.but(dim=20, rope=rapt.Rope(), q_magnitudes=(0.3,), window_left=400),
+    "attention chunks": PROMPT.but(attention_chunk=1000),
+    "a bias by distance": PROMPT.but(distance_bias=torch.bfloat16, distances=300),
+    "dim 96": PROMPT.but(dim=96, window_left=1100),
     "narrow rows": PROMPT.but(dim=17, window_left=700),
     "long chunks": PROMPT.but(q_lengths=(130,), key_lengths=(41_000,), group=1),
     "a window within long chunks": PROMPT.but(q_lengths=(130,), key_lengths=(41_000,), group=1, window_left=5000),
@@ -60,6 +63,8 @@ def run_pieces(problem: Problem, pieces: list[range], **changes) -> Result:
     }
     options = {name: tensor.expand(count) for name, tensor in problem.batch_options.items()}
     options |= problem.visibility | problem.run_options | {"return_lse": True, "batch_invariant": True}
+    if (bias := options.get("distance_bias")) is not None:
+        options["distance_bias"] = torch.cat([bias[piece.start : piece.stop] for piece in pieces])
     return Result(*rapt.attention(**batch | options | changes))
 
 

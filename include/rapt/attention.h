@@ -32,6 +32,8 @@ struct Visibility {
   bool causal = false;  // also j <= p
   std::int64_t window_left = -1;
   std::int64_t window_right = -1;
+  // If not 0, positions go in chunks of so many from the request's first key on, and j must be in the chunk of p.
+  std::int64_t attention_chunk = 0;
 };
 
 // The axes of K and V. Ragged tensors lack the first; pages of one key may lack the axis of slots.
@@ -61,7 +63,7 @@ struct Rope {
   double scale = 1;
 };
 
-// logit = temperature * cap(scale * q.k + slope * (j - p))
+// logit = temperature * cap(scale * q.k + slope * (j - p) + distance_bias[p - j])
 struct Score {
   std::optional<float> scale;  // head_dim^-0.5 if not given
   float soft_cap = 0;          // cap(x) = soft_cap * tanh(x / soft_cap); 0 for none
@@ -70,6 +72,8 @@ struct Score {
   int temperature_length = 0;  // above this position, temperature = log(p) / log(temperature_length); 0 for none
   std::optional<Rope> rope;
   Tensor sinks;  // [query heads] one more logit, never scaled or capped, whose value is zero
+  // [rows, query heads, distances], and 0 at other distances. In float16 or bfloat16, or on the CPU in float32 too.
+  Tensor distance_bias;
 };
 
 // The last axis of Q, K, V and the output has stride 1. All other strides are free. What a call writes overlaps nothing
@@ -109,8 +113,8 @@ struct StandIns {
 };
 
 // A batch, divided over the device once and run for any number of layers, from any thread and on any
-// stream. It copies lengths and offsets. Page ids, the mask and scratch that are on its device are kept by reference.
-// Its own memory lives as long as it does, or a CUDA graph that has captured it.
+// stream. It copies lengths, offsets and spans. Page ids, the mask and scratch that are on its device are kept by
+// reference. Its own memory lives as long as it does, or a CUDA graph that has captured it.
 class Plan {
  public:
   Plan(const Batch& batch, const Shape& shape, const Visibility& visibility = {}, const Resources& resources = {},

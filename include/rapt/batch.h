@@ -54,6 +54,15 @@ struct Mask {
   bool fresh_only = false;  // cached keys keep their columns but are visible whatever those hold
 };
 
+// Stretches of a request whose tokens see each other both ways, such as an image or a prefix. A query in one sees its
+// keys, on top of those that the visibility allows. A request's spans ascend and do not overlap. They may be empty, or
+// reach past its keys.
+struct Spans {
+  Tensor bounds;                  // [spans, 2]: the first position, and the one after the last
+  Tensor indptr;                  // request b has the spans from indptr[b] to indptr[b + 1]; optional for a single one
+  std::int64_t window_left = -1;  // a span adds no key before p - window_left. A negative bound is no bound
+};
+
 struct Batch {
   Rows queries;
   Keys keys;                  // in the cache
@@ -69,6 +78,7 @@ struct Batch {
   // [requests], optional: each request's own bounds, which narrow those of the visibility. A negative one is no bound.
   Tensor left_windows;
   Tensor right_windows;
+  std::optional<Spans> spans;  // not with a mask
 };
 
 }  // namespace rapt

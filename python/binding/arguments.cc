@@ -22,6 +22,7 @@ struct Vocabulary {
   nb::handle pool = member("Pool");
   nb::handle key_lists = member("KeyLists");
   nb::handle mask = member("Mask");
+  nb::handle spans = member("Spans");
   nb::handle rope = member("Rope");
   nb::handle positions = member("Positions");
   nb::handle indptr = interned("indptr");
@@ -91,6 +92,7 @@ const OptionTable<BatchArguments>& batch_options() {
       {"left_windows", [](To to, Option o) { to.batch.left_windows = to.hold(o.value, o.name); }},
       {"right_windows", [](To to, Option o) { to.batch.right_windows = to.hold(o.value, o.name); }},
       {"mask", [](To to, Option o) { to.batch.mask = to.to_mask(o.value); }},
+      {"spans", [](To to, Option o) { to.batch.spans = to.to_spans(o.value); }},
       {"max_q_len", [](To to, Option o) { to.batch.max_q_len = to_integer(o.value, o.name); }},
       {"max_kv_len", [](To to, Option o) { to.batch.max_kv_len = to_integer(o.value, o.name); }},
   };
@@ -114,6 +116,7 @@ const OptionTable<RunArguments>& run_options() {
       {"soft_cap", [](To to, Option o) { to.operands.score.soft_cap = to_soft_cap(o.value, o.name); }},
       {"sinks", [](To to, Option o) { to.operands.score.sinks = o.tensor(to); }},
       {"alibi_slopes", [](To to, Option o) { to.operands.score.alibi_slopes = o.tensor(to); }},
+      {"distance_bias", [](To to, Option o) { to.operands.score.distance_bias = o.tensor(to); }},
       {"alibi_by_row", [](To to, Option o) { to.operands.score.alibi_by_row = to_flag(o.value); }},
       {"temperature_length",
        [](To to, Option o) { to.operands.score.temperature_length = to_int(o.value, o.name, INT32_MIN, INT32_MAX); }},
@@ -193,6 +196,12 @@ Mask BatchArguments::to_mask(nb::handle mask) {
           to_flag(mask.attr("fresh_only"))};
 }
 
+Spans BatchArguments::to_spans(nb::handle spans) {
+  if (!is_a(spans, words().spans)) fail_type("spans", "a rapt.Spans", spans);
+  return {hold(spans.attr("bounds"), "spans.bounds"), hold(spans.attr(words().indptr), "spans.indptr"),
+          to_integer(spans.attr("window_left"), "spans.window_left")};
+}
+
 RunArguments::RunArguments(nb::handle q, nb::handle k, nb::handle v)
     : operands{.q = autograd.read(q, "q"), .cached = {.k = autograd.read(k, "k"), .v = autograd.read(v, "v")}} {}
 
@@ -261,7 +270,8 @@ Visibility to_visibility(const nb::tuple& fields, const Visibility* present) {
   const auto stays = [&](int field) { return present != nullptr && fields[field].is_none(); };
   return {stays(0) ? present->causal : to_flag(fields[0]),
           stays(1) ? present->window_left : to_integer(fields[1], "window_left"),
-          stays(2) ? present->window_right : to_integer(fields[2], "window_right")};
+          stays(2) ? present->window_right : to_integer(fields[2], "window_right"),
+          stays(3) ? present->attention_chunk : to_integer(fields[3], "attention_chunk")};
 }
 
 Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd) {

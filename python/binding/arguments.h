@@ -19,6 +19,7 @@ struct BatchArguments {
   Rows to_rows(nb::handle rows, const core::RowNames& names);
   Keys to_keys(nb::handle keys);
   Mask to_mask(nb::handle mask);
+  Spans to_spans(nb::handle spans);
 };
 
 struct RunArguments {

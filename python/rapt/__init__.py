@@ -1,7 +1,7 @@
 """Rapt: ragged and paged attention for LLM serving."""
 
 from rapt._attention import Plan, attention
-from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Uniform
+from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Spans, Uniform
 from rapt._core import __version__, check
 from rapt._faults import Fault, defer_faults, take_fault
 from rapt._state import append, merge
@@ -19,6 +19,7 @@ __all__ = [
     "Positions",
     "Ragged",
     "Rope",
+    "Spans",
     "Uniform",
     "__version__",
     "append",

@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from rapt import _core
-from rapt._batch import KeyLists, Keys, Mask, Rope, Rows
+from rapt._batch import KeyLists, Keys, Mask, Rope, Rows, Spans
 from rapt._plan_numbers import Lease
 from rapt._tracing import is_traced
 
@@ -22,12 +22,13 @@ class BatchOptions(TypedDict, total=False):
     left_windows: Tensor | None  # each request's own `window_left`, which narrows the call's
     right_windows: Tensor | None
     mask: Mask | None
+    spans: Spans | None
     max_q_len: int | None  # hints for the choice of kernel: no request has more queries
     max_kv_len: int | None  # or more keys
 
 
 class RunOptions(TypedDict, total=False):
-    """logit = temperature * cap(scale * q.k + slope * (j - p)). `None` is the same as leaving an option out."""
+    """logit = temperature * cap(scale * q.k + slope * (j - p) + bias[p - j]). `None` leaves an option out."""
 
     out: Tensor | None  # [rows, query heads, V dim]
     out_dtype: torch.dtype | None  # of a new `out`; Q's by default, or bfloat16 for FP8 queries
@@ -44,6 +45,7 @@ class RunOptions(TypedDict, total=False):
     sinks: Tensor | None  # [query heads]
     alibi_slopes: Tensor | None  # [query heads]
     alibi_by_row: bool | None  # the bias is slope * (j - i), as in FlashInfer
+    distance_bias: Tensor | None  # [rows, query heads, distances], and 0 at other distances
     temperature_length: int | None  # above this position, temperature = log(p) / log(temperature_length)
     rope: Rope | None
     k_scale: float | Tensor | None  # real = stored * scale; a tensor is [requests, KV heads], [KV heads] or one element
@@ -76,7 +78,8 @@ class Plan:
     """A batch, divided over the device once and run for any number of layers.
 
     Query i of a request with q queries and n keys stands at position p = i + n - q. It sees key j if
-    p - window_left <= j <= p + window_right, where a negative bound is no bound; `causal` also asks for j <= p.
+    p - window_left <= j <= p + window_right, where a negative bound is no bound; `causal` also asks for j <= p. With an
+    `attention_chunk`, positions go in chunks of so many from the first key on, and j must be in the chunk of p.
 
     The plan copies lengths and offsets, and keeps page ids and the mask by reference. It lives on `device`, by default
     the GPU that holds any of the batch's tensors, or else the CPU. `scratch` may hold garbage and may be shared by
@@ -102,6 +105,7 @@ class Plan:
         causal: bool = False,
         window_left: int = -1,
         window_right: int = -1,
+        attention_chunk: int = 0,
         device: torch.device | str | None = None,
         scratch: Tensor | None = None,
         max_sms: int | None = None,
@@ -110,7 +114,7 @@ class Plan:
         **options: Unpack[BatchOptions],
     ) -> None:
         shape = (num_q_heads, num_kv_heads, head_dim, v_head_dim, dtype, kv_dtype, listed_keys, device)
-        visibility = (causal, window_left, window_right)
+        visibility = (causal, window_left, window_right, attention_chunk)
         arguments = (queries, keys, options, shape, visibility, scratch, max_sms, batch_invariant)
         if is_traced():
             from rapt import _compile
@@ -131,14 +135,15 @@ class Plan:
         causal: bool | None = None,
         window_left: int | None = None,
         window_right: int | None = None,
+        attention_chunk: int | None = None,
         **options: Unpack[BatchOptions],
     ) -> None:
         """Moves on to another batch with the same forms of keys and the same page size.
 
-        `causal` and the windows stay as they were, unless given. CUDA graphs that hold `run` follow it. It can be
-        captured itself if the batch's tensors are on the GPU.
+        `causal`, the windows and `attention_chunk` stay as they were, unless given. CUDA graphs that hold `run` follow
+        it. It can be captured itself if the batch's tensors are on the GPU.
         """
-        visibility = (causal, window_left, window_right)
+        visibility = (causal, window_left, window_right, attention_chunk)
         if is_traced():
             from rapt import _compile
 
@@ -186,13 +191,14 @@ def attention(
     causal: bool = False,
     window_left: int = -1,
     window_right: int = -1,
+    attention_chunk: int = 0,
     scratch: Tensor | None = None,
     max_sms: int | None = None,
     batch_invariant: bool = False,
     **options: Unpack[AttentionOptions],
 ) -> Any:
     """Plans and runs at once, on `q`'s device; see `Plan`. Without `queries` and `keys`, all rows are one request."""
-    visibility = (causal, window_left, window_right)
+    visibility = (causal, window_left, window_right, attention_chunk)
     if is_traced():
         from rapt import _compile
 

@@ -85,6 +85,20 @@ class Mask:
 
 
 @dataclass(slots=True)
+class Spans:
+    """Stretches of a request whose tokens see each other both ways, such as an image or a prefix.
+
+    `bounds` is [spans, 2]: the first position, and the one after the last. Request b has those from `indptr[b]` to
+    `indptr[b + 1]`, which a single request may leave out. They ascend and do not overlap. A query at p sees the keys of
+    its span on top of its others, but unless `window_left` is negative, none before `p - window_left`.
+    """
+
+    bounds: Tensor
+    indptr: Tensor | None = None
+    window_left: int = -1
+
+
+@dataclass(slots=True)
 class Rope:
     """Rotates channel t with channel t + dim / 2, in Q and K, by `position * theta ** (-2 * t / dim) / scale`."""
 

@@ -9,7 +9,7 @@ from rapt._batch import Keys, Positions, Rows
 __version__: str
 
 _Options = Mapping[str, object]
-_Visibility = tuple[bool, int, int]
+_Visibility = tuple[bool, int, int, int]
 
 class Plan:
     def __init__(
@@ -23,9 +23,7 @@ class Plan:
         max_sms: int | None,
         batch_invariant: bool,
     ) -> None: ...
-    def update(
-        self, queries: Rows, keys: Keys, options: _Options, visibility: tuple[bool | None, int | None, int | None]
-    ) -> None: ...
+    def update(self, queries: Rows, keys: Keys, options: _Options, visibility: tuple[int | None, ...]) -> None: ...
     def kept_tensors(self) -> tuple[Tensor | None, Tensor | None]:
         """The page ids and the mask's data, each None unless the plan reads them at every run."""
     def is_captured(self) -> bool: ...

@@ -82,7 +82,7 @@ class Lease:
         keys: Keys,
         options: Mapping[str, object],
         shape: tuple[Any, ...],
-        visibility: tuple[bool, int, int],
+        visibility: tuple[bool, int, int, int],
         scratch: Tensor | None,
         max_sms: int | None,
         batch_invariant: bool,

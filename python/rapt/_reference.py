@@ -28,6 +28,9 @@ def attend(
     causal: bool = False,
     window_left: int = -1,
     window_right: int = -1,
+    attention_chunk: int = 0,
+    spans: Sequence[tuple[int, int]] = (),
+    span_window_left: int = -1,
     first_key: int = 0,
     end_key: int | None = None,
     mask: Tensor | None = None,
@@ -36,6 +39,7 @@ def attend(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     alibi_by_row: bool = False,
+    distance_bias: Tensor | None = None,
     temperature_length: int | None = None,
     rope: Rope | None = None,
     rows: Tensor | Sequence[int] | None = None,
@@ -53,9 +57,7 @@ def attend(
     positions = queries + (key_count - q_count)
     ahead = keys - positions[:, None]
 
-    visible = (keys >= first_key).expand_as(ahead)
-    if end_key is not None:
-        visible = visible & (keys < end_key)
+    visible = torch.ones_like(ahead, dtype=torch.bool)
     if mask is not None:
         visible = visible & mask.to(q.device)[queries].bool()
     elif causal:
@@ -64,6 +66,14 @@ def attend(
         visible = visible & (ahead >= -window_left)
     if window_right >= 0:
         visible = visible & (ahead <= window_right)
+    if attention_chunk:
+        visible = visible & (
+            (keys - first_key) // attention_chunk == (positions[:, None] - first_key) // attention_chunk
+        )
+    for begin, end in spans:
+        shared = ((begin <= positions) & (positions < end))[:, None] & (begin <= keys) & (keys < end)
+        visible = visible | (shared & (ahead >= -span_window_left) if span_window_left >= 0 else shared)
+    visible = visible & (keys >= first_key) & (keys < (key_count if end_key is None else end_key))
 
     q, k, v = q[queries].double(), k.double(), v.double()
     if rope is not None:
@@ -73,6 +83,10 @@ def attend(
     if alibi_slopes is not None:
         distances = keys - queries[:, None] if alibi_by_row else ahead
         logits = logits + alibi_slopes.to(logits)[:, None] * distances[:, None]
+    if distance_bias is not None:
+        beyond = distance_bias.shape[2]
+        columns = torch.where((ahead <= 0) & (-ahead < beyond), -ahead, beyond)[:, None].expand_as(logits)
+        logits = logits + torch.nn.functional.pad(distance_bias.to(logits)[queries], (0, 1)).gather(2, columns)
     if soft_cap:
         logits = soft_cap * torch.tanh(logits / soft_cap)
     if temperature_length:

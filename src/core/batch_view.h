@@ -8,6 +8,15 @@
 
 namespace rapt::core {
 
+struct KeyRange {
+  int begin;
+  int end;
+
+  RAPT_HOST_DEVICE bool contains(int key) const { return begin <= key && key < end; }
+  RAPT_HOST_DEVICE bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  RAPT_HOST_DEVICE int size() const { return end - begin; }
+};
+
 // An index tensor of either width. An absent one has null data.
 struct IndexArray {
   const void* data;
@@ -46,7 +55,7 @@ struct IndexArray {
 };
 
 // Where each request's pages are in a list. Ragged rows count as pages of one row.
-struct Spans {
+struct Slices {
   IndexArray indptr;  // without it, request b has `pages` pages from b * stride on
   IndexArray lengths;
   int64_t stride;
@@ -64,12 +73,19 @@ struct Lookup {
   bool mask_is_fresh_only;
 };
 
+struct SpansView {
+  Slices owners;
+  IndexArray begins;  // absent without spans
+  int to_end;         // from a span's begin, in elements
+  int left;
+};
+
 struct BatchView {
   int requests;
   bool has_fresh;
-  Spans queries;
-  Spans cached;
-  Spans fresh;
+  Slices queries;
+  Slices cached;
+  Slices fresh;
   IndexArray first_keys;
   IndexArray end_keys;
   IndexArray causal_flags;
@@ -80,16 +96,18 @@ struct BatchView {
   int64_t mask_bytes;
   int left;  // as in Request, for all of them
   int right;
+  int attention_chunk;
   Lookup lookup;
+  SpansView spans;
 };
 
 inline constexpr int kRequestTensors = 13;
 
-// Every index tensor that has an entry per request. The binding makes a new member an error here.
+// Every index tensor that has an entry per request, except that of spans. The binding makes a new member an error here.
 template <class View>
 auto request_tensors(View& view) {
   auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, left_windows, right_windows,
-         mask_offsets, mask_columns, mask_bytes, left, right, lookup] = view;
+         mask_offsets, mask_columns, mask_bytes, left, right, attention_chunk, lookup, spans] = view;
   return std::array<decltype(&first_keys), kRequestTensors>{
       &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr, &fresh.lengths, &first_keys,
       &end_keys,       &causal_flags,    &left_windows,  &right_windows,  &mask_offsets, &mask_columns};
@@ -103,9 +121,15 @@ RAPT_HOST_DEVICE int narrowed(int reach, int64_t window) {
 // Keys are numbered through both sources, the cached ones first.
 struct Request {
   int64_t page_begin;  // offset into the page ids, or the first row of ragged keys
-  int64_t mask_begin;  // the entry for query 0 and key 0
-  Fault fault;         // a faulty request has no keys, and its rows become NaN
-  int mask_row_length;
+  union {
+    int64_t mask_begin;     // the entry for query 0 and key 0
+    const KeyRange* spans;  // a batch cannot have both
+  };
+  Fault fault;  // a faulty request has no keys, and its rows become NaN
+  union {
+    int mask_row_length;
+    int span_left;  // as `left`, for the keys that a span adds
+  };
   int left;   // how many keys before its own a query sees; kUnbounded for all
   int right;  // and after it; 0 if the request is causal
   int q_begin;
@@ -115,52 +139,68 @@ struct Request {
   int key_count;
   int fresh_begin;
   int hidden_at_end;
-  int index;  // in the batch
-
-  RAPT_HOST_DEVICE bool is_same_as(const Request& other) const {
-    return fault.is_same_as(other.fault) && page_begin == other.page_begin && mask_begin == other.mask_begin &&
-           mask_row_length == other.mask_row_length && q_begin == other.q_begin && q_count == other.q_count &&
-           first_key == other.first_key && cached_count == other.cached_count && key_count == other.key_count &&
-           fresh_begin == other.fresh_begin && hidden_at_end == other.hidden_at_end && left == other.left &&
-           right == other.right;
-  }
+  int index;            // in the batch
+  int attention_chunk;  // 0 for none
+  int span_count;
 
   RAPT_HOST_DEVICE int end_key() const { return key_count - hidden_at_end; }
   RAPT_HOST_DEVICE int position(int token) const { return token + key_count - q_count; }
+  RAPT_HOST_DEVICE void drop_keys() { first_key = cached_count = key_count = hidden_at_end = 0; }
+
+  // Whether attention chunks or spans move the ends of any window.
+  RAPT_HOST_DEVICE bool has_blocks() const { return (attention_chunk | span_count) != 0; }
+
+  // The last span that begins at or before a position, or else the first. All positions take as many turns.
+  RAPT_HOST_DEVICE int span_near(int position) const {
+    int found = 0;
+    RAPT_ROLLED
+    for (int count = span_count; count > 1; count -= count >> 1)
+      found += spans[found + (count >> 1)].begin <= position ? count >> 1 : 0;
+    return found;
+  }
+
+  // Forgets the spans before and after these queries, which shortens every later search.
+  RAPT_HOST_DEVICE void keep_spans_of(int first_token, int tokens) {
+    if (span_count == 0) return;
+    const int first = position(first_token), last = first + tokens - 1;
+    const int before = span_near(first), final = span_near(last);
+    const int begin = before + (spans[before].end <= first), end = final + (spans[final].begin <= last);
+    spans += begin, span_count = greater(end - begin, 0);
+  }
 };
 
-static_assert(sizeof(Request) == 72, "without padding, so that a copy writes all of the words that kernels read");
+static_assert(sizeof(Request) == 80, "without padding, so that a copy writes all of the words that kernels read");
 
-struct Span {
+struct Slice {
   int64_t begin;
   int count;
   Fault fault;
 };
 
-struct SpanEntries {
+struct SliceEntries {
   IndexArray::Fetched begin;
   IndexArray::Fetched end;
   IndexArray::Fetched length;
 };
 
-RAPT_HOST_DEVICE SpanEntries fetch_span(const Spans& spans, int request) {
+RAPT_HOST_DEVICE SliceEntries fetch_slice(const Slices& slices, int request) {
   const auto fetch = [](const IndexArray& array, int index) {
     return array ? array.fetch(int64_t{index} * array.stride) : IndexArray::Fetched{};
   };
-  return {fetch(spans.indptr, request), fetch(spans.indptr, request + 1), fetch(spans.lengths, request)};
+  return {fetch(slices.indptr, request), fetch(slices.indptr, request + 1), fetch(slices.lengths, request)};
 }
 
-RAPT_HOST_DEVICE Span resolve_span(const Spans& spans, const SpanEntries& entries, int request, int page_size,
-                                   FaultKind bad_offsets, FaultKind bad_length) {
-  const int64_t begin = spans.indptr ? spans.indptr.value_of(entries.begin) : request * spans.stride;
-  const int64_t end = spans.indptr ? spans.indptr.value_of(entries.end) : begin + spans.pages;
-  const int64_t length = spans.lengths.value_of(entries.length);
-  if (begin < 0 || end < begin || end > spans.list_size) {
+RAPT_HOST_DEVICE Slice resolve_slice(const Slices& slices, const SliceEntries& entries, int request, int page_size,
+                                     FaultKind bad_offsets, FaultKind bad_length) {
+  const int64_t begin = slices.indptr ? slices.indptr.value_of(entries.begin) : request * slices.stride;
+  const int64_t end = slices.indptr ? slices.indptr.value_of(entries.end) : begin + slices.pages;
+  const int64_t length = slices.lengths.value_of(entries.length);
+  if (begin < 0 || end < begin || end > slices.list_size) {
     return {0, 0, Fault::of(bad_offsets, request, begin < 0 ? begin : end)};
   }
   const int64_t room = page_size == 1 ? end - begin : lesser<int64_t>(end - begin, int64_t{1} << 34) * page_size;
-  int64_t count = spans.lengths ? length : room;
-  if (spans.lengths_of_last_page) {
+  int64_t count = slices.lengths ? length : room;
+  if (slices.lengths_of_last_page) {
     if (room == 0) return {begin, 0, {}};
     if (length < 1 || length > page_size) return {0, 0, Fault::of(FaultKind::kLastPageLength, request, length)};
     count = room - page_size + length;
@@ -170,7 +210,7 @@ RAPT_HOST_DEVICE Span resolve_span(const Spans& spans, const SpanEntries& entrie
 }
 
 // A page list's offsets count entries, which may be strided; a table's rows already come with their stride.
-RAPT_HOST_DEVICE int64_t page_offset(const BatchView& batch, const Span& cached) {
+RAPT_HOST_DEVICE int64_t page_offset(const BatchView& batch, const Slice& cached) {
   return batch.cached.indptr && batch.lookup.page_ids ? cached.begin * batch.lookup.page_ids.stride : cached.begin;
 }
 
@@ -200,24 +240,24 @@ RAPT_HOST_DEVICE void resolve_windows(const BatchView& batch, Request& request, 
 template <class Observe>
 RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index, Observe observe) {
   // All loads first: a GPU thread then waits for memory once.
-  const SpanEntries query_entries = fetch_span(batch.queries, index);
-  const SpanEntries cached_entries = fetch_span(batch.cached, index);
-  const SpanEntries fresh_entries = fetch_span(batch.fresh, index);
-  const Span queries =
-      resolve_span(batch.queries, query_entries, index, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength);
-  const Span cached = resolve_span(batch.cached, cached_entries, index, batch.lookup.page_size.value,
-                                   FaultKind::kKeyOffsets, FaultKind::kKeyLength);
-  const Span fresh = batch.has_fresh ? resolve_span(batch.fresh, fresh_entries, index, 1, FaultKind::kFreshOffsets,
-                                                    FaultKind::kFreshLength)
-                                     : Span{};
-  const auto observe_span = [&](const Spans& spans, const SpanEntries& entries) {
-    observe(spans.indptr, 0, spans.indptr.value_of(entries.begin));
-    observe(spans.indptr, 1, spans.indptr.value_of(entries.end));
-    observe(spans.lengths, 0, spans.lengths.value_of(entries.length));
+  const SliceEntries query_entries = fetch_slice(batch.queries, index);
+  const SliceEntries cached_entries = fetch_slice(batch.cached, index);
+  const SliceEntries fresh_entries = fetch_slice(batch.fresh, index);
+  const Slice queries =
+      resolve_slice(batch.queries, query_entries, index, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength);
+  const Slice cached = resolve_slice(batch.cached, cached_entries, index, batch.lookup.page_size.value,
+                                     FaultKind::kKeyOffsets, FaultKind::kKeyLength);
+  const Slice fresh = batch.has_fresh ? resolve_slice(batch.fresh, fresh_entries, index, 1, FaultKind::kFreshOffsets,
+                                                      FaultKind::kFreshLength)
+                                      : Slice{};
+  const auto observe_slice = [&](const Slices& slices, const SliceEntries& entries) {
+    observe(slices.indptr, 0, slices.indptr.value_of(entries.begin));
+    observe(slices.indptr, 1, slices.indptr.value_of(entries.end));
+    observe(slices.lengths, 0, slices.lengths.value_of(entries.length));
   };
-  observe_span(batch.queries, query_entries);
-  observe_span(batch.cached, cached_entries);
-  observe_span(batch.fresh, fresh_entries);
+  observe_slice(batch.queries, query_entries);
+  observe_slice(batch.cached, cached_entries);
+  observe_slice(batch.fresh, fresh_entries);
   const auto read = [&](const IndexArray& array) {
     const int64_t value = array ? array[index] : 0;
     observe(array, 0, value);
@@ -247,9 +287,9 @@ RAPT_HOST_DEVICE Request resolve_request(const BatchView& batch, int index, Obse
     request.hidden_at_end = fault ? 0 : request.key_count - static_cast<int>(end_key);
   }
   if (!fault && batch.lookup.mask != nullptr) fault = resolve_mask(batch, index, request, read);
-  if (fault) request.first_key = request.cached_count = request.key_count = request.hidden_at_end = 0;
+  if (fault) request.drop_keys();
 
-  request.left = batch.left, request.right = batch.right;
+  request.left = batch.left, request.right = batch.right, request.attention_chunk = batch.attention_chunk;
   if (batch.left_windows || batch.right_windows || batch.causal_flags) resolve_windows(batch, request, read);
   return request;
 }

@@ -7,9 +7,9 @@ namespace rapt::core {
 
 // Given the sizes of its page list and its pool.
 inline double most_cached_keys(const BatchView& batch, const Problem& problem) {
-  const Spans& spans = batch.cached;
+  const Slices& slices = batch.cached;
   const int64_t listed = batch.lookup.page_ids ? batch.lookup.page_ids.size : problem.cached.pages;
-  return static_cast<double>(spans.indptr ? listed : spans.pages * batch.requests) * batch.lookup.page_size.value;
+  return static_cast<double>(slices.indptr ? listed : slices.pages * batch.requests) * batch.lookup.page_size.value;
 }
 
 inline double most_cached_and_fresh_keys(const BatchView& batch, const Problem& problem) {

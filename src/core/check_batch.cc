@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/host_plan.h"
 #include "core/number.h"
 
 namespace rapt::core {
@@ -44,9 +45,11 @@ class BatchChecker {
     view.lookup.page_size = Divisor::of(checked_.form.page_size);
     view.left = narrowed(kUnbounded, visibility.window_left);
     view.right = visibility.causal && !batch.mask ? 0 : narrowed(kUnbounded, visibility.window_right);
+    require_range("attention_chunk", visibility.attention_chunk, 0, INT64_MAX);
+    view.attention_chunk = static_cast<int>(std::min<int64_t>(visibility.attention_chunk, kMaxKeys));
 
     const auto rows = [&](const auto& variant, const RowNames& names, int64_t limit) {
-      return std::visit([&](const auto& form) { return spans(form, names, limit); }, variant);
+      return std::visit([&](const auto& form) { return slices(form, names, limit); }, variant);
     };
     view.queries = rows(batch.queries, kQueryNames, kMaxRows);
     view.cached = rows(batch.keys, kKeyNames, INT64_MAX / 2);
@@ -57,6 +60,7 @@ class BatchChecker {
     view.left_windows = per_request({"left_windows", batch.left_windows});
     view.right_windows = per_request({"right_windows", batch.right_windows});
     if (batch.mask) check_mask(*batch.mask);
+    if (batch.spans) check_spans(*batch.spans);
     const bool has_bounds = view.left < kUnbounded || view.right < kUnbounded || view.first_keys || view.end_keys ||
                             view.causal_flags || view.left_windows || view.right_windows;
     require(!checked_.form.is_pool || !has_bounds,
@@ -103,13 +107,13 @@ class BatchChecker {
     return named.tensor ? indices(named, checked_.view.requests) : IndexArray{};
   }
 
-  Spans spans(const Ragged& rows, const RowNames& names, int64_t limit) {
+  Slices slices(const Ragged& rows, const RowNames& names, int64_t limit) {
     return {.indptr = offsets({names.indptr, rows.indptr}),
             .lengths = per_request({names.lengths, rows.lengths}),
             .list_size = limit};
   }
 
-  Spans spans(const Uniform& rows, const RowNames& names, int64_t limit) const {
+  Slices slices(const Uniform& rows, const RowNames& names, int64_t limit) const {
     require(rows.requests == checked_.view.requests, names.whole, ": expected ", checked_.view.requests,
             " requests, as the queries have, got ", rows.requests);
     require(0 <= rows.length && rows.length <= kMaxKeys, names.whole, ": expected a length from 0 to ", kMaxKeys,
@@ -119,7 +123,7 @@ class BatchChecker {
     return {.stride = rows.length, .pages = rows.length, .list_size = limit};
   }
 
-  Spans spans(const PageList& list, const RowNames& names, int64_t /*limit*/) {
+  Slices slices(const PageList& list, const RowNames& names, int64_t /*limit*/) {
     require(!(list.lengths && list.last_page_lengths), "keys: expected lengths or last_page_lengths, got both");
     const bool of_last_page = static_cast<bool>(list.last_page_lengths);
     checked_.view.lookup.page_ids = indices({"keys.indices", list.indices}, kAnySize);
@@ -131,7 +135,7 @@ class BatchChecker {
             .lengths_of_last_page = of_last_page};
   }
 
-  Spans spans(const BlockTable& blocks, const RowNames& names, int64_t limit) {
+  Slices slices(const BlockTable& blocks, const RowNames& names, int64_t limit) {
     const Named table{"keys.table", blocks.table};
     table.given().shaped("[requests, pages]", {checked_.view.requests, kAnySize});
     checked_.view.lookup.page_ids = view_indices(table);
@@ -143,7 +147,7 @@ class BatchChecker {
             .list_size = limit};
   }
 
-  static Spans spans(Pool /*pool*/, const RowNames& /*names*/, int64_t limit) { return {.list_size = limit}; }
+  static Slices slices(Pool /*pool*/, const RowNames& /*names*/, int64_t limit) { return {.list_size = limit}; }
 
   void check_mask(const Mask& mask) {
     BatchView& view = checked_.view;
@@ -162,62 +166,81 @@ class BatchChecker {
             " elements, got ", view.mask_offsets.size);
   }
 
+  void check_spans(const Spans& spans) {
+    require(checked_.view.lookup.mask == nullptr, "spans: expected none beside a mask, which replaces the causal rule");
+    const Named bounds{"spans.bounds", spans.bounds};
+    const IndexArray pair = view_indices(bounds.given().shaped("[spans, 2]", {kAnySize, 2}));
+    const int64_t count = spans.bounds.shape[0];
+    require_range("spans.bounds: the number of spans", count, 0, kMaxSpans);
+    place(bounds);
+    const bool needs_offsets = spans.indptr || checked_.view.requests > 1;
+    checked_.view.spans = {.owners = {.indptr = needs_offsets ? offsets({"spans.indptr", spans.indptr}) : IndexArray{},
+                                      .pages = count,
+                                      .list_size = count},
+                           .begins = {pair.data, count, static_cast<int>(spans.bounds.strides[0]), pair.wide},
+                           .to_end = pair.stride,
+                           .left = narrowed(kUnbounded, spans.window_left)};
+  }
+
   bool host_reads(const IndexArray& array) const {
     return !array || array.size == 0 ||
            std::ranges::any_of(checked_.to_upload, [&](const HostBytes& bytes) { return bytes.data == array.data; });
   }
-  bool host_reads(const Spans& spans) const { return host_reads(spans.indptr) && host_reads(spans.lengths); }
+  bool host_reads(const Slices& slices) const { return host_reads(slices.indptr) && host_reads(slices.lengths); }
 
-  // Checks as much of `spans` as is on the host, and calls visit(request, span) if that is all of it.
+  // Checks as much of `slices` as is on the host, and calls visit(request, slice) if that is all of it.
   template <class Visit>
-  void scan(Spans spans, int page_size, FaultKind bad_offsets, FaultKind bad_length, Visit visit) const {
-    if (!host_reads(spans.indptr)) return;
-    const bool is_complete = host_reads(spans.lengths);
-    if (!is_complete && !spans.indptr) return;
-    if (!is_complete) spans.lengths = {}, spans.lengths_of_last_page = false;
+  void scan(Slices slices, int page_size, FaultKind bad_offsets, FaultKind bad_length, Visit visit) const {
+    if (!host_reads(slices.indptr)) return;
+    const bool is_complete = host_reads(slices.lengths);
+    if (!is_complete && !slices.indptr) return;
+    if (!is_complete) slices.lengths = {}, slices.lengths_of_last_page = false;
     // Of uniform requests the last one says it all.
     const int requests = checked_.view.requests;
-    for (int request = spans.indptr || spans.lengths ? 0 : std::max(requests - 1, 0); request < requests; ++request) {
-      const Span span = resolve_span(spans, fetch_span(spans, request), request, page_size, bad_offsets, bad_length);
-      if (is_complete || span.fault.kind() == bad_offsets) span.fault.raise();
-      if (is_complete && span.count > 0) visit(request, span);
+    for (int request = slices.indptr || slices.lengths ? 0 : std::max(requests - 1, 0); request < requests; ++request) {
+      const Slice slice =
+          resolve_slice(slices, fetch_slice(slices, request), request, page_size, bad_offsets, bad_length);
+      if (is_complete || slice.fault.kind() == bad_offsets) slice.fault.raise();
+      if (is_complete && slice.count > 0) visit(request, slice);
     }
   }
 
-  void need_pages(int request, const Span& span) {
+  void need_pages(int request, const Slice& slice) {
     const Lookup& lookup = checked_.view.lookup;
     const auto need = [&](int64_t page) {
       const Fault fault = page_fault(lookup, request, page);
       if (page < 0 || page == INT64_MAX) fault.raise();
       checked_.cached_pages.raise_to(page + 1, fault);
     };
-    if (!lookup.page_ids) return need(span.begin + span.count - 1);
+    if (!lookup.page_ids) return need(slice.begin + slice.count - 1);
     if (!host_reads(lookup.page_ids)) return;
-    const int64_t begin = page_offset(checked_.view, span);
-    for (int key = 0; key < span.count; key += lookup.page_size.value) need(locate_key(lookup, begin, key).page);
+    const int64_t begin = page_offset(checked_.view, slice);
+    for (int key = 0; key < slice.count; key += lookup.page_size.value) need(locate_key(lookup, begin, key).page);
   }
 
   void check_host_values() {
     const BatchView& view = checked_.view;
-    const auto need_rows = [](Need& need, FaultKind kind, int request, const Span& span) {
-      need.raise_to(span.begin + span.count, Fault::of(kind, request, span.begin + span.count));
+    const auto need_rows = [](Need& need, FaultKind kind, int request, const Slice& slice) {
+      need.raise_to(slice.begin + slice.count, Fault::of(kind, request, slice.begin + slice.count));
     };
     if (host_reads(view.queries)) checked_.max_q_len = 0;
-    scan(view.queries, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength, [&](int request, const Span& span) {
-      need_rows(checked_.q_rows, FaultKind::kQueryRows, request, span);
-      checked_.max_q_len = std::max<int64_t>(checked_.max_q_len, span.count);
+    scan(view.queries, 1, FaultKind::kQueryOffsets, FaultKind::kQueryLength, [&](int request, const Slice& slice) {
+      need_rows(checked_.q_rows, FaultKind::kQueryRows, request, slice);
+      checked_.max_q_len = std::max<int64_t>(checked_.max_q_len, slice.count);
     });
     scan(view.cached, checked_.form.page_size, FaultKind::kKeyOffsets, FaultKind::kKeyLength,
-         [&](int request, const Span& span) { need_pages(request, span); });
+         [&](int request, const Slice& slice) { need_pages(request, slice); });
     if (view.has_fresh) {
-      scan(view.fresh, 1, FaultKind::kFreshOffsets, FaultKind::kFreshLength, [&](int request, const Span& span) {
-        need_rows(checked_.fresh_rows, FaultKind::kFreshRows, request, span);
+      scan(view.fresh, 1, FaultKind::kFreshOffsets, FaultKind::kFreshLength, [&](int request, const Slice& slice) {
+        need_rows(checked_.fresh_rows, FaultKind::kFreshRows, request, slice);
       });
     }
     const bool reads_all =
-        std::ranges::all_of(request_tensors(view), [&](const IndexArray* array) { return host_reads(*array); });
-    if (!reads_all || (!view.first_keys && !view.end_keys && view.lookup.mask == nullptr)) return;
-    for (int request = 0; request < view.requests; ++request) resolve_request(view, request).fault.raise();
+        std::ranges::all_of(request_tensors(view), [&](const IndexArray* array) { return host_reads(*array); }) &&
+        host_reads(view.spans.owners) && host_reads(view.spans.begins);
+    std::vector<KeyRange> spans;
+    if (reads_all && (view.first_keys || view.end_keys || view.lookup.mask != nullptr || view.spans.begins))
+      resolve_requests(view, spans);
   }
 
   Device device_;

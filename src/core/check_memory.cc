@@ -63,6 +63,7 @@ Writes check_writes(const Operands& operands, const Tensor& scratch) {
                                                         {"second_lists.indices", operands.second_lists.indices},
                                                         {"second_lists.lengths", operands.second_lists.lengths},
                                                         {"sinks", operands.score.sinks},
+                                                        {"distance_bias", operands.score.distance_bias},
                                                         {"alibi_slopes", operands.score.alibi_slopes}}) {
     writes.require_apart_from(read);
   }
@@ -88,6 +89,7 @@ void require_apart(const Writes& writes, const Batch& batch) {
   check("left_windows", batch.left_windows);
   check("right_windows", batch.right_windows);
   if (batch.mask) check("mask", batch.mask->data, batch.mask->offsets, batch.mask->column_offsets);
+  if (batch.spans) check("spans", batch.spans->bounds, batch.spans->indptr);
 }
 
 StandInView check_stand_ins(const StandIns& stand_ins, const CheckedBatch& batch, const Tensor& scratch) {

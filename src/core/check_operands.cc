@@ -71,7 +71,7 @@ class OperandChecker {
       require(!fresh.k && !fresh.v && !fresh.k_tail && !is_set(fresh.k_scale) && !is_set(fresh.v_scale),
               "fresh_k, fresh_v, fresh_k_tail and their scales: expected none, since the batch has no fresh keys");
     }
-    problem.score = score(operands.score);
+    problem.score = score(operands.score, operands.q.shape[0]);
     for (const SourceView* keys : {&problem.cached, &problem.fresh}) {
       const double scale = double{problem.score.scale} * keys->k_scale.value * problem.q_scale.value;
       require(std::abs(scale) <= kMaxScale, "scale: expected at most 2^100, q_scale and k_scale included, got ", scale);
@@ -145,14 +145,24 @@ class OperandChecker {
     return {named.tensor.data, named.narrow_stride(0), named.tensor.dtype};
   }
 
-  ScoreView score(const Score& score) const {
+  BiasView bias(const Named& named, int64_t rows) const {
+    if (!named.tensor) return {};
+    named.on(device_).shaped("[rows, query heads, distances]", {rows, dims_.q_heads, kAnySize}).with_dense_rows();
+    device_.is_cpu() ? named.typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32})
+                     : named.typed({DType::kFloat16, DType::kBFloat16});
+    return {view_rows(named.tensor, 1), static_cast<int>(std::min<int64_t>(named.tensor.shape[2], kMaxKeys)),
+            named.tensor.dtype};
+  }
+
+  ScoreView score(const Score& score, int64_t rows) const {
     ScoreView view{.scale = score.scale.value_or(static_cast<float>(1 / std::sqrt(dims_.head_dim))),
                    .soft_cap = usable_soft_cap(score.soft_cap),
                    .temperature_length = score.temperature_length,
                    .alibi_by_row = score.alibi_by_row,
                    .has_rope = score.rope.has_value(),
                    .alibi_slopes = head_values({"alibi_slopes", score.alibi_slopes}),
-                   .sinks = head_values({"sinks", score.sinks})};
+                   .sinks = head_values({"sinks", score.sinks}),
+                   .bias = bias({"distance_bias", score.distance_bias}, rows)};
     require_finite("scale", view.scale);
     require_finite("soft_cap", score.soft_cap);
     require(score.soft_cap >= 0, "soft_cap: expected 0 or more, got ", score.soft_cap);

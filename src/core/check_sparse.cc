@@ -15,7 +15,7 @@ struct Packing {
 };
 
 // By KvFormat, from the first packed one on.
-constexpr std::array<Packing, 5> kPackings = {{{{512, 7, 528, false}, 656, 656},
+constexpr std::array<Packing, 5> kPackings = {{{{512, 7, kRecordTailOffset, false}, 656, 656},
                                                {{512, 7, 0, false}, 528, 528},
                                                {{448, 6, 448, true}, 584, 576},
                                                {{512, 5, 0, true}, 528, 528},
@@ -58,6 +58,7 @@ class SparseChecker {
     const ScoreView& score = problem_.score;
     require(!score.alibi_slopes && !score.has_rope && score.temperature_length == 0,
             "alibi_slopes, rope and temperature_length: expected none, since there are lists");
+    require(!score.bias, "distance_bias: expected none, since there are lists");
     require((dims_.sparsity == Sparsity::kPacked) == (operands_.kv_format != KvFormat::kPlain),
             "kv_format: expected one if and only if the plan's kv_dtype is bytes");
 
@@ -188,6 +189,8 @@ void require_fit(const Dims& dims, const CheckedBatch& batch) {
   if (dims.listed_keys == 0) return require(!batch.form.is_pool, "keys: a Pool needs lists, or in a plan listed_keys");
   require(!batch.form.has_fresh && batch.view.lookup.mask == nullptr,
           "fresh and mask: expected none, since there are lists");
+  require(!batch.view.spans.begins && batch.view.attention_chunk == 0,
+          "spans and attention_chunk: expected none, since there are lists");
 }
 
 void check_sparse(const Operands& operands, const CheckedBatch& batch, Device device, Problem& problem) {

@@ -16,7 +16,10 @@ RAPT_HOST_DEVICE int64_t queue_entries(const Tiling& tiling, const Request& requ
 // About the keys of a request's heaviest unit.
 RAPT_HOST_DEVICE int most_keys(const Tiling& tiling, const Request& request) {
   if (request.q_count == 0) return 0;
-  return tiling.tile_keys(request, request.right == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
+  const int keys = tiling.tile_keys(request, request.right == kUnbounded ? 0 : tiling.tiles(request) - 1).size();
+  const bool meets_chunks = request.attention_chunk > 0 && request.q_count > tiling.tile_tokens;
+  return meets_chunks ? lesser(lesser(request.attention_chunk, request.key_count), request.left + tiling.tile_tokens)
+                      : keys;
 }
 
 // Parts remain for batches that whole units cannot balance: a few tiles over many keys.

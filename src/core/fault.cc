@@ -39,6 +39,11 @@ std::string explain(const Fault& fault) {
       return text("end_keys: expected the first key to the number of keys, but ", request, " has ", value);
     case FaultKind::kMaskRange:
       return text("mask: the block of ", request, " reaches byte ", value, ", outside the mask's data");
+    case FaultKind::kSpanOffsets:
+      return offsets("spans.indptr", "the number of spans");
+    case FaultKind::kSpanOrder:
+      return text("spans.bounds: a request's bounds must not be negative or decrease, but those of ", request,
+                  " fall to ", value);
     case FaultKind::kQueryRows:
       return text("q: too few rows; ", request, " needs ", value);
     case FaultKind::kFreshRows:

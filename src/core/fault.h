@@ -18,6 +18,8 @@ enum class FaultKind : uint8_t {
   kFirstKey,
   kEndKey,
   kMaskRange,
+  kSpanOffsets,
+  kSpanOrder,
   kQueryRows,
   kFreshRows,
   kScaleRows,

@@ -1,11 +1,14 @@
 #include "core/host_plan.h"
 
+#include "core/spans.h"
+
 namespace rapt::core {
 
-std::vector<Request> resolve_requests(const BatchView& batch) {
+std::vector<Request> resolve_requests(const BatchView& batch, std::vector<KeyRange>& spans) {
+  spans.resize(batch.spans.begins.size);
   std::vector<Request> requests(batch.requests);
   for (int index = 0; index < batch.requests; ++index) {
-    requests[index] = resolve_request(batch, index);
+    requests[index] = resolve_request_with_spans(batch, index, spans.data());
     requests[index].fault.raise();
   }
   return requests;

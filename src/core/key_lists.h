@@ -87,7 +87,7 @@ class ItemLists {
       if ((nth >= lengths.of[which]) | ((entry.low & high) == -1) | (!is_valid & list.skips_invalid)) return Pick{};
       if (!is_valid) return Pick{Pick::kInvalid, {entry.low, high}};
       const int key = within + (entry.low - nth) * list.block_size.value;
-      if (is_slot ? key >= keys : !keys_in_window(request, item_.first_token).contains(key)) return Pick{};
+      if (is_slot ? key >= keys : !keys_in_window<false>(request, item_.first_token).contains(key)) return Pick{};
       const int page = list.page_size.quotient(key), slot = key - page * list.page_size.value;
       if (is_slot) return Pick{slot, {page, 0}};
       if (!lookup_.page_ids) return Pick{0, {static_cast<int>(request.page_begin) + key, 0}};

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "core/tiling.h"
+#include "core/costs.h"
 
 namespace rapt::core {
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/chunks.h"
+#include "core/costs.h"
 
 namespace rapt::core {
 

@@ -10,6 +10,12 @@
 #define RAPT_HOST_DEVICE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define RAPT_ROLLED _Pragma("unroll 1")
+#else
+#define RAPT_ROLLED
+#endif
+
 namespace rapt::core {
 
 using std::int64_t;

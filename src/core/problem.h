@@ -78,6 +78,18 @@ struct HeadValues {
   RAPT_HOST_DEVICE float operator[](int head) const { return load_wide_number(data, dtype, int64_t{head} * stride); }
 };
 
+// A number for each row, head and distance from a query back to a key.
+struct BiasView {
+  RowsView rows;
+  int distances;  // 0 for none
+  DType dtype;
+
+  RAPT_HOST_DEVICE explicit operator bool() const { return distances > 0; }
+  RAPT_HOST_DEVICE bool covers(int distance) const {
+    return static_cast<uint32_t>(distance) < static_cast<uint32_t>(distances);
+  }
+};
+
 struct ScoreView {
   float scale;
   float soft_cap;
@@ -88,6 +100,7 @@ struct ScoreView {
   HeadValues sinks;
   double rope_log2_theta;
   double rope_scale;
+  BiasView bias;
 };
 
 struct OutputView {

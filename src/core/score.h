@@ -26,6 +26,20 @@ RAPT_HOST_DEVICE float scale_of_query(const Problem& problem, int request, int k
   return problem.q_scale.at(request, problem.q_scale_is_per_query_head ? head : kv_head);
 }
 
+// One query row's bias by distance.
+struct RowBias {
+  const char* row;
+  int position;
+
+  static RAPT_HOST_DEVICE RowBias of(const BiasView& bias, const Request& request, int token, int head) {
+    return {bias.rows.row(request.q_begin + token, head), request.position(token)};
+  }
+
+  RAPT_HOST_DEVICE float at(const BiasView& bias, int key) const {
+    return bias.covers(position - key) ? load_wide_number(row, bias.dtype, position - key) : 0;
+  }
+};
+
 // The score rule of one query row against one source of keys.
 struct RowScore {
   float dot_scale;
@@ -41,7 +55,10 @@ struct RowScore {
   }
 
   // Where this holds, logit = dot * linear_factor().
-  static RAPT_HOST_DEVICE bool is_linear(const ScoreView& score) { return score.soft_cap <= 0 && !score.alibi_slopes; }
+  static RAPT_HOST_DEVICE bool is_linear(const ScoreView& score) { return is_linear_beyond_bias(score) && !score.bias; }
+  static RAPT_HOST_DEVICE bool is_linear_beyond_bias(const ScoreView& score) {
+    return score.soft_cap <= 0 && !score.alibi_slopes;
+  }
   RAPT_HOST_DEVICE float linear_factor() const { return dot_scale * to_base2; }
 
   // The two halves of `logit`, for callers with a vector tanh to put between them.
@@ -54,8 +71,8 @@ struct RowScore {
     return soft_cap > 0 ? tanh(x * (1 / soft_cap)) * (soft_cap * to_base2) : x * to_base2;
   }
 
-  RAPT_HOST_DEVICE float logit(float dot, int key, float soft_cap) const {
-    return capped_base2(biased(dot, static_cast<float>(key - alibi_origin)), soft_cap,
+  RAPT_HOST_DEVICE float logit(float dot, int key, float soft_cap, float bias = -0.F) const {
+    return capped_base2(biased(dot, static_cast<float>(key - alibi_origin)) + bias, soft_cap,
                         [](float x) { return hyperbolic_tangent(x); });
   }
 };

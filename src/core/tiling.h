@@ -1,4 +1,4 @@
-// How a kernel sees a request: as units of query rows, each with a cost.
+// How a kernel sees a request: as units of query rows.
 #pragma once
 
 #include "core/problem.h"
@@ -99,38 +99,5 @@ struct Tiling {
     return keys_of_any(request, first_token, lesser(tile_tokens, request.q_count - first_token));
   }
 };
-
-// The sum of clamp(first + t * step, low, high) for t from 0 to count - 1.
-RAPT_HOST_DEVICE int64_t clamped_series(int first, Divisor step, int count, int low, int high) {
-  if (count <= 1) return count == 1 ? clamped(first, low, high) : 0;
-  const int64_t below = lesser(step.quotient_up(greater(low - first, 0)), count);
-  const int64_t not_above = lesser(step.quotient_up(greater(high - first, 0)), count);
-  const int64_t between = not_above - below;
-  return below * low + between * first + (below + not_above - 1) * between / 2 * step.value +
-         (count - not_above) * high;
-}
-
-// The cost of a request's first `tiles` tiles in one round. It has a closed form, so planning is not O(tiles).
-RAPT_HOST_DEVICE int64_t cost_of_tiles(const Tiling& tiling, const Request& request, int tiles) {
-  const Costs& costs = tiling.costs;
-  const int tokens = lesser(request.q_count, tiling.tile_tokens);
-  const int row_blocks = ceil_div(tokens * tiling.tile_heads, costs.rows_per_block);
-  const int per_key = greater(costs.per_key_load, costs.per_key_and_row_block * row_blocks);
-  const auto sum_from = [&](int first) {
-    return clamped_series(first, tiling.by_tile_tokens, tiles, request.first_key, request.end_key());
-  };
-  const int position = request.position(0);
-  const int64_t keys = tiling.listed_keys > 0
-                           ? int64_t{tiles} * tiling.listed_keys
-                           : sum_from(position + tokens + request.right) - sum_from(position - request.left);
-  // Only wild offsets reach the cap, which keeps sums of costs from overflowing.
-  return int64_t{tiles} * costs.per_unit + lesser(keys, int64_t{1} << 36) * per_key;
-}
-
-// Requests without queries cost a little too, so that a long run of them is spread over the parts.
-RAPT_HOST_DEVICE int64_t cost_of_request(const Tiling& tiling, const Request& request) {
-  if (request.q_count == 0) return 1 + tiling.costs.per_unit / 8;
-  return tiling.rounds * cost_of_tiles(tiling, request, tiling.tiles(request));
-}
 
 }  // namespace rapt::core

@@ -317,11 +317,13 @@ class Run {
 
 Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy) {
   const int parts = kPartsPerThread * policy.workers_of(omp_get_max_threads());
+  const auto spans = std::make_shared<std::vector<core::KeyRange>>();
   Schedule schedule{core::Tiling::of(dims, kTileRows, kBlockKeys, parts, 1, costs_for(dims)),
                     batch.lookup,
-                    core::resolve_requests(batch),
+                    core::resolve_requests(batch, *spans),
                     {},
-                    policy};
+                    policy,
+                    spans};
   if (policy.is_batch_invariant) schedule.tiling = schedule.tiling.in_chunks(kLeastChunkKeys, kChunkSlots);
   schedule.parts = core::plan_parts(schedule.tiling, schedule.requests);
   return schedule;

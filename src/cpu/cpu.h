@@ -2,6 +2,7 @@
 // before it writes anything.
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -22,6 +23,7 @@ struct Schedule {
   std::vector<core::Request> requests;
   std::vector<core::Part> parts;
   core::Policy policy;
+  std::shared_ptr<const std::vector<core::KeyRange>> spans;  // which the requests point to
 };
 
 Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy);

@@ -24,6 +24,7 @@ struct Row {
   core::RowScore score;
   KeyRange window;
   int token;
+  core::RowBias bias;
 };
 
 class PassRunner {
@@ -74,7 +75,8 @@ class PassRunner {
       const int head = item.first_head + row % item.heads;
       const float q_scale = core::scale_of_query(pass_.problem, item.request.index, item.kv_head, head);
       rows_[row] = {core::RowScore::of(pass_.problem.score, item.request, token, head, q_scale * k_scale),
-                    pass_.problem.dims.listed_keys > 0 ? item.keys : core::keys_in_window(item.request, token), token};
+                    pass_.problem.dims.listed_keys > 0 ? item.keys : core::keys_in_window(item.request, token), token,
+                    core::RowBias::of(pass_.problem.score.bias, item.request, token, head)};
       loader_.query(token, head, q_.from(row));
       states_[row] = core::SoftmaxState::empty();
     }
@@ -126,6 +128,7 @@ class PassRunner {
   float make_logits(int index, KeyRange keys) const {
     const Row row = rows_[index];
     const float soft_cap = pass_.problem.score.soft_cap;
+    const core::BiasView& bias = pass_.problem.score.bias;
     const bool is_linear = core::RowScore::is_linear(pass_.problem.score);
     const KeyRange seen{row.window.begin, core::lesser(row.window.end, keys.end)};
     float* scores = scores_.row(index);
@@ -137,8 +140,9 @@ class PassRunner {
         logits *= row.score.linear_factor();
       } else {
         const Floats distances = __builtin_convertvector(lane_numbers() + (first_key - row.score.alibi_origin), Floats);
-        logits =
-            row.score.capped_base2(row.score.biased(logits, distances), soft_cap, [](Floats x) { return tanh(x); });
+        logits = row.score.biased(logits, distances);
+        for (int lane = 0; bias && lane < kLanes; ++lane) logits[lane] += row.bias.at(bias, first_key + lane);
+        logits = row.score.capped_base2(logits, soft_cap, [](Floats x) { return tanh(x); });
       }
       if (has_gaps_ || !seen.covers(first_key, kLanes)) {
         std::uint32_t visible = 0;

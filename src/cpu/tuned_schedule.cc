@@ -29,7 +29,8 @@ std::optional<Schedule> tuned_schedule(const Schedule& usual, const core::Dims& 
   const std::optional<core::Tiling> tiling = tuning::with_split(
       core::Tiling::of(dims, rows, before.kv_block_keys, before.workers(), before.team, before.costs), choice->split);
   if (!tiling) return std::nullopt;
-  return Schedule{*tiling, usual.lookup, usual.requests, core::plan_parts(*tiling, usual.requests), usual.policy};
+  return Schedule{*tiling,      usual.lookup, usual.requests, core::plan_parts(*tiling, usual.requests),
+                  usual.policy, usual.spans};
 }
 
 std::vector<tuning::Choice> candidates(const Schedule& usual, const core::Dims& dims) {

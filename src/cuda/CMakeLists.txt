@@ -7,18 +7,21 @@ foreach(q E4M3 Any)  # these serve e5m2 caches too. At dim 256, FP8 decode would
     prefill_${q}_64_64_E4M3 prefill_${q}_128_128_E4M3 prefill_${q}_192_128_E4M3 prefill_${q}_256_256_E4M3
     mixed_${q}_64_64_E4M3   mixed_${q}_128_128_E4M3   latent_${q}_576_0_E4M3)
 endforeach()
+list(APPEND instantiations latent_Any_576_512_E4M3)
 foreach(q BFloat16 Float16)
   list(APPEND instantiations
-    decode_${q}_64_64_${q}  decode_${q}_128_128_${q} decode_${q}_256_256_${q}
-    prefill_${q}_64_64_Any  prefill_${q}_128_128_Any prefill_${q}_192_128_Any prefill_${q}_256_256_Any
-    mixed_${q}_64_64_${q}   mixed_${q}_128_128_${q}  mixed_${q}_256_256_${q}
+    decode_${q}_64_64_${q}  decode_${q}_128_128_${q} decode_${q}_192_128_${q} decode_${q}_256_256_${q}
+    prefill_${q}_64_64_Any  prefill_${q}_80_80_Any   prefill_${q}_96_96_Any
+    prefill_${q}_128_128_Any prefill_${q}_192_128_Any prefill_${q}_256_256_Any
+    mixed_${q}_64_64_${q}   mixed_${q}_128_128_${q}  mixed_${q}_192_128_${q}  mixed_${q}_256_256_${q}
     latent_${q}_576_0_Any   latent_${q}_576_512_Any
     striped_${q}_576_0_${q} striped_${q}_576_512_${q}
     general_${q}_64_64_Any  general_${q}_128_128_Any general_${q}_256_256_Any general_${q}_576_576_Any)
 endforeach()
 list(APPEND instantiations striped_Any_576_0_E4M3)
 foreach(cache E4M3 E5M2)
-  list(APPEND instantiations decode_Any_64_64_${cache} decode_Any_128_128_${cache} decode_Any_256_256_${cache})
+  list(APPEND instantiations
+    decode_Any_64_64_${cache} decode_Any_128_128_${cache} decode_Any_192_128_${cache} decode_Any_256_256_${cache})
 endforeach()
 foreach(dims 128_128 256_256)
   list(APPEND instantiations

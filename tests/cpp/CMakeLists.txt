@@ -10,8 +10,8 @@ set(INSTALL_GTEST OFF)
 FetchContent_MakeAvailable(GTest)
 
 add_executable(rapt_tests
-  api_test.cc mix_test.cc number_test.cc overlap_test.cc planner_test.cc request_test.cc softmax_test.cc sparse_test.cc trace_test.cc
-  tuning_test.cc)
+  api_test.cc blocks_test.cc mix_test.cc number_test.cc overlap_test.cc planner_test.cc request_test.cc softmax_test.cc
+  sparse_test.cc trace_test.cc tuning_test.cc)
 target_include_directories(rapt_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_tests PRIVATE rapt GTest::gtest_main)
 target_compile_options(rapt_tests PRIVATE -O1)  # they take longer to compile than to run

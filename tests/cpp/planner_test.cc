@@ -46,7 +46,7 @@ struct Scenario {
 
   std::vector<Request> resolve() const {
     const auto keys = [](const std::vector<int>& lengths) {
-      return Spans{.lengths = index_array(lengths), .pages = kRoom, .list_size = kRoom};
+      return Slices{.lengths = index_array(lengths), .pages = kRoom, .list_size = kRoom};
     };
     const BatchView batch{
         .requests = requests(),

@@ -94,6 +94,19 @@ def spoil_bound(dice: Dice, problem: Problem) -> Damage | None:
     return _blame(name.split(".")[0], [request], problem)
 
 
+def spoil_span(dice: Dice, problem: Problem) -> Damage | None:
+    case = problem.case
+    request = dice.randrange(len(case.q_lengths))
+    if not (case.spans and case.spans[request]):
+        return None
+    first = sum(map(len, case.spans[:request]))
+    bounds = [0, *(bound for span in case.spans[request] for bound in span)]
+    place = dice.randrange(len(bounds) - 1)
+    spans = problem.batch_options["spans"].bounds
+    spans[first + place // 2, place % 2] = _outside(dice, spans[first + place // 2, place % 2], bounds[place], None)
+    return _blame("spans.bounds", [request], problem)
+
+
 def spoil_page_id(dice: Dice, problem: Problem) -> Damage | None:
     """That of a key which all of a request's queries see, since the GPU need not read any other."""
     case = problem.case
@@ -107,7 +120,7 @@ def spoil_page_id(dice: Dice, problem: Problem) -> Damage | None:
         case.end_keys[request] if case.end_keys else keys,
         keys - queries + right + 1 if right >= 0 else keys,
     )
-    if case.key_form not in PAGED_FORMS or case.mask or queries == 0 or first >= end:
+    if case.key_form not in PAGED_FORMS or case.mask or case.attention_chunk or queries == 0 or first >= end:
         return None
     page, pages = dice.randrange(first, end) // case.page_size, problem.keys
     ids = pages.table[request] if case.key_form == "table" else pages.indices[pages.indptr[request] :]
@@ -129,7 +142,7 @@ def drop_row(dice: Dice, problem: Problem) -> Damage | None:
     case = problem.case
     names, lengths, form = dice.choice(
         [
-            (("q", "q_tail"), case.q_lengths, case.q_form),
+            (("q", "q_tail", "distance_bias"), case.q_lengths, case.q_form),
             (("k", "v", "k_tail"), case.key_lengths, case.key_form),
             (("fresh_k", "fresh_v", "fresh_k_tail"), case.fresh_lengths, case.fresh_form),
         ]
@@ -163,7 +176,7 @@ def spoil_tensor(dice: Dice, problem: Problem) -> Damage | None:
     }
     if has_rows and tensor.shape[-1] > 1 and tensor.numel():
         ways["strided channels"] = (lambda: tensor.new_empty(*tensor.shape, 2)[..., 0], ValueError)
-    if name not in ("q", "k", "v", "q_tail"):  # without a plan, those define the sizes
+    if name not in ("q", "k", "v", "q_tail", "distance_bias"):  # without a plan, those define the sizes
         ways["a longer last axis"] = (lambda: tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] + 9), ValueError)
     spoilt, error = ways[dice.choice(list(ways))]
     _replace(problem, name, spoilt())
@@ -175,7 +188,7 @@ def spoil_index_tensor(dice: Dice, problem: Problem) -> Damage | None:
         return None
     name, tensor = dice.choice(list(indices.items()))
     ways = [(tensor.float(), TypeError), (tensor.short(), TypeError), (tensor[None], ValueError)]
-    if name not in ("queries.indptr", "keys.indices"):  # any size is right for those
+    if name not in ("queries.indptr", "keys.indices", "spans.bounds"):  # any size is right for those
         ways.append((torch.cat([tensor, tensor[-1:], tensor[-1:]]), ValueError))
     tensor.data, error = dice.choice(ways)
     return Damage(rf"^{name.removesuffix('.indptr')}\b", error)
@@ -204,7 +217,7 @@ def spoil_option(dice: Dice, problem: Problem) -> Damage:
 
 # Each returns None, and leaves the problem alone, if it finds nothing to spoil.
 CORRUPTIONS = (
-    *(spoil_offset, spoil_length, spoil_bound, spoil_page_id, spoil_page_id, drop_row) * 2,
+    *(spoil_offset, spoil_length, spoil_bound, spoil_span, spoil_page_id, spoil_page_id, drop_row) * 2,
     *(spoil_tensor, spoil_index_tensor, spoil_option),
 )
 

@@ -72,9 +72,11 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
             v_dim=dice.rarely(dice.randrange(32, main_dim + 1, 8), otherwise=main_dim),
             v_place=dice.rarely("apart", otherwise="in k") if case.dtype != E4M3 else "in k",
         )
-    elif aim.startswith("prefill") and dice.chance(0.6):
+        if case.dtype != E4M3 and dice.chance(0.2):
+            case = case.but(kv_heads=2, group=dice.choice([2, 8]), dim=512, tail_dim=0, v_dim=512, v_place="apart")
+    elif aim != "general" and dice.chance(0.6):
         dim, v_dim = (dice.randrange(unit, 257, unit) for _ in "kv")
-        dim, v_dim = dice.rarely((192, 128), (dim, dim), otherwise=(dim, v_dim))
+        dim, v_dim = dice.choice([(192, 128), (dice.choice([80, 96, 112]),) * 2, (dim, dim), (dim, v_dim)])
         case = case.but(dim=dim, v_dim=v_dim)
     elif aim == "general" and dice.chance(0.85):
         dim, v_dim = (dice.randint(1, dice.choice([8, 64, 128, 256, 576])) for _ in "kv")
@@ -157,6 +159,13 @@ def _draw_lengths(dice: Dice, case: Case, aim: str) -> Case:
             return drawn
 
 
+def _draw_spans(dice: Dice, queries: int, keys: int) -> tuple[tuple[int, int], ...]:
+    """Most lie among the queries. Some are empty, touch, or reach past the keys."""
+    low = max(keys - queries - dice.choice([2, 40, keys]), 0)
+    bounds = sorted(dice.randint(low, keys + 3) for _ in range(2 * dice.choice([0, 1, 1, 2, 3, 20])))
+    return tuple(zip(bounds[::2], bounds[1::2], strict=True))
+
+
 def _draw_options(dice: Dice, case: Case, aim: str) -> Case:
     counts = key_counts(case)
     first_keys = dice.rarely(tuple(dice.length(count) for count in counts))
@@ -165,6 +174,7 @@ def _draw_options(dice: Dice, case: Case, aim: str) -> Case:
         causal=dice.chance(0.6),
         window_left=dice.rarely(0, 7, 33, 200, 1500, 2**31, otherwise=-1),
         window_right=dice.rarely(0, 1, 9, 2**31, otherwise=-1),
+        attention_chunk=dice.rarely(1, 5, 32, 100, 1024, 2**31, otherwise=0),
         first_keys=first_keys,
         end_keys=dice.rarely(tuple(count - dice.length(count - first) for first, count in ends)),
         scale=dice.rarely(0.02, 0.04, -0.03, 0.0),
@@ -182,6 +192,16 @@ def _draw_options(dice: Dice, case: Case, aim: str) -> Case:
             mask=dice.choice(["bool", "bytes", "bits"]),
             mask_columns=dice.rarely(dice.lengths(len(counts), "ragged", 20)),
             mask_fresh_only=dice.chance(0.3),
+        )
+    elif dice.chance(0.3):
+        spans = tuple(_draw_spans(dice, *lengths) for lengths in zip(case.q_lengths, counts, strict=True))
+        case = case.but(spans=spans, span_window_left=dice.choice([-1, case.window_left, 0, 10]))
+    if dice.chance(0.2) and aim not in MLA_KERNELS:
+        case = case.but(
+            distance_bias=dice.choice(
+                [torch.bfloat16, torch.float16, *[torch.float32] * (case.dtype == torch.float32)]
+            ),
+            distances=dice.choice([0, 1, 7, 128, 300]),
         )
     # The bounds on the error hold for logits that float32, and after RoPE Q's type, can resolve that finely.
     if dice.chance(0.25):

@@ -30,7 +30,7 @@ def attention(
     v: Tensor | None,
     batch: tuple[object, object],
     options: Mapping[str, Any],
-    visibility: tuple[bool, int, int],
+    visibility: tuple[bool, int, int, int],
     scratch: Tensor | None,
     *resources: object,
 ) -> Any:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Uniform
+from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Spans, Uniform
 
 _RECORDS = {
-    record.__name__: record for record in (BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Uniform)
+    record.__name__: record
+    for record in (BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Spans, Uniform)
 }
 _DTYPES = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
 _CONSTANTS = {str(value): value for value in (None, False, True, *_DTYPES)}

@@ -72,13 +72,14 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&pairs)[4]) {
   }
 }
 
-// A row's share of channels 8 * first to 8 * first + 31.
+// A row's share of channels 8 * first to 8 * first + 31, as far as it has those.
 template <DType kType, int kCount>
 __device__ __forceinline__ void pack_pairs(uint32_t (&pairs)[4], const float (&o)[kCount], int r, int first,
                                            float factor) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
-    pairs[k] = ptx::pack<kType>(o[4 * (first + k) + 2 * r] * factor, o[4 * (first + k) + 2 * r + 1] * factor);
+    const int i = 4 * (first + k) + 2 * r;
+    pairs[k] = i < kCount ? ptx::pack<kType>(o[i] * factor, o[i + 1] * factor) : 0;
   }
 }
 

@@ -29,12 +29,12 @@ struct Job {
   Segment segments[2];  // by source
   int cached_steps;
   int first_masked_step;  // under a custom mask
-  core::Window window;    // from the item's first token on
   core::WorkItem item;
 
   template <int kKvBlockKeys>
   __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::WorkItem& next) {
     copy_words(item, next);
+    item.request.keep_spans_of(item.first_token, item.tokens);
     const core::KeyRange keys = item.keys, unmasked = unmasked_keys(lookup, item);
     const auto segment = [&](int first, int end) {
       const auto whole_steps_before = [&](int key) {
@@ -47,13 +47,11 @@ struct Job {
     };
     const int border = core::clamped(item.request.cached_count, keys.begin, keys.end);
     const int before_border = core::ceil_div<uint32_t>(border - keys.begin, kKvBlockKeys);
-    const auto from_first_token = core::Window::of(item.request, item.first_token);
     segments[kCached] = segment(keys.begin, border);
     segments[kFresh] = segment(border - before_border * kKvBlockKeys, keys.end);
     cached_steps = before_border;
     first_masked_step = lookup.mask == nullptr ? INT32_MAX : (lookup.mask_is_fresh_only ? before_border : 0);
     outline.steps = before_border + core::ceil_div<uint32_t>(keys.end - border, kKvBlockKeys);
-    window = from_first_token;
     outline.rows = item.rows();
     outline.is_whole = item.is_whole();
   }
@@ -65,7 +63,6 @@ struct Job {
     outline.steps = cached_steps = core::ceil_div<uint32_t>(item.keys.size(), kKvBlockKeys);
     segments[kCached] = segments[kFresh] = {item.keys.begin, item.keys.end, {0, cached_steps}};
     first_masked_step = INT32_MAX;
-    window = {};
     outline.rows = item.rows();
     outline.is_whole = item.is_whole();
   }

@@ -7,10 +7,11 @@
 namespace rapt::gpu {
 
 // A request with faulty offsets has no rows.
-__device__ __forceinline__ core::Span query_rows(const core::BatchView& batch, const core::Request* stored, int index) {
+__device__ __forceinline__ core::Slice query_rows(const core::BatchView& batch, const core::Request* stored,
+                                                  int index) {
   if (stored != nullptr) return {__ldcg(&stored[index].q_begin), __ldcg(&stored[index].q_count), {}};
-  return core::resolve_span(batch.queries, core::fetch_span(batch.queries, index), index, 1,
-                            core::FaultKind::kQueryOffsets, core::FaultKind::kQueryLength);
+  return core::resolve_slice(batch.queries, core::fetch_slice(batch.queries, index), index, 1,
+                             core::FaultKind::kQueryOffsets, core::FaultKind::kQueryLength);
 }
 
 // By one warp of every block. Each finds all gaps, and of their rows takes one in `blocks`.
@@ -31,7 +32,7 @@ __device__ __forceinline__ void fill_padding(const AttentionParams& all_params, 
     bool is_found = false;
 #pragma unroll 1
     for (int index = lane_index(); index < requests; index += kWarpSize) {
-      const core::Span rows = rows_of(index);
+      const core::Slice rows = rows_of(index);
       is_found |= rows.begin <= row && row < rows.begin + rows.count;
     }
     return __any_sync(kAllLanes, is_found);
@@ -41,7 +42,7 @@ __device__ __forceinline__ void fill_padding(const AttentionParams& all_params, 
 #pragma unroll 1
   for (int first = covered > 0 ? requests : 0; first <= requests; first += kWarpSize) {
     const int index = first + lane_index();
-    core::Span rows{problem.q_rows, index == requests, {}};
+    core::Slice rows{problem.q_rows, index == requests, {}};
     if (index < requests) rows = rows_of(index);
     const int own_begin = static_cast<int>(rows.begin);
 #pragma unroll 1

@@ -58,8 +58,8 @@ struct BlockPlan {
   SecondItem second;
 };
 
-inline constexpr int kMaxBlockWarps = 16;
-inline constexpr int kPlanCacheWords = 208;  // of 8 bytes, per block
+inline constexpr int kMaxPlanningWarps = 12;  // of a block that plans for itself
+inline constexpr int kPlanCacheWords = 208;   // of 8 bytes, per block
 
 // Where blocks that plan for themselves keep the result for the next call of the same kind.
 struct PlanCache {
@@ -160,7 +160,7 @@ struct AttentionParams {
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
   float simple_scale;       // to base 2, if one positive scale serves all scores and one factor all values; else 0
-  bool is_plain;            // no fresh keys and no trace, with linear scores and an aligned output
+  bool is_plain;            // see decode's Form
   bool has_linear_scores;   // then a logit in base 2 is the dot product, times Q's and K's scales and `linear_scale`
   bool has_scales_by_head;  // and those scales depend on nothing but the head
   float linear_scale;
@@ -184,6 +184,7 @@ struct PlannerParams {
     int64_t* cost_before;      // [requests + 1]
     uint32_t* entries_before;  // likewise
     BlockPlan* block_plans;
+    core::KeyRange* spans;
   };
 
   core::BatchView batch;

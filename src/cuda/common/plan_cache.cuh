@@ -60,7 +60,7 @@ __device__ __forceinline__ uint64_t resolve_requests(const AttentionParams& para
 template <class Group, int kWords>
 class CachedWord {
  public:
-  using Checksums = uint2[kMaxBlockWarps];
+  using Checksums = uint2[kMaxPlanningWarps];
 
   // `in_use` is the word's place in shared memory.
   __device__ __forceinline__ CachedWord(const PlanCache& cache, int first_word, uint64_t* in_use, Checksums& checksums)

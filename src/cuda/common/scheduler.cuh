@@ -48,7 +48,7 @@ __device__ __forceinline__ bool advance(const AttentionParams& params, const Ass
 
 // A block's way through the batch, in shared memory.
 struct SchedulerState : BlockStart {
-  alignas(BlockStart) uint2 checksums[kMaxBlockWarps];  // not in its tail padding, which the plan cache overwrites
+  alignas(BlockStart) uint2 checksums[kMaxPlanningWarps];  // not in its tail padding, which the plan cache overwrites
 
   // By one thread, after `start_block`.
   __device__ __forceinline__ bool advance(const AttentionParams& params, int worker) {
@@ -114,16 +114,18 @@ __device__ __forceinline__ auto own_cached_word(const AttentionParams& params, i
 }
 
 // For a block whose first item is neither in a stored plan nor in the plan cache. A call, since the compiler would
-// otherwise leave all this code in the way of the others.
-template <class Group, int kBlocksPerSm, class Prepare, int kExtraBytes, class Entries>
+// otherwise leave all this code in the way of the others. Unless it `kMayPlan`, the bulk of that is left out. With the
+// rest gone too, ptxas would take the caller for divergent.
+template <class Group, int kBlocksPerSm, bool kMayPlan, class Prepare, int kExtraBytes, class Entries>
 __device__ __noinline__ void find_first_item(const AttentionParams& params, bool plans, int worker,
                                              PlanningSpace& planning, SchedulerState& scheduler, Prepare prepare,
                                              AlsoCached<kExtraBytes> extra, Entries entries_before) {
   Assignment& assignment = scheduler.assignment;
-  const uint64_t of_indices = plans ? resolve_requests<Group>(params, planning.requests) : 0;
+  const uint64_t of_indices = kMayPlan && plans ? resolve_requests<Group>(params, planning.requests) : 0;
   Group::sync();
   if (Group::index() < kWarpSize) {
-    if (plans) plan_own_part(params, params.tiling.by_team.quotient(worker), planning, assignment, entries_before);
+    if (kMayPlan && plans)
+      plan_own_part(params, params.tiling.by_team.quotient(worker), planning, assignment, entries_before);
     __syncwarp();
     if (lane_index() == 0) {
       scheduler.first_fault = {};
@@ -142,8 +144,9 @@ __device__ __noinline__ void find_first_item(const AttentionParams& params, bool
 // By the `Group` of Starters, which meets at the end. It calls init() while the plan is on its way. One thread calls
 // prepare() once the scheduler is at its first item, unless the plan cache has what that would leave in `extra`, and
 // then publish(). See plan_own_part for `entries_before`, which `extra` must then cover.
-template <class Group = Starters<0>, int kBlocksPerSm = 1, class Init, class Prepare = std::nullptr_t,
-          class Publish = std::nullptr_t, int kExtraBytes = 0, class Entries = std::nullptr_t>
+template <class Group = Starters<0>, int kBlocksPerSm = 1, bool kMayPlan = true, class Init,
+          class Prepare = std::nullptr_t, class Publish = std::nullptr_t, int kExtraBytes = 0,
+          class Entries = std::nullptr_t>
 __device__ __forceinline__ void start_block(const AttentionParams& params, int worker, PlanningSpace& planning,
                                             SchedulerState& scheduler, Init init, Prepare prepare = nullptr,
                                             Publish publish = nullptr, AlsoCached<kExtraBytes> extra = {},
@@ -178,7 +181,8 @@ __device__ __forceinline__ void start_block(const AttentionParams& params, int w
     publish_if(is_ready);
   }
   if (is_ready) return;
-  find_first_item<Group, kBlocksPerSm>(params, plans, worker, planning, scheduler, prepare, extra, entries_before);
+  find_first_item<Group, kBlocksPerSm, kMayPlan>(params, plans, worker, planning, scheduler, prepare, extra,
+                                                 entries_before);
   publish_if(true);
 }
 

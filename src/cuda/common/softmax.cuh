@@ -60,11 +60,17 @@ class Softmax {
     const Place place = Place::own();
     if constexpr (!kIsSimple) prepare_scales(index, place);
     if (C::kHasLists || index < plain_end_) return;
-    const core::Window window = job_.window;
+    const auto window = core::Window::of(job_.item.request, job_.item.first_token);
+    const bool has_blocks = job_.item.request.has_blocks();
+    const auto token = [&](int r) { return params_.tiling.by_tile_heads.quotient(place.first_row + 8 * r); };
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int token = params_.tiling.by_tile_heads.quotient(place.first_row + 8 * r);
-      visible_[r] = entries_within(window.after(token), segment.end, own_key(segment, index, place));
+    for (int r = 0; r < 2; ++r)
+      visible_[r] = entries_within(window.after(token(r)), segment.end, own_key(segment, index, place));
+#pragma unroll 1
+    for (int r = has_blocks ? 0 : 2; r < 2; ++r) {
+      const core::KeyRange keys =
+          core::with_blocks(job_.item.request, job_.item.first_token + token(r), window.after(token(r)));
+      visible_[0] = visible_[1], visible_[1] = entries_within(keys, segment.end, own_key(segment, index, place));
     }
     if constexpr (kEarlyPairs > 0) is_narrow_ = __all_sync(kAllLanes, (visible_[0] | visible_[1]) >> kEarlyPairs == 0);
   }
@@ -187,6 +193,7 @@ class Softmax {
 
  private:
   static constexpr bool kHasOneScale = kIsSimple && !C::kHasFp8Cache;
+  static constexpr bool kMayHaveBias = C::kTakesBias && !kIsSimple;
   static constexpr int kPairs = C::kKvBlockKeys / 4;
   static constexpr bool kGuessesReference = C::kType == DType::kBFloat16;
   static constexpr float kLargestSum = (kGuessesReference ? 0x1p20F : 0x1p7F) / kProbabilityUnbias<C::kType>;
@@ -276,7 +283,45 @@ class Softmax {
   // To base 2, before the temperature; 0 if the score is not linear, or its scale not positive.
   __device__ float linear_scale(int index) const {
     if (C::kHasFp8Queries && !kIsSimple && !has_positive_query_scales()) return 0;
-    return core::RowScore::is_linear(score()) ? fmaxf(score().scale * k_scale(index) * core::kLog2E, 0) : 0;
+    if (!core::RowScore::is_linear_beyond_bias(score()) || (kMayHaveBias && index >= first_biased_step(index)))
+      return 0;
+    return fmaxf(score().scale * k_scale(index) * core::kLog2E, 0);
+  }
+
+  // Among those of a step's source. With batch invariance, a row's arithmetic must not depend on its tile.
+  __device__ int first_biased_step(int index) const {
+    if (!score().bias) return INT32_MAX;
+    if (params().tiling.has_chunks()) return 0;
+    const int first_key = job_.item.request.position(job_.item.first_token) - score().bias.distances + 1;
+    return static_cast<int>(static_cast<uint32_t>(max(first_key - job_.segment_of(index).key_of_step_0, 0)) /
+                            C::kKvBlockKeys);
+  }
+
+  // A row's 16-bit entries for one step are some lines that no other row reads, so those of the next are prefetched.
+  __device__ __forceinline__ void add_bias(Scores& s, const RowIndex (&rows)[2], int first_key) const {
+    constexpr int kEntries = C::kKvBlockKeys / 4, kAtOnce = C::kHasSpareRegisters ? 8 : 4;
+    const core::BiasView& bias = score().bias;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const auto [row, position] = core::RowBias::of(bias, job_.item.request, rows[r].token, rows[r].head);
+      const int distance = position - first_key;
+      const uint16_t* codes = reinterpret_cast<const uint16_t*>(row) + distance;
+      const int ahead = C::kKvBlockKeys + ptx::thread_index() % 4 * (C::kKvBlockKeys / 3 - 2);
+      if (bias.covers(distance - ahead)) ptx::prefetch_l2(codes - ahead);
+#pragma unroll
+      for (int first = 0; first < kEntries; first += kAtOnce) {
+        uint32_t own[kAtOnce];
+#pragma unroll
+        for (int k = 0; k < kAtOnce; ++k)
+          own[k] = bias.covers(distance - column_of(first + k)) ? __ldca(codes - column_of(first + k)) : 0;
+#pragma unroll
+        for (int k = 0; k < kAtOnce; ++k) {
+          s[(first + k) / 2 * 4 + 2 * r + k % 2] += bias.dtype == DType::kFloat16
+                                                        ? ptx::unpack<DType::kFloat16>(own[k]).x
+                                                        : ptx::unpack<DType::kBFloat16>(own[k]).x;
+        }
+      }
+    }
   }
 
   // From what `apply_rules` leaves to a logit.
@@ -288,6 +333,7 @@ class Softmax {
     const float linear = linear_scale(index);
     set_scales(linear);
     if (linear == 0) scale_[0] = scale_[1] = 1, plain_end_ = 0;
+    if constexpr (kMayHaveBias) plain_end_ = min(plain_end_, first_biased_step(index));
     if (score().temperature_length <= 0 || linear == 0) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -313,9 +359,13 @@ class Softmax {
       const float first_offsets[] = {static_cast<float>(first_key - scores[0].alibi_origin),
                                      static_cast<float>(first_key - scores[1].alibi_origin)};
       for_each(s, [&](float& x, int r, int entry) { x = scores[r].biased(x, first_offsets[r] + column_of(entry)); });
+      if constexpr (kMayHaveBias) {
+        if (score().bias) add_bias(s, rows, first_key);
+      }
       const auto transform = [&](float cap) {
-        for_each(s, [&](float& x, int r, int) {
+        for_each(s, [&](float& x, int r, int entry) {
           x = scores[r].capped_base2(x, cap, [](float y) { return core::hyperbolic_tangent(y); });
+          if (r == 1 && entry % 8 == 7) ptx::pin(s), ptx::keep_order();  // or ptxas would run out of registers
         });
       };
       // Decided once here, and not once per score.

@@ -1,5 +1,6 @@
 #include "cuda/dispatch/census.h"
 
+#include <deque>
 #include <vector>
 
 namespace rapt::gpu {
@@ -12,6 +13,12 @@ std::vector<T> download(const T* data, size_t count, const CudaStream& stream) {
   check_status(cudaMemcpyAsync(copy.data(), data, count * sizeof(T), cudaMemcpyDeviceToHost, stream.handle()),
                "reading a plan");
   return copy;
+}
+
+// A walk on the host follows a request's pointer to its spans, which `copies` then holds.
+void download_spans(core::Request& request, std::deque<std::vector<core::KeyRange>>& copies, const CudaStream& stream) {
+  if (request.span_count > 0)
+    request.spans = copies.emplace_back(download(request.spans, request.span_count, stream)).data();
 }
 
 }  // namespace
@@ -27,14 +34,20 @@ core::ItemCounts count_items(std::span<const PlannerParams::Schedule> schedules,
     const std::vector plans = download(schedule.block_plans, tiling.workers(), stream);
     const Assignment& first = plans.front().start.assignment;
     if (first.workers == 0) continue;
-    const std::vector requests = download(first.requests, first.request_count, stream);
+    std::vector requests = download(first.requests, first.request_count, stream);
+    std::deque<std::vector<core::KeyRange>> spans;
+    for (core::Request& request : requests) download_spans(request, spans, stream);
     const bool splits_share_combine = launch.all_programs.at(&schedule - schedules.data()).shares_combine;
     const auto add = [&](const core::Part& part, int worker) {
       counts.add_part(core::Extents::of(problem), tiling, first.lookup, requests.data(), part, worker,
                       splits_share_combine);
     };
     if (first.queue_entries == 0) {
-      for (int worker = 0; worker < first.workers; ++worker) add(plans[worker].start.assignment.part, worker);
+      for (int worker = 0; worker < first.workers; ++worker) {
+        core::Part part = plans[worker].start.assignment.part;
+        if (part.begin.request < first.request_count) part.first_request = requests[part.begin.request];
+        add(part, worker);
+      }
       continue;
     }
     const std::vector entries_before = download(first.entries_before, first.request_count + 1, stream);

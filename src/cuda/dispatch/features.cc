@@ -18,10 +18,11 @@ void add_lookup(Features& features, const core::Lookup& lookup) {
 
 void add_score(Features& features, const core::ScoreView& score) {
   const auto& [scale, soft_cap, temperature_length, alibi_by_row, has_rope, alibi_slopes, sinks, rope_log2_theta,
-               rope_scale] = score;
+               rope_scale, bias] = score;
   features.add_if(soft_cap > 0, kSoftCap);
   features.add_if(temperature_length > 0, kTemperature);
   features.add_if(has_rope, kRope);
+  features.add_if(static_cast<bool>(bias), kBias);
   features.add_if(static_cast<bool>(alibi_slopes), kAlibi);
   features.add_if(static_cast<bool>(sinks), kSinks);
 }

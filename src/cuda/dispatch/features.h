@@ -19,6 +19,7 @@ enum class Feature : core::uint8_t {
   kScalesPerHead,
   kTrace,
   kRope,
+  kBias,
   kTail,             // Q and K in two tensors each
   kUnusualTail,      // wider than MLA's, or after more channels
   kEarlyTail,        // it begins before MLA's does

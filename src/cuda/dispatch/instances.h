@@ -19,6 +19,8 @@ struct Instance {
   const char* name;
   const void* function;
 
+  bool has_dims(int of_keys, int of_values) const { return qk_dim == of_keys && v_dim == of_values; }
+
   // In a wgmma kernel. One for 16 bits can take an FP8 cache too, but its loaders must then dequantise as they go.
   bool copies_as_stored(const core::Dims& dims) const { return core::is_fp8(kv_dtype) == core::is_fp8(dims.kv_dtype); }
 };

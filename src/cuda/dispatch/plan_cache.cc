@@ -30,14 +30,16 @@ class PlanCacheMaker {
     for (const uint32_t word : std::bit_cast<std::array<uint32_t, sizeof object / 4>>(object)) add_numbers(word);
   }
 
+  // Blocks never plan a batch with spans.
   void add(const core::BatchView& batch) {
     const auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, left_windows,
-                 right_windows, mask_offsets, mask_columns, mask_bytes, left, right, lookup] = batch;
+                 right_windows, mask_offsets, mask_columns, mask_bytes, left, right, attention_chunk, lookup, spans] =
+        batch;
     const auto& [page_ids, page_size, mask, mask_is_packed, mask_is_fresh_only] = lookup;
     add_numbers(requests, has_fresh, mask_bytes, page_ids.data != nullptr, page_ids.stride, page_size.value, left,
-                right, mask != nullptr, mask_is_packed, mask_is_fresh_only);
-    for (const core::Spans* spans : {&queries, &cached, &fresh}) {
-      const auto& [indptr, lengths, stride, pages, list_size, lengths_of_last_page] = *spans;
+                right, attention_chunk, mask != nullptr, mask_is_packed, mask_is_fresh_only);
+    for (const core::Slices* slices : {&queries, &cached, &fresh}) {
+      const auto& [indptr, lengths, stride, pages, list_size, lengths_of_last_page] = *slices;
       add_numbers(stride, pages, list_size, lengths_of_last_page);
       watch(batch, indptr, 1);
     }

@@ -50,7 +50,8 @@ KeyNotes key_notes_for(const Call& call, int* rows) {
 }
 
 // What is the same for a launch's programs.
-AttentionParams params_for(const Call& call, const core::BatchView& batch, const DeviceState& device) {
+AttentionParams params_for(const Call& call, const Instance& instance, const core::BatchView& batch,
+                           const DeviceState& device) {
   const core::Problem& problem = call.problem;
   const core::OutputView& out = problem.out;
   const bool has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0;
@@ -62,7 +63,8 @@ AttentionParams params_for(const Call& call, const core::BatchView& batch, const
           .inputs_are_aligned = !call.features.has(Feature::kUnalignedRows),
           .output_is_aligned = output_is_aligned,
           .simple_scale = simple_scale(problem),
-          .is_plain = has_linear_scores && output_is_aligned && !call.batch.form.has_fresh && !problem.trace,
+          .is_plain = has_linear_scores && output_is_aligned && !call.batch.form.has_fresh && !problem.trace &&
+                      instance.has_dims(problem.dims.head_dim, problem.dims.v_dim),
           .has_linear_scores = has_linear_scores,
           .has_scales_by_head = has_linear_scores && has_like_sources(problem) &&
                                 problem.cached.k_scale.request_stride == 0 && problem.q_scale.request_stride == 0,
@@ -114,17 +116,21 @@ void Schedules::plan(const core::CheckedBatch& batch, const CudaStream& stream) 
   const size_t lists = programs + (planner_.lists_batch ? 1 : 0);
   auto* block_plans =
       reinterpret_cast<BlockPlan*>(block_plan_memory_.reserve(workers * sizeof(BlockPlan), *arena_, stream));
-  const size_t sums = programs * (requests + 1);
-  auto* list = reinterpret_cast<core::Request*>(request_memory_.reserve(
-      lists * requests * sizeof(core::Request) + sums * (sizeof(int64_t) + sizeof(uint32_t)), *arena_, stream));
+  const size_t sums = programs * (requests + 1), spans = batch.view.spans.begins.size;
+  auto* list = reinterpret_cast<core::Request*>(request_memory_.reserve(lists * requests * sizeof(core::Request) +
+                                                                            programs * spans * sizeof(core::KeyRange) +
+                                                                            sums * (sizeof(int64_t) + sizeof(uint32_t)),
+                                                                        *arena_, stream));
   adopt(batch, stream);
   auto* cost_before = reinterpret_cast<int64_t*>(list + lists * requests);
-  auto* entries_before = reinterpret_cast<uint32_t*>(cost_before + sums);
+  auto* span_copies = reinterpret_cast<core::KeyRange*>(cost_before + sums);
+  auto* entries_before = reinterpret_cast<uint32_t*>(span_copies + programs * spans);
   planner_.batch_requests = list;
   if (planner_.lists_batch) list += requests;
   schedules_.clear();
   const auto add = [&](const Program& program, Role role) {
-    schedules_.push_back({program.tiling, role, list, cost_before, entries_before, block_plans});
+    schedules_.push_back({program.tiling, role, list, cost_before, entries_before, block_plans, span_copies});
+    span_copies += spans;
     list += requests;
     cost_before += requests + 1;
     entries_before += requests + 1;
@@ -157,7 +163,8 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
                  "clearing a trace");
   }
   void* scratch = has_own_scratch_ || problem.stand_ins.scratch == nullptr ? scratch_ : problem.stand_ins.scratch;
-  AttentionParams params = params_for(call, planner_.batch, *device_);
+  const Instance& instance = launch.instance_for(problem);
+  AttentionParams params = params_for(call, instance, planner_.batch, *device_);
   params.partials.slots = static_cast<float*>(other_scratch != nullptr ? other_scratch : scratch);
   params.counters = device_->counters_for(sequence, stream.handle());
   const auto set_program = [&](AttentionParams& own, size_t nth) {
@@ -169,7 +176,6 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
     own.partials.slot_floats = program.slot_floats;
   };
   set_program(params, 0);
-  const Instance& instance = launch.instance_for(problem);
   if (schedules_.empty()) params.plan_cache = plan_cache_for(*device_, params, instance.function);
   if (!launch.is_mixed()) return launch.kernel->start({stream, instance, launch.shape, call.batch.form, params});
   // Its scratch and counters follow the first one's.

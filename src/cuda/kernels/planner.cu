@@ -3,6 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/padding.h"
+#include "core/spans.h"
 #include "cuda/common/code.cuh"
 #include "cuda/dispatch/instances.h"
 
@@ -74,10 +75,10 @@ __device__ BlockPlan walk_ahead(const Assignment& assignment, const core::Tiling
 }
 
 // The blocks of both programs work this out, each for itself.
-__device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch) {
+__device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch, core::KeyRange* spans) {
   core::MixLoad own{}, total{};
   for (int index = threadIdx.x; index < batch.requests; index += kPlannerThreads) {
-    own = own + mix.load_of(core::resolve_request(batch, index));
+    own = own + mix.load_of(core::resolve_request_with_spans(batch, index, spans));
   }
   sum_before(own, total);
   return mix.prefill_workers(total);
@@ -88,12 +89,12 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   prefetch_code();
   const core::BatchView& batch = params.batch;
   const PlannerParams::Schedule& schedule = params.schedules[blockIdx.x];
-  const auto& [full_tiling, role, requests, cost_before, entries_before, block_plans] = schedule;
+  const auto& [full_tiling, role, requests, cost_before, entries_before, block_plans, spans] = schedule;
   const int thread = threadIdx.x;
 
   core::Tiling tiling = full_tiling;
   if (role != Role::kWhole) {
-    const int prefill_workers = count_prefill_workers(params.mix, batch);
+    const int prefill_workers = count_prefill_workers(params.mix, batch, spans);
     tiling.parts = role == Role::kPrefill ? prefill_workers : tiling.parts - prefill_workers / tiling.team;
     tiling.splitting_parts = min(tiling.splitting_parts, tiling.parts);
   }
@@ -104,7 +105,8 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
 
   Sums total{};
   for (int index = thread; index - thread <= batch.requests; index += kPlannerThreads) {
-    const core::Request request = index < batch.requests ? core::resolve_request(batch, index) : core::Request{};
+    const core::Request request =
+        index < batch.requests ? core::resolve_request_with_spans(batch, index, spans) : core::Request{};
     Sums own{};
     if (index < batch.requests && (takes_all || params.mix.is_decode(request) == (role == Role::kDecode))) {
       own = {core::cost_of_request(tiling, request), tiling.tiles(request), core::queue_entries(tiling, request),

@@ -7,15 +7,17 @@
 namespace rapt::gpu {
 
 namespace decode {
-inline constexpr Features kAccepts =
-    kCommonOptions.with({Feature::kUnusualOutput, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+inline constexpr Features kAccepts = kCommonOptions.with(
+    {Feature::kBias, Feature::kUnusualOutput, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 extern const Kernel kKernel;
 }  // namespace decode
 
 namespace prefill {
-inline constexpr Features kAccepts = kCommonOptions.with({Feature::kUnlikeSources, Feature::kLargePool});
+inline constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kBias, Feature::kUnlikeSources, Feature::kLargePool});
 extern const Kernel kKernel;
 extern const Kernel kShortTiles;  // of one warpgroup, to spread a small batch over more SMs
+std::optional<Launch> launch_of(const Instance* instance, const Target& target, bool has_short_tiles = false);
 TensorMaps make_maps(const Start& start);
 }  // namespace prefill
 

@@ -141,6 +141,8 @@ RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 16, 8, "{%8, %9, %10, %11}, %12")
 RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 64, 32, "{%32, %33, %34, %35}, %36")
 RAPT_REGISTERS_BY_SHARED(wgmma_scores, 0, 128, 64, "{%64, %65, %66, %67}, %68")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 64, 32, "{%32, %33, %34, %35}, %36")
+RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 80, 40, "{%40, %41, %42, %43}, %44")
+RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 96, 48, "{%48, %49, %50, %51}, %52")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 128, 64, "{%64, %65, %66, %67}, %68")
 RAPT_REGISTERS_BY_SHARED(wgmma_values, 1, 256, 128, "{%128, %129, %130, %131}, %132")
 

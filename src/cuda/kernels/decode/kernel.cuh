@@ -60,9 +60,8 @@ class MathWarp {
 
  private:
   static constexpr int kStageBytes = C::layout().stage_bytes();
-  static constexpr int kRowFloats = partial_row_floats(C::kDim), kSlotFloats = C::layout().slot_floats();
+  static constexpr int kRowFloats = partial_row_floats(C::kVDim), kSlotFloats = C::layout().slot_floats();
   static constexpr int kSplitsAtOnce = 8;
-  static constexpr uint32_t kRowVectors = C::kDim / 4;
 
   // The round whose keys are requested next. It passes from item to item ahead of the arithmetic, so that memory stays
   // busy between them. An item has one round at least.
@@ -148,7 +147,8 @@ class MathWarp {
   __device__ __forceinline__ void complete(int number) const {
     const Job& job = control_.jobs.wait_for(number);
     const core::WorkItem& item = job.item;
-    const uint32_t vectors = uniform(item.rows()) * kRowVectors;
+    const uint32_t row_vectors = (C::kIsPlain ? C::kVDim : params_.problem.dims.v_dim) / 4;
+    const uint32_t vectors = uniform(item.rows()) * row_vectors;
     const int splits = uniform(item.splits);
     float* slots = params_.partials.slots + item.first_slot * kSlotFloats;
     float* own_slot = slots + item.split * kSlotFloats;
@@ -157,14 +157,14 @@ class MathWarp {
     threads_.sync();
 #pragma unroll 1
     for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
-      const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
+      const uint32_t row = vector / row_vectors, channel = vector % row_vectors * 4;
       FloatVector sum;
-      add_rows<C::layout().most_math_warps()>(sum, results_ + row * kRowFloats, kWarpRows * kRowFloats, C::kDim,
+      add_rows<C::layout().most_math_warps()>(sum, results_ + row * kRowFloats, kWarpRows * kRowFloats, C::kVDim,
                                               channel, warps);
       if (splits == 1) {
         job.rows[row].store<C::kIsPlain>(params_, channel, sum);
       } else {
-        store_vector(own_slot + row * kRowFloats, C::kDim, channel, sum);
+        store_vector(own_slot + row * kRowFloats, C::kVDim, channel, sum);
       }
     }
     if (splits > 1 && is_last_to_arrive(item, control_.counters, item.first_worker, kDecodeMath, threads_.count,
@@ -172,10 +172,10 @@ class MathWarp {
       control_.tracer.begin(params_, keeps_trace(), core::Event::kReduction);
 #pragma unroll 1
       for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
-        const uint32_t row = vector / kRowVectors, channel = vector % kRowVectors * 4;
+        const uint32_t row = vector / row_vectors, channel = vector % row_vectors * 4;
         job.rows[row].store<C::kIsPlain>(
             params_, channel,
-            sum_of_splits<kSplitsAtOnce>(slots + row * kRowFloats, kSlotFloats, splits, C::kDim, channel));
+            sum_of_splits<kSplitsAtOnce>(slots + row * kRowFloats, kSlotFloats, splits, C::kVDim, channel));
       }
     }
     control_.tracer.end(params_, keeps_trace());
@@ -193,7 +193,7 @@ class MathWarp {
 
 template <class C, bool kMovesRegisters>
 __device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp, uint32_t key_note) {
-  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kDim == 64 ? 152 : (C::kDim == 128 ? 168 : 232)>();
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kVDim == 64 ? 152 : (C::kVDim == 128 ? 168 : 232)>();
   if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item))
     MathWarp<C>(params, memory, warp).run(key_note);
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
@@ -201,35 +201,39 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, char* me
 
 // By the whole block. Unless the program `kIsAlone` in its kernel, the block is the prefill program's: it may have more
 // warps, and the math warps, which then are whole warpgroups, take from the other two what registers they lack.
-template <DType kCache, int kDim, bool kIsAlone = false, Sparsity kSparsity = Sparsity::kDense>
+template <DType kCache, int kDim, int kVDim, bool kIsAlone = false, Sparsity kSparsity = Sparsity::kDense>
 __device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
-  constexpr bool kMovesRegisters = !kIsAlone && (kDim != 128 || core::is_fp8(kCache));
+  constexpr bool kMovesRegisters = !kIsAlone && (kVDim != 128 || core::is_fp8(kCache));
   Control& control = *reinterpret_cast<Control*>(memory);
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   const SchedulerState& scheduler = control.scheduler;
   const uint32_t key_note = fetch_key_note(params.key_notes, ptx::thread_index());
-  start_block(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, [&] {
-    if (kIsAlone) prefetch_code();  // here, it does not hold up the plan
-    if (warp == params.math_warps) init(params, control, worker);
-  });
+  start_block<Starters<0>, 1, kIsAlone>(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes),
+                                        control.scheduler, [&] {
+                                          if (kIsAlone) prefetch_code();  // here, it does not hold up the plan
+                                          if (warp == params.math_warps) init(params, control, worker);
+                                        });
   const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),
              does_math = warp < params.math_warps;
   if (kIsAlone && uniform(does_math & is_plain & scheduler.walk.item.is_final) != 0)
-    return run_math<Config<kCache, kDim, Form::kOneItem, kSparsity>, kMovesRegisters>(params, memory, warp, key_note);
+    return run_math<Config<kCache, kDim, kVDim, Form::kOneItem, kSparsity>, kMovesRegisters>(params, memory, warp,
+                                                                                             key_note);
   if (uniform(does_math & is_plain) != 0)
-    return run_math<Config<kCache, kDim, Form::kPlain, kSparsity>, kMovesRegisters>(params, memory, warp, key_note);
+    return run_math<Config<kCache, kDim, kVDim, Form::kPlain, kSparsity>, kMovesRegisters>(params, memory, warp,
+                                                                                           key_note);
   if (does_math)
-    return run_math<Config<kCache, kDim, Form::kAny, kSparsity>, kMovesRegisters>(params, memory, warp, key_note);
-  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kDim == 64 ? 104 : (kDim == 128 ? 88 : 136)>();
+    return run_math<Config<kCache, kDim, kVDim, Form::kAny, kSparsity>, kMovesRegisters>(params, memory, warp,
+                                                                                         key_note);
+  if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kVDim == 64 ? 104 : (kVDim == 128 ? 88 : 136)>();
   if (warp == params.math_warps) run_scheduler<kSparsity != Sparsity::kDense>(params, memory, worker);
 }
 
 template <DType kType, int kDim, int kVDim, DType kCache, Sparsity kSparsity>
-__global__ void __launch_bounds__((Layout{kDim}.most_math_warps() + 1) * kWarpSize, 1)
+__global__ void __launch_bounds__((Layout{kDim, kVDim}.most_math_warps() + 1) * kWarpSize, 1)
     kernel(const __grid_constant__ AttentionParams params) {
-  static_assert(kVDim == kDim && (kType == kCache || core::is_fp8(kCache)));
+  static_assert(kVDim <= kDim && (kType == kCache || core::is_fp8(kCache)));
   extern __shared__ __align__(128) char memory[];
-  run<kCache, kDim, true, kSparsity>(params, blockIdx.x, memory);
+  run<kCache, kDim, kVDim, true, kSparsity>(params, blockIdx.x, memory);
 }
 
 }  // namespace rapt::gpu::decode

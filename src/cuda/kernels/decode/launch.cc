@@ -5,11 +5,11 @@ namespace rapt::gpu::decode {
 namespace {
 
 // In SM clocks.
-core::Costs costs_of(const Layout& layout, bool is_fp8) {
+core::Costs costs_of(const Layout& layout, const core::Dims& dims) {
   constexpr int kBytesPerClock = 32;  // of one SM, while memory is not the limit
   return {.per_unit = 2500,
-          .per_key_load = 2 * layout.row_bytes / kBytesPerClock,
-          .per_key_and_row_block = layout.dim * (is_fp8 ? 5 : 4) / 64,
+          .per_key_load = (dims.head_dim + dims.v_dim) * layout.channel_bytes / kBytesPerClock,
+          .per_key_and_row_block = (layout.dim + layout.v_dim) * (core::is_fp8(dims.kv_dtype) ? 5 : 4) / 128,
           .rows_per_block = kWarpRows,
           .per_combine = 2500,
           .per_split = 400,
@@ -22,16 +22,18 @@ std::optional<Launch> configure(const Target& target) {
   const bool has_lists = dims.listed_keys > 0;                       // then it serves prompts too
   if (target.is_batch_invariant && !has_lists) return std::nullopt;  // its sums are not those of a prompt
   const Instance* instance = find_instance("decode", dims);
-  if (instance == nullptr || instance->qk_dim != dims.head_dim || instance->v_dim != dims.v_dim) return std::nullopt;
-  const Layout layout{dims.head_dim, dims.head_dim * core::size_of(dims.kv_dtype)};
+  const int chunk_channels = 16 / core::size_of(dims.kv_dtype);
+  if (instance == nullptr || dims.head_dim % chunk_channels != 0 || dims.v_dim % chunk_channels != 0)
+    return std::nullopt;
+  const Layout layout{instance->qk_dim, instance->v_dim, core::size_of(dims.kv_dtype)};
   int math_warps = layout.most_math_warps();
   while (layout.total_bytes(math_warps) > target.gpu.max_shared_bytes) math_warps /= 2;
-  Program program{.tiling = core::Tiling::of(dims, std::min(math_warps * kWarpRows, kTileRows), layout.kv_block_keys(),
-                                             target.sms, std::clamp(target.sms / 2, 1, kMaxTeam),
-                                             costs_of(layout, core::is_fp8(dims.kv_dtype))),
-                  .slot_floats = layout.slot_floats(),
-                  .notes_keys = !has_lists,
-                  .math_warps = math_warps};
+  Program program{
+      .tiling = core::Tiling::of(dims, std::min(math_warps * kWarpRows, kTileRows), layout.kv_block_keys(), target.sms,
+                                 std::clamp(target.sms / 2, 1, kMaxTeam), costs_of(layout, dims)),
+      .slot_floats = layout.slot_floats(),
+      .notes_keys = !has_lists,
+      .math_warps = math_warps};
   if (target.is_batch_invariant) program.cut_into_chunks(dims.listed_keys);
   // A block needs as many threads as its entry in the plan cache has words.
   const int threads = std::max(math_warps + 1, 4) * kWarpSize;

@@ -17,7 +17,7 @@ __device__ __forceinline__ int key_of_lane(int first_key) {
 // What takes the place of a key outside the pool, over the zeros that the usual copies have left.
 template <class C>
 __device__ __forceinline__ void copy_nan_key(const AttentionParams& params, uint32_t stage) {
-  ptx::cp_async_16(stage + C::layout().chunk_offset(lane_index(), 0), params.nan_row, true);
+  ptx::cp_async_16(stage + C::layout().keys().chunk_offset(lane_index(), 0), params.nan_row, true);
 }
 
 // The keys of an item's range.
@@ -53,13 +53,13 @@ class RangeOfKeys {
       return copy_nan_key<C>(params_, stage);
     }
     const auto rows = KeyRows::find(params_, lookup_, item, key, fetch_page_id(lookup_, item, key));
-    const char *k = rows.k(), *v = rows.v();
+    const auto copy = [&](uint32_t to, Rows form, const char* from, int dim) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < C::kRowBytes / 16; ++chunk) {
-      const uint32_t to = stage + kLayout.chunk_offset(lane_index(), chunk);
-      ptx::cp_async_16(to, k + 16 * chunk, true);
-      ptx::cp_async_16(to + kLayout.values_offset(), v + 16 * chunk, true);
-    }
+      for (int chunk = 0; chunk < dim * C::kChannelBytes / 16; ++chunk)
+        ptx::cp_async_16(to + form.chunk_offset(lane_index(), chunk), from + 16 * chunk, true);
+    };
+    copy(stage, kLayout.keys(), rows.k(), params_.problem.dims.head_dim);
+    copy(stage + kLayout.values_offset(), kLayout.values(), rows.v(), params_.problem.dims.v_dim);
   }
 
  private:
@@ -121,11 +121,16 @@ template <class C>
 __device__ __forceinline__ void copy_keys(const AttentionParams& params, const WarpKeys<C>& keys,
                                           const core::WorkItem& item, int first_key, uint32_t stage) {
   constexpr Layout kLayout = C::layout();
-  constexpr int kLanesPerRow = core::lesser(C::kRowBytes / 16, 8);
+  constexpr Rows kKeys = kLayout.keys(), kValues = kLayout.values();
+  constexpr int kLanesPerRow = kKeys.fill_lines() ? 8 : 4;
+  const core::Dims& dims = params.problem.dims;
   const core::SourceView& cache = params.problem.cached;
   const int key = key_of_lane<C>(first_key), own_row = lane_index() / kLanesPerRow,
             own_chunk = lane_index() % kLanesPerRow;
-  const uint32_t to = ptx::hide_uniform_terms(stage + kLayout.chunk_offset(own_row, own_chunk), lane_index());
+  const auto own_place = [&](Rows form) {
+    return ptx::hide_uniform_terms(stage + form.chunk_offset(own_row, own_chunk), lane_index());
+  };
+  const uint32_t k_to = own_place(kKeys), v_to = C::kDim == C::kVDim ? k_to : own_place(kValues);
   // Or the compiler would add the terms again for each row.
   const char* k_head = ptx::unhoisted_value(cache.k.row(0, item.kv_head) + 16 * own_chunk);
   const char* v_head = ptx::unhoisted_value(cache.v.row(0, item.kv_head) + 16 * own_chunk);
@@ -138,11 +143,15 @@ __device__ __forceinline__ void copy_keys(const AttentionParams& params, const W
     const char* k = k_head + params.cached_rows.k.offset(k_row);
     const char* v = v_head + params.cached_rows.v.offset(__shfl_sync(kAllLanes, own.v, rows + own_row));
 #pragma unroll
-    for (int chunks = 0; chunks < C::kRowBytes / 16; chunks += kLanesPerRow) {
+    for (int chunks = 0; chunks < kKeys.bytes / 16; chunks += kLanesPerRow) {
       // Other rows become zeros: a stale V row times a zero probability may be NaN.
-      const uint32_t own_to = kLayout.moved(to, rows, chunks);
-      ptx::cp_async_16(own_to, k + 16 * chunks, k_row != PagedKv::kNoRow, policy);
-      ptx::cp_async_16(own_to + kLayout.values_offset(), v + 16 * chunks, k_row != PagedKv::kNoRow, policy);
+      const auto has = [&](int dim) {
+        return (k_row != PagedKv::kNoRow) & C::has_channel((chunks + own_chunk) * (16 / C::kChannelBytes), dim);
+      };
+      ptx::cp_async_16(kKeys.moved(k_to, rows, chunks), k + 16 * chunks, has(dims.head_dim), policy);
+      if (chunks >= kValues.bytes / 16) continue;
+      ptx::cp_async_16(kValues.moved(v_to, rows, chunks) + kLayout.values_offset(), v + 16 * chunks, has(dims.v_dim),
+                       policy);
     }
   }
   if (!__any_sync(kAllLanes, is_unusual)) return;

@@ -19,15 +19,18 @@ __device__ __forceinline__ float4 apply_rare_rules(const AttentionParams& params
                                                    int first_key) {
   const core::ScoreView& score = params.problem.score;
   float x[] = {dots.x, dots.y, dots.z, dots.w};
-#pragma unroll
+#pragma unroll 1
   for (int r = 0; r < 2; ++r) {
     const RowIndex row = RowIndex::of(params.tiling, item, min(first_row + r, item.rows() - 1));
     const auto rule = core::RowScore::of(score, item.request, row.token, row.head, 1);
+    const auto bias = core::RowBias::of(score.bias, item.request, row.token, row.head);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int key = min(first_key + 8 * half, item.keys.end - 1);
       const bool is_seen = lookup.mask == nullptr || core::mask_allows(lookup, item.request, row.token, key);
-      x[2 * half + r] = is_seen ? rule.logit(x[2 * half + r], key, score.soft_cap) : -core::kInfinity;
+      const float dot = x[2 * half];
+      x[2 * half] = x[2 * half + 1];
+      x[2 * half + 1] = is_seen ? rule.logit(dot, key, score.soft_cap, bias.at(score.bias, key)) : -core::kInfinity;
     }
   }
   return {x[0], x[1], x[2], x[3]};
@@ -43,21 +46,25 @@ class WarpAttention {
     const int row = min(first_row + lane_index() / 4, item.rows() - 1), c = lane_index() % 4;
     const RowIndex index = RowIndex::of(params.tiling, item, row);
     const char* from = index.in(params.problem.q, item);
+    const int dim = C::kIsPlain ? 0 : ptx::unhoisted_value(params.problem.dims.head_dim);
+    const auto load = [&]<class T>(int channel, const T* channels) {
+      return C::has_channel(channel, dim) ? __ldca(channels) : T{};
+    };
     if (has_fp8_queries(params)) {
 #pragma unroll
-      for (int block = 0; block < kChannelBlocks; ++block)
-        q_[block] = {0, __ldca(reinterpret_cast<const uint32_t*>(from) + 4 * block + c)};
+      for (int block = 0; block < kQueryBlocks; ++block)
+        q_[block] = {0, load(16 * block, reinterpret_cast<const uint32_t*>(from) + 4 * block + c)};
       dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head) *
                        core::scale_of_query(params.problem, item.request.index, item.kv_head, index.head);
       return;
     }
 #pragma unroll
-    for (int block = 0; block < kChannelBlocks; ++block) {
+    for (int block = 0; block < kQueryBlocks; ++block) {
       if constexpr (C::kIsFp8) {
-        q_[block] = __ldca(reinterpret_cast<const uint2*>(from) + 4 * block + c);
+        q_[block] = load(16 * block, reinterpret_cast<const uint2*>(from) + 4 * block + c);
       } else {
         const auto* pairs = reinterpret_cast<const uint32_t*>(from) + 8 * block + c;
-        q_[block] = {__ldca(pairs), __ldca(pairs + 4)};
+        q_[block] = {load(16 * block, pairs), load(16 * block + 8, pairs + 4)};
       }
     }
     dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head);
@@ -65,16 +72,17 @@ class WarpAttention {
 
   // ptxas gives the loads of Q and of page ids one scoreboard. Were Q first awaited in the main loop, every round's
   // products would wait for the next page id, and so for the copies before that.
-  __device__ __forceinline__ void wait_for_queries() const { ptx::wait_for_value(q_[kChannelBlocks - 1].y); }
+  __device__ __forceinline__ void wait_for_queries() const { ptx::wait_for_value(q_[kQueryBlocks - 1].y); }
 
   __device__ __forceinline__ void start(const AttentionParams& params, const core::Lookup& lookup,
                                         const core::WorkItem& item, int first_row) {
     has_rare_rules_ = !C::kIsPlain && uniform(!params.has_linear_scores || lookup.mask != nullptr) != 0;
     dot_scales_[0] = dot_scales_[1] = dot_scales_[0] * (has_rare_rules_ ? 1 : params.linear_scale);
     first_row_ = first_row + 2 * (lane_index() % 4);
+    if (!C::kIsPlain && !C::kHasLists && params.problem.score.bias) prefetch_bias(params, item, first_row);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const core::KeyRange window = core::keys_in_window(item.request, row_index(params, item, r).token);
+      const core::KeyRange window = core::keys_in_window<!C::kHasLists>(item.request, row_index(params, item, r).token);
       first_keys_[r] = window.begin - lane_index() / 4;
       key_counts_[r] = max(min(window.end, item.keys.end) - window.begin, 0);
       states_[r] = core::SoftmaxState::empty();
@@ -120,14 +128,14 @@ class WarpAttention {
 
   // As 8 partial rows, whose values are too large by the probabilities' bias.
   __device__ __forceinline__ void store(float* rows) const {
-    constexpr int kRowFloats = partial_row_floats(C::kDim);
+    constexpr int kRowFloats = partial_row_floats(C::kVDim);
     const int g = lane_index() / 4;
     float* own_rows = rows + 2 * (lane_index() % 4) * kRowFloats;
     // With a branch between them, the compiler would copy these shuffles into both of its sides.
     const float sums[] = {sum_of_lanes<4, 16>(states_[0].sum), sum_of_lanes<4, 16>(states_[1].sum)};
     const core::SoftmaxState state{g == 0 ? states_[0].reference : states_[1].reference,
                                    (g == 0 ? sums[0] : sums[1]) * kProbabilityUnbias<C::kMath>};
-    if (g < 2) *reinterpret_cast<core::SoftmaxState*>(own_rows + g * kRowFloats + C::kDim) = state;
+    if (g < 2) *reinterpret_cast<core::SoftmaxState*>(own_rows + g * kRowFloats + C::kVDim) = state;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float* row = own_rows + r * kRowFloats;
@@ -145,8 +153,9 @@ class WarpAttention {
 
  private:
   static constexpr int kKeyBlocks = C::kKvBlockKeys / 16;
-  static constexpr int kChannelBlocks = C::kDim / 16;
-  static constexpr int kChunkPairs = C::kRowBytes / 32;  // what one ldmatrix covers of 16 rows
+  static constexpr int kQueryBlocks = C::kDim / 16;
+  static constexpr int kChannelBlocks = C::kVDim / 16;
+  static constexpr int kPairBytes = 32;  // two chunks: what one ldmatrix covers of 16 rows
 
   // Keys count from the lane's first, which is g.
   template <class Visit>
@@ -162,6 +171,20 @@ class WarpAttention {
   __device__ __forceinline__ RowIndex row_index(const AttentionParams& params, const core::WorkItem& item,
                                                 int r) const {
     return RowIndex::of(params.tiling, item, min(first_row_ + r, item.rows() - 1));
+  }
+
+  // Or each KV block would wait for DRAM a second time.
+  static __device__ __forceinline__ void prefetch_bias(const AttentionParams& params, const core::WorkItem& item,
+                                                       int first_row) {
+    const core::BiasView& view = params.problem.score.bias;
+    const RowIndex index = RowIndex::of(params.tiling, item, min(first_row + lane_index() / 4, item.rows() - 1));
+    const auto [row, position] = core::RowBias::of(view, item.request, index.token, index.head);
+    constexpr int kLineEntries = ptx::kLineBytes / 2;
+#pragma unroll 1
+    for (int distance = max(position - item.keys.end + 1, 0) + lane_index() % 4 * kLineEntries;
+         distance < min(view.distances, position - item.keys.begin + 1); distance += 4 * kLineEntries)
+      ptx::prefetch_l2(row + 2 * distance);
+    __syncwarp();
   }
 
   // From the lanes that have loaded the query of one of this lane's two columns of scores.
@@ -185,15 +208,15 @@ class WarpAttention {
   }
 
   __device__ __forceinline__ void multiply_keys(float (&s)[kKeyBlocks][4], uint32_t keys) const {
-    constexpr Layout kLayout = C::layout();
-    const uint32_t own = keys + kLayout.chunk_offset(lane_index() % 16, lane_index() / 16);
+    constexpr Rows kRows = C::layout().keys();
+    const uint32_t own = keys + kRows.chunk_offset(lane_index() % 16, lane_index() / 16);
     // Two chains of dependent products instead of one.
     float odd[kKeyBlocks][4] = {};
 #pragma unroll
-    for (int pair = 0; pair < kChunkPairs; ++pair) {
+    for (int pair = 0; pair < kRows.bytes / kPairBytes; ++pair) {
 #pragma unroll
       for (int block = 0; block < kKeyBlocks; ++block) {
-        const uint4 k = ptx::ldmatrix(kLayout.moved(own, 16 * block, 2 * pair));
+        const uint4 k = ptx::ldmatrix(kRows.moved(own, 16 * block, 2 * pair));
         if constexpr (C::kIsFp8) {
           const auto dequantised = [](uint32_t first_keys, uint32_t last_keys) {
             const uint2 first = ptx::dequantise<C::kCache>(first_keys), last = ptx::dequantise<C::kCache>(last_keys);
@@ -226,16 +249,16 @@ class WarpAttention {
   // A transposing ldmatrix hands a lane channels 2g and 2g + 1 of two FP8 keys. They stand in for A's rows g and g + 8,
   // and get their own numbers back in `store`.
   __device__ __forceinline__ void multiply_values(const float (&p)[kKeyBlocks][4], uint32_t values) {
-    constexpr Layout kLayout = C::layout();
+    constexpr Rows kRows = C::layout().values();
     const int lane = lane_index();
-    const uint32_t own = values + kLayout.chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+    const uint32_t own = values + kRows.chunk_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
 #pragma unroll
     for (int block = 0; block < kKeyBlocks; ++block) {
       const uint2 weights = {ptx::movmatrix_trans(ptx::pack<C::kMath>(p[block][0], p[block][1])),
                              ptx::movmatrix_trans(ptx::pack<C::kMath>(p[block][2], p[block][3]))};
 #pragma unroll
-      for (int pair = 0; pair < kChunkPairs; ++pair) {
-        const uint4 v = ptx::ldmatrix_trans(kLayout.moved(own, 16 * block, 2 * pair));
+      for (int pair = 0; pair < kRows.bytes / kPairBytes; ++pair) {
+        const uint4 v = ptx::ldmatrix_trans(kRows.moved(own, 16 * block, 2 * pair));
         if constexpr (C::kIsFp8) {
           const auto dequantised = [](uint32_t first_keys, uint32_t last_keys) {
             const uint2 first = ptx::dequantise<C::kCache, true>(first_keys),
@@ -251,7 +274,7 @@ class WarpAttention {
     }
   }
 
-  uint2 q_[kChannelBlocks];
+  uint2 q_[kQueryBlocks];
   float o_[kChannelBlocks][4];
   bool has_rare_rules_;
   float dot_scales_[2];  // to logits, or under rare rules to the true dot products

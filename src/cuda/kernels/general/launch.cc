@@ -33,10 +33,11 @@ std::optional<Launch> configure(const Target& target) {
   return Launch{instance, {tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }
 
-constexpr Features kAccepts = kCommonOptions.with(
-    {Feature::kRope, Feature::kTail, Feature::kEarlyTail, Feature::kUnusualTail, Feature::kUnlikeSources,
-     Feature::kUnalignedRows, Feature::kUnusualOutput, Feature::kLargePool, Feature::kTailInsideChunk,
-     Feature::kSecondCache, Feature::kStatistics, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
+constexpr Features kAccepts =
+    kCommonOptions.with({Feature::kRope, Feature::kBias, Feature::kTail, Feature::kEarlyTail, Feature::kUnusualTail,
+                         Feature::kUnlikeSources, Feature::kUnalignedRows, Feature::kUnusualOutput, Feature::kLargePool,
+                         Feature::kTailInsideChunk, Feature::kSecondCache, Feature::kStatistics,
+                         Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 
 }  // namespace
 

@@ -161,8 +161,14 @@ class Math {
     if (kIsSimple || __builtin_expect(core::RowScore::is_linear(problem_.score), true)) {
       for_each_score(s, [&](float& score, int r, int) { score *= rules_[r].score.linear_factor(); });
     } else {
+      const auto bias_of = [&](int r) {
+        const RowIndex row = RowIndex::of(item_, first_row() + lane_index() / 4 + 8 * r);
+        return core::RowBias::of(problem_.score.bias, item_.request, row.token, row.head);
+      };
+      const core::RowBias biases[] = {bias_of(0), bias_of(1)};
       for_each_score(s, [&](float& score, int r, int key) {
-        score = rules_[r].score.logit(score, own_key + key, problem_.score.soft_cap);
+        const float bias = C::kHasLists ? 0 : biases[r].at(problem_.score.bias, own_key + key);
+        score = rules_[r].score.logit(score, own_key + key, problem_.score.soft_cap, bias);
       });
     }
     if constexpr (C::kHasLists) {

@@ -40,13 +40,15 @@ RAPT_HOST_DEVICE constexpr SlotShape slot_shape(bool has_fp8_cache) {
 }
 inline constexpr int kMaxSplits = 192;
 
-// A map's box is one panel. Q's are clipped. K's have the axes (channel, slot, head, page), and a box of kPageRun keys.
+// A map's box is one panel. Q's are clipped. K's and V's have the axes (channel, slot, head, page), and a box of
+// kPageRun keys.
 struct TensorMaps {
   CUtensorMap q;
   CUtensorMap q_tail;
   CUtensorMap main;
   CUtensorMap tail;
-  bool has_keys;  // if not, threads copy the cached rows
+  CUtensorMap values;  // if V is apart
+  bool has_keys;       // if not, threads copy the cached rows
 };
 
 }  // namespace rapt::gpu::latent

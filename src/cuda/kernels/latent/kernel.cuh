@@ -52,9 +52,11 @@ __device__ __forceinline__ void prepare_block(Shared<C>& shared) {
   ptx::fence_proxy_async();
 }
 
+template <class C>
 __device__ __forceinline__ void prefetch_maps(const TensorMaps& maps) {
   ptx::prefetch_tensormap(&maps.q), ptx::prefetch_tensormap(&maps.q_tail);
   if (maps.has_keys) ptx::prefetch_tensormap(&maps.main), ptx::prefetch_tensormap(&maps.tail);
+  if (C::kHasOwnValues && maps.has_keys) ptx::prefetch_tensormap(&maps.values);
 }
 
 // Rows that Q's box never reaches must not hold NaN, which would send every step down the softmax's slow path.
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   // The loaders fetch their code while the others find the first job.
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   if (warp < kGroupWarps) {
-    if (threadIdx.x == 0) prefetch_maps(maps);
+    if (threadIdx.x == 0) prefetch_maps<C>(maps);
     if (C::kHasLists && warp == 1) prefetch_short_lists(params.problem);
     __syncwarp();
     Group::wait_for_release();
@@ -98,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&shared.jobs.first()});
     // The loaders begin with Q, and a short call would leave memory idle meanwhile.
     const int nth = kThreads - 1 - ptx::thread_index();
-    if (!C::kHasOwnValues && nth < kKvBlockKeys && shared.scheduler.has_first_item) {
+    if (nth < kKvBlockKeys && shared.scheduler.has_first_item) {
       const core::WorkItem& item = shared.jobs.first().item;
       if constexpr (C::kHasLists) {
         Lists(params, shared.scheduler.assignment.lookup, item).prefetch_line(nth);

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "cuda/kernels/latent/config.h"
 #include "cuda/kernels/registry.h"
 #include "cuda/runtime/tensor_map.h"
@@ -8,8 +10,7 @@ namespace {
 std::optional<Launch> configure(const Target& target, int tile_heads) {
   const core::Dims& dims = target.dims;
   const Instance* instance = find_instance_for("latent", dims);
-  if (instance == nullptr || !target.gpu.is_hopper || (tile_heads < kRows && dims.group <= tile_heads))
-    return std::nullopt;
+  if (instance == nullptr || !target.gpu.is_hopper || tile_heads == 0) return std::nullopt;
   if (dims.listed_keys > 0 && dims.head_dim < kMainChannels) return std::nullopt;
   constexpr int kKeyClocks = 46;
   const core::Costs costs{.per_unit = 2000,
@@ -36,6 +37,15 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
   return launch;
 }
 
+// 0 if the usual tiles have no more. With grouped heads of 512 channels, a prompt's keys outgrow L2, so a team's blocks
+// had better share a KV head.
+int fewer_heads(const core::Dims& dims) {
+  if (dims.group > kRows / 2) return kRows / 2;
+  const int team = std::gcd(dims.group, kMaxTeam);
+  const bool is_grouped = dims.head_dim == dims.v_dim && dims.listed_keys == 0;
+  return is_grouped && team > 1 ? dims.group / team : 0;
+}
+
 // Tiles of fewer heads mean more KV blocks, but less of Q and of partial results for each SM to move; and the more
 // blocks read the same keys side by side, the less comes from DRAM.
 Estimate estimate(const Launch& launch, const Call& call) {
@@ -43,12 +53,12 @@ Estimate estimate(const Launch& launch, const Call& call) {
   constexpr double kDramClocksPerKey = 84;
   const core::Tiling& tiling = launch.tiling();
   const double keys = keys_per_block(tiling, call);
+  const int readers = std::gcd(tiling.team, tiling.head_tiles_per_kv_head);
   const double per_key =
-      std::max<double>(tiling.costs.per_key_load, keys > 2 * kKvBlockKeys ? kDramClocksPerKey / tiling.team : 0);
+      std::max<double>(tiling.costs.per_key_load, keys > 2 * kKvBlockKeys ? kDramClocksPerKey / readers : 0);
   const int64_t tokens = std::clamp<int64_t>(call.typical_tokens(), 1, tiling.tile_tokens);
   // A tie goes to the larger team, which reads the keys from DRAM less often.
-  return {Estimate::kGood,
-          keys * per_key + static_cast<double>(tokens * tiling.tile_heads) * kClocksPerRow - tiling.team};
+  return {Estimate::kGood, keys * per_key + static_cast<double>(tokens * tiling.tile_heads) * kClocksPerRow - readers};
 }
 
 TensorMaps make_maps(const Start& start) {
@@ -64,8 +74,7 @@ TensorMaps make_maps(const Start& start) {
     map_packed(problem, problem.q_tail, tail_dim / per_channel, tiling.tile_heads, tiling.tile_tokens)
         .encode(maps.q_tail);
   const int per_key_channel = core::is_fp8(start.instance.kv_dtype) ? 2 : 1;
-  if (problem.dims.listed_keys > 0 || form.page_size % kPageRun != 0 ||
-      !start.instance.copies_as_stored(problem.dims) || core::has_own_values(problem))
+  if (problem.dims.listed_keys > 0 || form.page_size % kPageRun != 0 || !start.instance.copies_as_stored(problem.dims))
     return maps;
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels / per_key_channel, form.page_size, problem.dims.kv_heads, problem.cached.pages,
@@ -73,8 +82,11 @@ TensorMaps make_maps(const Start& start) {
   };
   const Mapping main = mapping(problem.cached.k, problem.main_dim);
   const Mapping tail = tail_dim > 0 ? mapping(problem.cached.k_tail, tail_dim) : main;
-  maps.has_keys = main.is_possible() && tail.is_possible();
+  const bool has_own_values = core::has_own_values(problem);
+  const Mapping values = has_own_values ? mapping(problem.cached.v, problem.dims.v_dim) : main;
+  maps.has_keys = main.is_possible() && tail.is_possible() && values.is_possible();
   if (maps.has_keys) main.encode(maps.main), tail.encode(maps.tail);
+  if (maps.has_keys && has_own_values) values.encode(maps.values);
   return maps;
 }
 
@@ -100,12 +112,13 @@ const Instance* find_instance_for(std::string_view family, core::Dims dims) {
 
 const Instance& instance_for(const Instance& found, const core::Problem& problem) {
   core::Dims dims = problem.dims;
-  const bool is_all_fp8 = problem.main_dim % 16 == 0 && (!problem.has_fresh || dims.kv_dtype == dims.dtype);
+  const bool has_whole_chunks = problem.main_dim % 16 == 0 && (!core::has_own_values(problem) || dims.v_dim % 16 == 0);
+  const bool is_all_fp8 = has_whole_chunks && (!problem.has_fresh || dims.kv_dtype == dims.dtype);
   if (!core::has_own_values(problem)) {
     if (is_all_fp8 || !core::is_fp8(found.kv_dtype)) return found;
     dims.v_dim = 0;
   }
-  if (core::is_fp8(dims.kv_dtype)) dims.kv_dtype = kAnyType;
+  if (core::is_fp8(dims.kv_dtype)) dims.kv_dtype = is_all_fp8 ? found.kv_dtype : kAnyType;
   const Instance* own = find_instance(found.family, dims);
   if (own == nullptr) core::fail<Error::Kind::kRuntime>("this build of Rapt has no latent kernel for keys stored so");
   return *own;
@@ -130,7 +143,7 @@ constinit const Kernel kKernel{"latent", kAccepts, [](const Target& target) { re
                                estimate, start,    instance_for};
 
 constinit const Kernel kFewerHeads{
-    "latent-32", kAccepts, [](const Target& target) { return configure(target, kRows / 2); },
+    "latent-32", kAccepts, [](const Target& target) { return configure(target, fewer_heads(target.dims)); },
     estimate,    start,    instance_for};
 
 }  // namespace rapt::gpu::latent

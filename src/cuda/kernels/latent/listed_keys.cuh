@@ -20,14 +20,10 @@ class ListedKeys {
       const ListedRows rows = lists.find(first_place + (step + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun);
       main_ = rows.k, tail_ = rows.k_tail;
     }
-    const int first = step % 2 * kPageRun;
-    listed_ = __ballot_sync(kAllLanes, main_ != nullptr) >> first;
-    find_chunks(mains_, main_, first);
-    if constexpr (C::kIsPacked) {
-      tails_[0] = shuffled(tail_, first + lane() % kPageRun);
-    } else {
-      find_chunks(tails_, tail_, first);
-    }
+    first_lane_ = step % 2 * kPageRun;
+    listed_ = __ballot_sync(kAllLanes, main_ != nullptr) >> first_lane_;
+    find_chunks(mains_, main_);
+    if (C::kIsPacked) scales_ = shuffled(tail_, first_lane_ + lane() % kPageRun);
   }
 
   // In the lower half, a bit for each of the warp's places that has a key.
@@ -44,28 +40,31 @@ class ListedKeys {
       if (is_all_codes | (lane() % 8 < 4))
         copy<1>(to + 2 * kPanelBytes, mains_, kHalf * kHalfChannels + kPanelRowBytes, true);
       const RecordShare share(to, kHalf, lane() % kPageRun, lane() / kPageRun);
-      ptx::cp_async<4>(share.scales(record), tails_[0] + scale_word_offset(record, share.channel()),
+      ptx::cp_async<4>(share.scales(record), scales_ + scale_word_offset(record, share.channel()),
                        (listed_ >> lane() % kPageRun & 1) != 0);
       if (kHalf == kLeft) copy<1>(to_tail, mains_, core::kRecordTailOffset, tail_chunks > 0);
       if (!is_all_codes) copy<1>(to + (kHalfPanels - 1) * kPanelBytes, mains_, kMainChannels - kPanelChannels, true);
     } else {
       copy<C::kPanels>(to, mains_, kHalf * C::kPanels * kPanelRowBytes, true);
-      if (kHalf == kLeft) copy<1>(to_tail, tails_, 0, lane() % 8 < tail_chunks);
+      if (kHalf == kRight) return;
+      Chunks tails;  // for which there were no registers
+      find_chunks(tails, tail_);
+      copy<1>(to_tail, tails, 0, lane() % 8 < tail_chunks);
     }
   }
 
  private:
-  using Chunks = const char* [kPageRun / 4];  // the lane's, of every fourth row
+  using Chunks = const char * [kPageRun / 4];  // the lane's, of every fourth row
 
-  static __device__ uint32_t lane() { return threadIdx.x % kWarpSize; }
+  static __device__ uint32_t lane() { return ptx::thread_index() % kWarpSize; }
 
   static __device__ __forceinline__ const char* shuffled(const char* row, int from) {
     return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(row), from));
   }
 
-  static __device__ __forceinline__ void find_chunks(Chunks& chunks, const char* own_row, int first) {
+  __device__ __forceinline__ void find_chunks(Chunks& chunks, const char* own_row) const {
 #pragma unroll
-    for (int row = 0; row < kPageRun; row += 4) chunks[row / 4] = chunk_source<16>(own_row, first + row, lane());
+    for (int row = 0; row < kPageRun; row += 4) chunks[row / 4] = chunk_source<16>(own_row, first_lane_ + row, lane());
   }
 
   // Zeros, unless the lane's chunks are wanted and the row has a key.
@@ -82,8 +81,10 @@ class ListedKeys {
 
   const char* main_ = nullptr;  // null without a key
   const char* tail_ = nullptr;  // or a record's scales
+  // The rest is of the present step.
+  int first_lane_;
   Chunks mains_;
-  Chunks tails_;
+  const char* scales_;
   uint32_t listed_;
 };
 

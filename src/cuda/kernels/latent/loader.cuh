@@ -52,7 +52,7 @@ class Loader {
   static constexpr int kHalfWidth = kPanels * kPanelChannels;        // as copies count channels
   static constexpr int kLeftPanels = C::kSwapsScores ? 0 : kPanels;  // of Q, which go to registers
   // A job's steps that find room while the job before still needs its Q.
-  static constexpr int kStepsBeforeQueries = (kHalfSlots - 2 - !C::kSwapsScores) / 2;
+  static constexpr int kStepsBeforeQueries = C::kHasOwnValues ? 1 : (kHalfSlots - 2 - !C::kSwapsScores) / 2;
 
   struct Row {
     const char* main;
@@ -91,16 +91,22 @@ class Loader {
   }
 
   __device__ __forceinline__ void load_step(const Job& job, int step, core::IndexArray::Fetched& id) {
-    if constexpr (C::kHasOwnValues) load_rows(job, step, locate(job, step, id), kKeys, false);
+    if constexpr (C::kHasOwnValues) load_side<kKeys>(job, step, locate(job, step, id));
     const core::KeyPlace place = locate(job, step, id);
     id = fetch_page_id(job, step + 1);
-    const bool is_mapped = !C::kHasOwnValues && step < count_mapped_steps(maps_, job);
+    load_side<C::kHasOwnValues ? kValues : kKeys>(job, step, place);
+  }
+
+  template <Side kSide>
+  __device__ __forceinline__ void load_side(const Job& job, int step, core::KeyPlace place) {
+    // The scorer clears what a box brings past the last key only where V is in K.
+    const bool is_mapped =
+        step < count_mapped_steps(maps_, job) && (kSide == kKeys || keys_left(job, step) >= kPageRun);
     const bool has_boxes =
         is_mapped && __all_sync(kAllLanes, core::is_in_pool(place.page, params_.problem.cached.pages));
-    if (has_boxes) load_boxes(job, step, place);
+    if (has_boxes) load_boxes(job, step, place, kSide);
     // As an else, this would come first in the code.
-    if (C::kHasOwnValues || !ptx::unhoisted_value(has_boxes))
-      load_rows(job, step, place, C::kHasOwnValues ? kValues : kKeys, is_mapped);
+    if (!ptx::unhoisted_value(has_boxes)) load_rows(job, step, place, kSide, is_mapped && kSide == kKeys);
   }
 
   __device__ __forceinline__ void load_step(const Job& job, int step, ListedKeys<C>& keys) {
@@ -234,7 +240,10 @@ class Loader {
   __device__ PipelineState take_slot() {
     const PipelineState at = take<kHalfSlots>(next_half_);
     shared_.halves.wait_until_empty(at);
-    constexpr int kSlotsInFlight = C::kSwapsScores || C::kIsPacked ? 4 : (C::kHasFp8Cache ? 3 : 2);
+    constexpr int kSlotsInFlight =
+        (C::kSwapsScores && !C::kHasOwnValues) || C::kIsPacked ? 4 : (C::kHasFp8Cache ? 3 : 2);
+    // The scorer never waits for V, so a step's K having landed must imply that the V in the next K's slots has.
+    static_assert(!C::kHasOwnValues || kSlotsInFlight + 3 <= kHalfSlots);
     PipelineState earlier = at;
     earlier.advance(kHalfSlots - kSlotsInFlight, kHalfSlots);
     shared_.halves.wait_until_full({earlier.stage, earlier.parity ^ 1});
@@ -249,22 +258,24 @@ class Loader {
             __shfl_sync(kAllLanes, static_cast<int>(place.page), 0)};
   }
 
-  __device__ void load_boxes(const Job& job, int step, core::KeyPlace place) {
+  __device__ void load_boxes(const Job& job, int step, core::KeyPlace place, Side side) {
     const int4 box = box_of_run(job, place);
     const bool has_keys = keys_left(job, step) > 0;
     const auto policy = ptx::CachePolicy::of(leaves_first(job));
 #pragma unroll
     for (int half = kLeft; half <= kRight; ++half) {
       const PipelineState at = take_slot();
+      const bool has_tail = half == kLeft && side == kKeys;
       if (has_keys && ptx::elect_sync()) {
         ptx::MBarrier& full = shared_.halves.full_barrier(at);
-        ptx::mbarrier_expect_tx(full, (kPanels + (half == kLeft)) * kPageRun * kPanelRowBytes);
+        ptx::mbarrier_expect_tx(full, (kPanels + has_tail) * kPageRun * kPanelRowBytes);
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
-          ptx::tma_load(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes, &maps_.main,
+          ptx::tma_load(own_part(shared_.tiles.halves[at.stage]) + panel * kPanelBytes,
+                        side == kKeys ? &maps_.main : &maps_.values,
                         int4{half * kHalfWidth + panel * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
-        if (half == kLeft) {
+        if (has_tail) {
           ptx::tma_load(own_part(shared_.tiles.tails[tail_.stage]), &maps_.tail,
                         int4{tail_panel() * kPanelChannels, box.y, box.z, box.w}, full, policy);
         }
@@ -274,7 +285,7 @@ class Loader {
     }
   }
 
-  // Small pages, ragged keys, V apart, custom masks, and pages outside the pool.
+  // Small pages, ragged keys, last values, custom masks, and pages outside the pool.
   __device__ void load_rows(const Job& job, int step, core::KeyPlace place, Side side, bool is_mapped) {
     const core::Problem& problem = params_.problem;
     const core::SourceView& view = step < job.cached_steps ? problem.cached : problem.fresh;
@@ -310,7 +321,7 @@ class Loader {
     if (own_lane() >= kPageRun) ptx::prefetch_l2(row.tail), ptx::prefetch_bytes(row.main, main_dim);
   }
 
-  // For the instantiations in Q's type: beside fresh keys, or with V apart.
+  // For the instantiations in Q's type, beside fresh keys.
   __device__ void load_fp8(Row row, int main_dim, char* tail) {
     PipelineState at = next_half_;
 #pragma unroll 1

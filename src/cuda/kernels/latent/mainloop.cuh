@@ -214,6 +214,7 @@ class Scorer {
     const uint32_t thread = Place::own().thread;
     const ptx::Operand q = operand(shared_.tiles.q_rest, 16 * lane_index());  // see next_operands
     const PipelineState slots[] = {take<kHalfSlots>(next_half_), take<kHalfSlots>(next_half_)};
+    if (C::kHasOwnValues) next_half_.advance(2, kHalfSlots);
     const uint32_t own[] = {fragment_address(shared_.tiles.halves[slots[kLeft].stage], thread),
                             fragment_address(shared_.tiles.halves[slots[kRight].stage], thread),
                             fragment_address(shared_.tiles.tails[tail_], thread)};

@@ -20,6 +20,7 @@ struct Config : Types<kQueryType, kCache, kSparsity> {
   static constexpr bool kHasOwnValues = kHasOwnValuesToo;  // then a step takes four halves
   static constexpr int kKvBlockKeys = latent::kKvBlockKeys;
   static constexpr bool kRescalesAtCheckpoints = false;  // the output warpgroups find those themselves
+  static constexpr bool kTakesBias = false;
   static constexpr bool kSwapsScores = Base::kHasFp8Cache && !Base::kHasFp8Queries;
   static constexpr int kPanels = kHalfPanels / Base::kPerChannel;  // of a half of K
   // The main panels of Q that stay in shared memory. Unless the scores are swapped, its left half goes to registers.

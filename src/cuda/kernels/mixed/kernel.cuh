@@ -27,9 +27,9 @@ __global__ void __launch_bounds__((prefill::Layout{kType, kDim, kVDim, kCache}).
     return prefill::run<prefill::Config<kType, kDim, kVDim, kCache, false>>(prefill_params, maps, worker, block_memory);
   if constexpr (kType == kAnyType) {
     if (decode_params.problem.dims.kv_dtype == DType::kE5M2)
-      return decode::run<DType::kE5M2, kDim>(decode_params, worker, block_memory);
+      return decode::run<DType::kE5M2, kDim, kVDim>(decode_params, worker, block_memory);
   }
-  decode::run<kCache, kDim>(decode_params, worker, block_memory);
+  decode::run<kCache, kDim, kVDim>(decode_params, worker, block_memory);
 }
 
 }  // namespace rapt::gpu::mixed

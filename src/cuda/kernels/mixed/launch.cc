@@ -4,13 +4,13 @@ namespace rapt::gpu::mixed {
 namespace {
 
 std::optional<Launch> configure(const Target& target) {
-  const core::Dims& dims = target.dims;
+  const Instance* instance = find_wgmma_instance("mixed", target.dims);
   const std::optional<Launch> decodes = decode::kKernel.configure(target);
-  std::optional<Launch> launch = decodes ? prefill::kKernel.configure(target) : std::nullopt;
-  if (!launch) return std::nullopt;
-  launch->instance = find_wgmma_instance("mixed", dims);
-  if (launch->instance == nullptr || launch->instance->qk_dim != dims.head_dim || decodes->tiling().parts < 2)
+  if (instance == nullptr || !decodes || !decodes->instance->has_dims(instance->qk_dim, instance->v_dim) ||
+      decodes->tiling().parts < 2)
     return std::nullopt;
+  std::optional<Launch> launch = prefill::launch_of(instance, target);
+  if (!launch) return std::nullopt;
   launch->shape.shared_bytes = std::max(launch->shape.shared_bytes, decodes->shape.shared_bytes);
   auto& [long_queries, short_queries] = launch->all_programs;
   long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too

@@ -38,10 +38,11 @@ struct Layout {
   RAPT_HOST_DEVICE constexpr int row_bytes() const {
     return core::round_up(has_fp8_scores() ? dim : 2 * dim, kPanelRowBytes);
   }
+  RAPT_HOST_DEVICE constexpr int v_row_bytes() const { return core::round_up(2 * v_dim, kPanelRowBytes); }
   // A second stage takes the output too.
-  RAPT_HOST_DEVICE constexpr int q_bytes() const { return rows() * (q_stages() > 1 ? 2 * v_dim : row_bytes()); }
+  RAPT_HOST_DEVICE constexpr int q_bytes() const { return rows() * (q_stages() > 1 ? v_row_bytes() : row_bytes()); }
   RAPT_HOST_DEVICE constexpr int total_bytes() const {
-    return q_stages() * q_bytes() + stages() * kv_block_keys() * (row_bytes() + 2 * v_dim) + kControlBytes;
+    return q_stages() * q_bytes() + stages() * kv_block_keys() * (row_bytes() + v_row_bytes()) + kControlBytes;
   }
 
   // A partial result is each thread's accumulators and then its two states, a float4 at a time.

@@ -56,7 +56,7 @@ class Epilogue {
     const bool is_whole = job_.outline.is_whole;
     if (__builtin_expect(!is_whole, false)) {
       if (!job_.has_one_source()) rescale(o, factors_), factors_[0] = factors_[1] = 1;
-      if (C::kMayHaveChunks && item_.follows_chunks) {
+      if (C::kIsAlone && item_.follows_chunks) {
         if (has_row(0)) fold<true>(o, partial(0));
         place_ = Place::own();  // for which there was no register
       }
@@ -73,7 +73,7 @@ class Epilogue {
 
  private:
   static constexpr int kVectors = C::kVDim / 8;
-  static constexpr int kLoadsInFlight = C::kVDim == 128 ? 16 : 8;  // what the free registers hold
+  static constexpr int kLoadsInFlight = C::kVDim <= 128 ? kVectors : 8;  // what the free registers hold
   static constexpr int kWarpVectors = (kVectors + 1) * kWarpSize;
 
   __device__ __forceinline__ bool has_row(int r) const { return place_.first_row + 8 * r < job_.outline.rows; }

@@ -90,7 +90,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       return C::kHasDequantisers && uniform(Place::own().thread) >= C::kGroups * kGroupThreads;
     };
     static_assert(sizeof shared.entries_before % alignof(Job) == 0);
-    start_block<Group>(
+    start_block<Group, 1, C::kIsAlone>(
         params, worker, ptx::unhoisted(shared.planning), shared.scheduler,
         [&] {
           if (Group::index() == 0) init_barriers(shared);

@@ -9,28 +9,7 @@ Layout layout_of(const Instance& instance) {
 }
 
 std::optional<Launch> configure(const Target& target, bool has_short_tiles) {
-  const core::Dims& dims = target.dims;
-  const Instance* instance = find_wgmma_instance("prefill", dims);
-  if (instance == nullptr || !target.gpu.is_hopper || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0)
-    return std::nullopt;
-  const Layout layout = layout_of(*instance);
-  const int rows = has_short_tiles ? kGroupRows : layout.rows();
-  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some, or all of its time
-  // to a lone warpgroup's.
-  const int softmax_channels = has_short_tiles ? 224 : 64;
-  const core::Costs costs{.per_unit = 4000,
-                          .per_key_load = rows * (layout.dim + layout.v_dim + softmax_channels) / 2048,
-                          .rows_per_block = kGroupRows,
-                          .per_combine = 5000,
-                          .per_split = rows * layout.v_dim / 10,
-                          .least_share = 4000};
-  Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
-                  .slot_floats = layout.partial_floats()};
-  if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
-  constexpr int kSectionBytes = 32 << 20;
-  program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
-  if (target.is_batch_invariant) program.cut_into_chunks(1024);
-  return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
+  return launch_of(find_wgmma_instance("prefill", target.dims), target, has_short_tiles);
 }
 
 Estimate estimate(const Launch& /*launch*/, const Call& call) {
@@ -72,7 +51,7 @@ bool map_source(CUtensorMap (&maps)[2], const core::SourceView& source, const co
 const Instance& instance_for(const Instance& found, const core::Problem& problem) {
   core::Dims dims = problem.dims;
   if (!problem.has_fresh || dims.kv_dtype == dims.dtype) return found;
-  dims.kv_dtype = kAnyType;
+  dims.kv_dtype = kAnyType, dims.head_dim = found.qk_dim, dims.v_dim = found.v_dim;
   const Instance* own = find_instance(found.family, dims);
   if (own == nullptr || own->qk_dim != found.qk_dim)
     core::fail<Error::Kind::kRuntime>("this build of Rapt has no prefill kernel for fresh keys beside an FP8 cache");
@@ -80,6 +59,30 @@ const Instance& instance_for(const Instance& found, const core::Problem& problem
 }
 
 }  // namespace
+
+std::optional<Launch> launch_of(const Instance* instance, const Target& target, bool has_short_tiles) {
+  const core::Dims& dims = target.dims;
+  if (instance == nullptr || !target.gpu.is_hopper || dims.head_dim % 8 != 0 || dims.v_dim % 8 != 0)
+    return std::nullopt;
+  const Layout layout = layout_of(*instance);
+  const int rows = has_short_tiles ? kGroupRows : layout.rows();
+  // The tensor cores do a tile's key in rows * channels / 2048 clocks, and the softmax adds some, or all of its time
+  // to a lone warpgroup's.
+  const int softmax_channels = has_short_tiles ? 224 : 64;
+  const core::Costs costs{.per_unit = 4000,
+                          .per_key_load = rows * (layout.dim + layout.v_dim + softmax_channels) / 2048,
+                          .rows_per_block = kGroupRows,
+                          .per_combine = 5000,
+                          .per_split = rows * layout.v_dim / 10,
+                          .least_share = 4000};
+  Program program{.tiling = core::Tiling::of(dims, rows, layout.kv_block_keys(), target.sms, 1, costs),
+                  .slot_floats = layout.partial_floats()};
+  if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
+  constexpr int kSectionBytes = 32 << 20;
+  program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
+  if (target.is_batch_invariant) program.cut_into_chunks(1024);
+  return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
+}
 
 TensorMaps make_maps(const Start& start) {
   const core::Problem& problem = start.params.problem;

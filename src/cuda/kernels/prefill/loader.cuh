@@ -34,7 +34,8 @@ class KeyLoader {
   static constexpr int kPerChannel = C::kPerChannel;
   static constexpr int kPanels = core::ceil_div(C::kDim / kPerChannel, kPanelChannels);
   static constexpr int kValuePanels = core::ceil_div(C::kVDim / kPerChannel, kPanelChannels);
-  static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);  // of a key per lane
+  static constexpr int kLastChunks = C::kDim / kPerChannel % kPanelChannels / 8;  // of a panel that rows do not fill
+  static constexpr int kBlocks = core::ceil_div(C::kKvBlockKeys, kWarpSize);      // of a key per lane
 
   // One copy of the code serves both sides even if V is narrower: short jobs are bound by instruction fetch.
   __device__ int channels() const { return (side_ == kKeys ? C::kDim : C::kVDim) / kPerChannel; }
@@ -228,8 +229,8 @@ class KeyLoader {
             const char* from = kAreFoundFirst ? found[row / 4] : find(row);
 #pragma unroll
             for (int panel = first_panel; panel < end_panel; ++panel) {
-              const bool is_whole_panel = !C::kHasFp8Cache || (panel + 1) * kPanelChannels <= channels();
-              const bool is_valid = row < rows - first - lane / 8 && (is_whole_panel || lane % 8 < 4);
+              const bool is_whole_panel = kLastChunks == 0 || (panel + 1) * kPanelChannels <= channels();
+              const bool is_valid = row < rows - first - lane / 8 && (is_whole_panel || lane % 8 < kLastChunks);
               copy_chunk<16, C::kKeyPanelBytes>(to, row, panel, from, is_valid, policy...);
             }
           }

@@ -29,7 +29,7 @@ __device__ __forceinline__ void run_q_loader(const AttentionParams& params, cons
     const PipelineCounter<C::kQStages> next_lap{at.count - 1 + C::kQStages};
     shared.q_pipeline.wait_until_empty(next_lap);
     if (!is_previous_staged || !is_elected) return;
-    for_each_panel<C::kVDim / kPanelChannels>(
+    for_each_panel<core::ceil_div(C::kVDim, kPanelChannels)>(
         previous_box, [&](int panel, ptx::Corner box) { ptx::tma_store(&maps.out, box, place_of(next_lap, panel)); });
     ptx::tma_store_wait();
   };

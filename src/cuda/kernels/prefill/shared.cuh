@@ -9,13 +9,14 @@
 
 namespace rapt::gpu::prefill {
 
-template <DType kQueryType, int kHeadDim, int kValueDim, DType kCache, bool kIsAlone = true>
+template <DType kQueryType, int kHeadDim, int kValueDim, DType kCache, bool kIsAloneToo = true>
 struct Config : Types<kQueryType, kCache> {
   using Types<kQueryType, kCache>::kHasFp8Cache, Types<kQueryType, kCache>::kHasFp8Queries;
   static constexpr int kDim = kHeadDim;
   static constexpr int kVDim = kValueDim;
-  static constexpr bool kMayHaveChunks = kIsAlone;      // in its kernel; the mixed one is not batch-invariant
+  static constexpr bool kIsAlone = kIsAloneToo;  // in its kernel. The mixed one has a stored plan, and no invariance
   static constexpr bool kRescalesAtCheckpoints = true;  // by 1 if need be, which brings the consumer there
+  static constexpr bool kTakesBias = true;
   static constexpr Layout kLayout{kQueryType, kDim, kVDim, kCache};
   static constexpr int kGroups = kLayout.groups();
   static constexpr int kRows = kLayout.rows();
@@ -32,7 +33,7 @@ struct Config : Types<kQueryType, kCache> {
   static constexpr bool kHasDequantisers = kLayout.has_dequantisers();
   static constexpr int kDequantisingWarps = kHasDequantisers ? kGroupWarps : 1;
   static constexpr int kDequantiserRegisters = kHasDequantisers ? (kDim == 256 ? 24 : 32) : 0;
-  static constexpr int kProducerRegisters = kVDim == 128 ? (kHasDequantisers ? 64 : 72) : 56;
+  static constexpr int kProducerRegisters = kGroups == 2 && kVDim <= 128 ? (kHasDequantisers ? 64 : 72) : 56;
   static constexpr int kConsumerRegisters =
       kGroups == 3 ? 152 : ((kHasDequantisers ? 512 : 504) - kProducerRegisters - kDequantiserRegisters) / 2;
 
@@ -46,7 +47,7 @@ struct Shared {
   char q[C::kQStages][C::kLayout.q_bytes()];
   char k[C::kStages][C::kKvBlockKeys * C::kLayout.row_bytes()];
   union {
-    char v[C::kStages][2 * C::kKvBlockKeys * C::kVDim];
+    char v[C::kStages][C::kKvBlockKeys * C::kLayout.v_row_bytes()];
     PlanningSpace planning;  // until the first job is out
   };
   Pipeline<C::kQStages> q_pipeline;

@@ -10,8 +10,12 @@ using latent::kRowVectors;
 inline constexpr int kRows = 16;
 
 // Records take so long to unpack that a step's barriers and its softmax had better serve twice the keys.
-RAPT_HOST_DEVICE constexpr int kv_block_keys(Sparsity sparsity) { return (sparsity == Sparsity::kPacked ? 2 : 1) * kWarpSize; }
-RAPT_HOST_DEVICE constexpr int shared_bytes(Sparsity sparsity) { return (sparsity == Sparsity::kPacked ? 130 : 103) << 10; }
+RAPT_HOST_DEVICE constexpr int kv_block_keys(Sparsity sparsity) {
+  return (sparsity == Sparsity::kPacked ? 2 : 1) * kWarpSize;
+}
+RAPT_HOST_DEVICE constexpr int shared_bytes(Sparsity sparsity) {
+  return (sparsity == Sparsity::kPacked ? 130 : 105) << 10;
+}
 
 // Each math warp has a stripe of the main channels, and one of the tail.
 inline constexpr int kMathWarps = 8;
