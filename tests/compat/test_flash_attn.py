@@ -21,6 +21,8 @@ SERVED = {
     "scores": PAGED.but(window_left=20, scale=0.2, soft_cap=3.0, sinks=BF16, page_size=1, dtype=torch.float16),
     "both windows": PAGED.but(causal=False, window_left=9, window_right=1, views="strided"),
     "fp8": PAGED.but(kv_dtype=E4M3, kv_scales="request"),
+    "chunks": PAGED.but(attention_chunk=32),
+    "a bias": PAGED.but(distance_bias=BF16, distances=128),
     "no keys": PAGED.but(key_lengths=(37, 2, 0, 64)),
 }
 
@@ -39,6 +41,8 @@ def shared_options(problem):
         "softmax_scale": case.scale,
         "causal": case.causal,
         "window_size": (case.window_left, case.window_right),
+        "attention_chunk": case.attention_chunk or None,
+        "rel_bias": options.get("distance_bias"),
         "softcap": case.soft_cap or 0.0,
         "k_descale": options.get("k_scale"),
         "v_descale": options.get("v_scale"),
@@ -91,8 +95,8 @@ def test_sglang_call(device, case):
         cu_seqlens_k_new=ints(device, offsets_of(case.key_lengths)),
         max_seqlen_q=3,
         sinks=problem.run_options.get("sinks"),
-        **{"ver": 3, "only_qv": False, "attention_chunk": None, "max_seqlen_k": 130, "rel_bias_presheared": False},
-        **dict.fromkeys(["score_mod", "mask_mod", "sfq", "sfk", "sfv", "rel_bias", "rel_bias_prep_cache"]),
+        **{"ver": 3, "only_qv": False, "max_seqlen_k": 130, "rel_bias_presheared": False},
+        **dict.fromkeys(["score_mod", "mask_mod", "sfq", "sfk", "sfv", "rel_bias_prep_cache"]),
         scheduler_metadata=flash_attn.get_scheduler_metadata(
             4, 3, 130, num_heads=8, num_heads_k=2, headdim=128, cache_seqlens=problem.keys.lengths
         ),
@@ -246,7 +250,6 @@ ONE = torch.ones(1, 1, 1, 64, dtype=BF16)
         {"q": ONE.to(E4M3)},
         {"q": ONE[0]},
         {"v": None},
-        {"attention_chunk": 64},
         {"dropout_p": 0.1},
         {"cp_world_size": 2},
         {"cp_rank": 1},

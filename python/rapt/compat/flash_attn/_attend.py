@@ -31,6 +31,7 @@ def attend(
     scale: float | None,
     causal: bool,
     window: Window,
+    attention_chunk: int | None,
     softcap: float,
     sm_margin: int,
     num_splits: int,
@@ -59,6 +60,9 @@ def attend(
         if q_descale is not None:
             k_descale = q_descale if k_descale is None else q_descale * k_descale
         options["k_scale"] = k_descale
+
+    if (bias := fork.get("rel_bias")) is not None:
+        options["distance_bias"] = bias.flatten(0, -3)
 
     shape = (*q.shape[:-1], v.shape[-1])
     qv = either("qv", qv, "q_v", fork.get("q_v"))
@@ -90,6 +94,7 @@ def attend(
         causal=bool(causal),
         window_left=left,
         window_right=right,
+        attention_chunk=max(attention_chunk or 0, 0),
         max_sms=_max_sms(q, sm_margin),
         batch_invariant=batch_invariant,
         **options,

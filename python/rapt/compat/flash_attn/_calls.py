@@ -11,7 +11,15 @@ import rapt
 from rapt._batch import Keys, Rows
 from rapt.compat.flash_attn._attend import Result, Window, attend
 from rapt.compat.flash_attn._cache import append, block_table_of, can_merge_rows
-from rapt.compat.flash_attn._keywords import ForkOptions, either, is_fp8, require_axes, require_upstream_order, screen
+from rapt.compat.flash_attn._keywords import (
+    ForkOptions,
+    check_bias,
+    either,
+    is_fp8,
+    require_axes,
+    require_upstream_order,
+    screen,
+)
 
 
 def flash_attn_func(
@@ -39,7 +47,8 @@ def flash_attn_func(
     """All tensors are [requests, tokens, heads, dim]. Either flag adds the LSE, [requests, heads, tokens]."""
     descales = (q_descale, k_descale, v_descale)
     require_upstream_order(causal, qv, attention_chunk, sm_margin)
-    screen({**fork, "attention_chunk": attention_chunk}, descales, q=q, k=k, v=v, qv=qv)
+    check_bias(fork.get("rel_bias"), q, causal, softcap)
+    screen(fork, descales, q=q, k=k, v=v, qv=qv)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         require_axes(name, tensor, "requests", "tokens", "heads", "dim")
     if len(k) != len(q) or v.shape[:2] != k.shape[:2]:
@@ -61,6 +70,7 @@ def flash_attn_func(
         scale=softmax_scale,
         causal=causal,
         window=window_size,
+        attention_chunk=attention_chunk,
         softcap=softcap,
         sm_margin=sm_margin,
         num_splits=num_splits,
@@ -102,7 +112,8 @@ def flash_attn_varlen_func(
     """Ragged queries over ragged keys, or over pages with a table and `seqused_k`. The LSE is [heads, rows]."""
     descales = (q_descale, k_descale, v_descale)
     require_upstream_order(causal, qv, attention_chunk, sm_margin)
-    screen({**fork, "attention_chunk": attention_chunk}, descales, q=q, k=k, v=v, qv=qv)
+    check_bias(fork.get("rel_bias"), q, causal, softcap)
+    screen(fork, descales, q=q, k=k, v=v, qv=qv)
     if not isinstance(cu_seqlens_q, Tensor):
         raise TypeError("cu_seqlens_q must be a tensor: the positional order is upstream's, so give vLLM's by keyword")
     require_axes("q", q, "rows", "heads", "dim")
@@ -127,6 +138,7 @@ def flash_attn_varlen_func(
         scale=softmax_scale,
         causal=causal,
         window=window_size,
+        attention_chunk=attention_chunk,
         softcap=softcap,
         sm_margin=sm_margin,
         num_splits=num_splits,
@@ -178,7 +190,8 @@ def flash_attn_with_kvcache(
     """
     descales = (q_descale, k_descale, v_descale)
     require_upstream_order(causal, qv, attention_chunk, sm_margin)
-    features = {**fork, "attention_chunk": attention_chunk, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    check_bias(fork.get("rel_bias"), q, causal, softcap)
+    features = {**fork, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
     screen(features, descales, q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, qv=qv)
     require_axes("k_cache", k_cache, "pages or requests", "slots", "heads", "dim")
     queries: Rows
@@ -208,6 +221,7 @@ def flash_attn_with_kvcache(
         scale=softmax_scale,
         causal=causal,
         window=window_size,
+        attention_chunk=attention_chunk,
         softcap=softcap,
         sm_margin=sm_margin,
         num_splits=num_splits,

@@ -17,6 +17,8 @@ class ForkOptions(TypedDict, total=False):
     sinks: Tensor | None
     s_aux: Tensor | None  # vLLM's name for `sinks`
     q_v: Tensor | None  # vLLM's name for `qv`, with another default scale
+    rel_bias: Tensor | None  # SGLang's bias by distance
+    rel_bias_prep_cache: object  # a hint
     fa_version: int  # a hint
     ver: int  # a hint
     dropout_p: float  # this and the rest are refused unless they are off
@@ -38,15 +40,14 @@ class ForkOptions(TypedDict, total=False):
     sfq: None
     sfk: None
     sfv: None
-    rel_bias: None
-    rel_bias_prep_cache: None
 
 
 _DOOR = "FlashAttention"
 _OFF: dict[str, object] = {
     **dict.fromkeys([*ForkOptions.__optional_keys__, "rotary_cos", "rotary_sin"]),
     **dict.fromkeys(["out", "sinks", "s_aux", "q_v", "fa_version", "ver"], HINT),  # any value is served
-    **dict.fromkeys(["dropout_p", "cp_rank", "only_qv", "rel_bias_presheared", "attention_chunk"], 0),
+    **dict.fromkeys(["rel_bias", "rel_bias_prep_cache"], HINT),
+    **dict.fromkeys(["dropout_p", "cp_rank", "only_qv", "rel_bias_presheared"], 0),
     "cp_world_size": 1,
 }
 
@@ -68,6 +69,16 @@ def require_upstream_order(causal: bool, qv: Tensor | None, attention_chunk: int
     if isinstance(attention_chunk, float):  # releases without chunks have `softcap` here
         refuse_misplaced("attention_chunk", "an integer", attention_chunk)
     require_numbers(sm_margin=sm_margin)  # SGLang has `only_qv` here
+
+
+def check_bias(bias: Tensor | None, q: Tensor, causal: bool, softcap: float) -> None:
+    """Before anything is written. The fork defines it only for keys that are not ahead of their query."""
+    if bias is None:
+        return
+    if not causal or softcap > 0:
+        refuse(_DOOR, "rel_bias without causal, or under a softcap")
+    if bias.shape[:-1] != q.shape[:-1]:
+        raise ValueError(f"rel_bias must have the shape {[*q.shape[:-1], 'distances']}, not {list(bias.shape)}")
 
 
 def either(name: str, value: Tensor | None, alias: str, alias_value: Tensor | None) -> Tensor | None:

@@ -14,7 +14,11 @@ from rapt.compat.flashinfer import (
     testing,
 )
 from rapt.compat.flashinfer._refusals import missing_names
-from rapt.compat.flashinfer.attention import BatchAttention, BatchAttentionWithAttentionSinkWrapper
+from rapt.compat.flashinfer.attention import (
+    BatchAttention,
+    BatchAttentionWithAttentionSinkWrapper,
+    BatchPrefillWithCausalBidirectionalRangesWrapper,
+)
 from rapt.compat.flashinfer.cascade import (
     MultiLevelCascadeAttentionWrapper,
     merge_state,
@@ -47,6 +51,7 @@ __all__ = [
     "BatchAttentionWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "BatchMLAPagedAttentionWrapper",
+    "BatchPrefillWithCausalBidirectionalRangesWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "BlockSparseAttentionWrapper",

@@ -26,7 +26,7 @@ Types = tuple[DataType, DataType | None, DataType | None]  # of Q, the cache and
 Visibility = tuple[bool, int]  # causal, window_left
 _Shape = tuple[Sizes, torch.dtype, torch.dtype, int, bool]  # then Q's and the cache's type, page size, invariance
 
-_NOT_PLANNED = "this wrapper has no plan: call plan first"
+NOT_PLANNED = "this wrapper has no plan: call plan first"
 
 
 def rows_on_host(qo_indptr: Tensor) -> int | None:
@@ -170,7 +170,7 @@ class Wrapper:
     ) -> Any:
         kept, buffers = self._current, self._buffers
         if kept is None:
-            raise RuntimeError(_NOT_PLANNED)
+            raise RuntimeError(NOT_PLANNED)
         if buffers is not None and self._follows_buffers and not is_traced() and buffers.have_new_lengths():
             self._plan_from_buffers(buffers)
         # Comparing a symbolic size would tie a trace to one number of rows.
@@ -266,7 +266,7 @@ class ForwardWrapper(WorkspaceWrapper):
     def _overwrite_options(self, visibility: Visibility, score: Score) -> None:
         """The lasting effect of `forward`. It cannot drop a planned cap or encoding by leaving it out."""
         if self._current is None:
-            raise RuntimeError(_NOT_PLANNED)
+            raise RuntimeError(NOT_PLANNED)
         if score.pos_encoding_mode == "NONE":
             score = score._replace(pos_encoding_mode=self._planned_score.pos_encoding_mode)
         if score.logits_soft_cap is None:

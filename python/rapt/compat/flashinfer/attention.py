@@ -8,12 +8,17 @@ from torch import Tensor
 from rapt import PageList
 from rapt.compat._indices import leading, signed
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
+from rapt.compat.flashinfer._ranges import BatchPrefillWithCausalBidirectionalRangesWrapper
 from rapt.compat.flashinfer._refusals import missing_names, refuse_given
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._wrapper import Wrapper, rows_on_host
 from rapt.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 
-__all__ = ["BatchAttention", "BatchAttentionWithAttentionSinkWrapper"]
+__all__ = [
+    "BatchAttention",
+    "BatchAttentionWithAttentionSinkWrapper",
+    "BatchPrefillWithCausalBidirectionalRangesWrapper",
+]
 __getattr__ = missing_names(__name__)
 
 
