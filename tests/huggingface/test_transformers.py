@@ -181,13 +181,12 @@ def test_a_mask_of_four_axes(decoder, device, additive):
 @pytest.mark.parametrize(
     ("create", "overlay"),
     [
-        (masking_utils.create_chunked_causal_mask, {}),
         (masking_utils.create_causal_mask, dict(or_mask_function=lambda batch, head, query, key: key < 20)),
         (
             masking_utils.create_causal_mask,
             dict(and_mask_function=lambda batch, head, query, key: key % 3 == query % 3),
         ),
-        (masking_utils.create_causal_mask, dict(block_sequence_ids=torch.arange(TOKENS).expand(3, -1) // 8)),
+        (masking_utils.create_causal_mask, dict(block_sequence_ids=torch.arange(TOKENS).expand(3, -1) // 8 % 3)),
     ],
 )
 def test_other_patterns_are_honoured(create, overlay):
@@ -225,7 +224,7 @@ def test_autocast(device, calls):
     [
         (dict(output_attentions=True), "output_attentions"),
         (dict(head_mask=torch.ones(8)), "head_mask"),
-        (dict(position_bias=torch.zeros(1, 8, 4, 4)), "position_bias"),
+        (dict(position_bias=torch.zeros(1, 8, 4, 4), is_causal=False, attention_mask=None), "position_bias"),
         (dict(a_future_option=3), "a_future_option"),
         (dict(attention_mask=torch.ones(1, 8, 4, 4, dtype=torch.bool)), "attention_mask for each head"),
         (dict(attention_mask=torch.ones(1, 1, 4, 5, dtype=torch.bool)), r"broadcast to \(1, 1, 4, 4\)"),

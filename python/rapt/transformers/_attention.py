@@ -27,10 +27,11 @@ def attention_forward(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim], without the attention weights."""
-    screen(keywords, dropout, query=query, key=key, value=value, s_aux=s_aux)
+    screen(keywords, dropout, query=query, key=key, value=value, s_aux=s_aux, position_bias=position_bias)
     step, layer_index = keywords.get("rapt_step"), None
     if step is not None:
         layer_index = _enter(step, module, key, value, attention_mask, keywords)
@@ -41,8 +42,8 @@ def attention_forward(
     options: AttentionOptions = {"scale": scaling, "soft_cap": softcap, "sinks": s_aux}
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     if step is not None and holds_keys_and_values(keywords["cache"], layer_index):
-        if not causal:
-            refuse("continuous batching with is_causal=False")
+        if not causal or position_bias is not None:
+            refuse("continuous batching with is_causal=False or a position_bias")
         out = attend_paged(layer_index, _rows(query), _rows(key), _rows(value), sliding_window, keywords, options)
     else:
         starts = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
@@ -54,6 +55,10 @@ def attention_forward(
             mask = unpadded(shape, Pattern(causal, reach, -1 if causal else reach), query.device)
         else:
             mask = _fit(attention_mask, shape, query.device)
+        if position_bias is not None:
+            if not mask.pattern.causal or mask.spans is not None or starts[0] is not None:
+                refuse('a position_bias unless attention is causal: use attn_implementation="eager" for it')
+            options["distance_bias"] = _by_distance(position_bias, mask).to(query.dtype).expand(-1, query.shape[1], -1)
         out = _attend(query, key, value, mask, starts, options)
     return out.unflatten(0, (query.shape[0], query.shape[2])), None
 
@@ -107,6 +112,7 @@ def _attend(
     else:
         key, value = _rows(key), _rows(value)
     options["first_keys"], options["end_keys"], options["mask"] = mask.first_keys, mask.end_keys, mask.entries
+    options["spans"] = mask.spans
     out: Tensor = rapt.attention(
         _rows(query),
         key,
@@ -116,9 +122,20 @@ def _attend(
         causal=mask.pattern.causal,
         window_left=mask.pattern.window_left,
         window_right=mask.pattern.window_right,
+        attention_chunk=mask.pattern.attention_chunk,
         **options,
     )
     return out
+
+
+def _by_distance(bias: Tensor, mask: RaptMask) -> Tensor:
+    """From [batch, heads, queries, keys] to [rows, heads, distances], for all the keys that a query may see."""
+    batch, _, queries, keys = mask.shape
+    count = keys if mask.pattern.window_left < 0 else min(keys, mask.pattern.window_left + 1)
+    positions = mask.keys.lengths.view(-1, 1, 1, 1) + torch.arange(-queries, 0, device=bias.device).view(-1, 1, 1)
+    columns = (positions - torch.arange(count, device=bias.device)).clamp(min=0)
+    bias = bias.expand(batch, -1, queries, keys).transpose(1, 2)
+    return bias.gather(3, columns.expand(-1, -1, bias.shape[2], -1)).flatten(0, 1)
 
 
 def _operand(states: Tensor) -> Tensor:

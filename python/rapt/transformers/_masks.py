@@ -31,6 +31,7 @@ class RaptMask(TensorStandIn):
     first_keys: Tensor | None = None
     end_keys: Tensor | None = None
     entries: rapt.Mask | None = None
+    spans: rapt.Spans | None = None
     sequence_starts: Tensor | None = None  # an indptr over all tokens of the batch
     dtype: torch.dtype = torch.float32
     whole: "RaptMask | None" = None  # the mask whose last queries this one views
@@ -38,7 +39,7 @@ class RaptMask(TensorStandIn):
 
     @property
     def hides_by_position_only(self) -> bool:
-        return self.uses_whole_pages and self.first_keys is None and self.entries is None
+        return self.uses_whole_pages and self.first_keys is None and self.entries is None and self.spans is None
 
     @property
     def is_materialised(self) -> bool:
@@ -66,6 +67,13 @@ class RaptMask(TensorStandIn):
             visible = visible & (ahead >= -self.pattern.window_left)
         if self.pattern.window_right >= 0:
             visible = visible & (ahead <= self.pattern.window_right)
+        if (size := self.pattern.attention_chunk) and self.first_keys is not None:
+            from_first = key - self.first_keys.view(-1, 1, 1, 1)
+            visible = visible & (from_first // size == (from_first - ahead) // size)
+        if (ids := self.pattern.block_ids) is not None:
+            own = ids.gather(1, (key - ahead)[:, 0, :, 0].clamp(min=0))[:, None, :, None]
+            reach = keys if self.pattern.block_window_left < 0 else self.pattern.block_window_left
+            visible = visible | ((own == ids[:, None, None, :]) & (own >= 0) & (ahead >= -reach) & (key < lengths))
         if (ids := self.pattern.sequence_ids) is not None:
             visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
         if self.first_keys is not None:
@@ -166,6 +174,10 @@ def make_mask(
         mask = _hide_padding(mask, pad(is_token, (0, kv_length - is_token.shape[1])))
     if mask is not None and mask.pattern.sequence_ids is not None:
         mask = _split_sequences(mask, mask.pattern.sequence_ids)
+    if mask is not None and mask.pattern.chunk_origins is not None:
+        mask = _find_first_chunk(mask, mask.pattern.chunk_origins, q_offset, kv_offset)
+    if mask is not None and mask.pattern.block_ids is not None:
+        mask = _find_spans(mask, mask.pattern.block_ids[:, kv_offset : kv_offset + kv_length])
     if mask is None:
         visible: Any = masking_utils.sdpa_mask(
             batch_size=batch_size,
@@ -252,6 +264,39 @@ def _split_sequences(mask: RaptMask, sequence_ids: Tensor) -> RaptMask | None:
         return None
     is_start = pad(sequence_ids.diff(dim=1) != 0, (1, 0), value=True).flatten()
     mask.sequence_starts = pad(is_start, (0, 1), value=True).nonzero().flatten()
+    return mask
+
+
+def _find_first_chunk(mask: RaptMask, origins: Tensor, q_offset: int | Tensor, kv_offset: int) -> RaptMask | None:
+    """Rapt's chunks count from the first key, which so becomes the first of the first query's chunk."""
+    size = mask.pattern.attention_chunk
+    has_whole_chunk = kv_offset == 0 or (isinstance(q_offset, int) and q_offset - kv_offset >= size - 1)
+    if not (mask.pattern.causal and has_whole_chunk):
+        return None
+    first = origins + (q_offset - origins).clamp(min=0) // size * size - kv_offset
+    if mask.first_keys is not None and mask.entries is None and (mask.first_keys > first).any():
+        return None
+    mask.first_keys = first.minimum(mask.keys.lengths if mask.end_keys is None else mask.end_keys)
+    return mask
+
+
+def _find_spans(mask: RaptMask, block_ids: Tensor) -> RaptMask | None:
+    """The ids are those of the keys. Each must stand in one run."""
+    pattern, (batch, _, queries, keys) = mask.pattern, mask.shape
+    if queries == 1 and pattern.block_window_left == pattern.window_left:  # a block adds only later keys
+        pattern.block_ids = None
+        return mask
+    if mask.entries is not None or block_ids.shape != (batch, keys) or not _can_read(block_ids):
+        return None
+    pattern.block_ids, ids = block_ids, pad(block_ids.cpu().clamp(min=-1), (1, 1), value=-1)
+    changes = ids.diff(dim=1) != 0
+    begins, ends = changes & (ids[:, 1:] >= 0), changes & (ids[:, :-1] >= 0)
+    if (begins & (ids[:, 1:] <= ids[:, :-1].cummax(dim=1).values)).any():
+        return None
+    if begins.any():
+        bounds = torch.stack([begins.nonzero()[:, 1], ends.nonzero()[:, 1]], dim=1)
+        offsets = pad(begins.sum(dim=1).cumsum(0), (1, 0))
+        mask.spans = rapt.Spans(bounds.to(mask.device), offsets.to(mask.device), pattern.block_window_left)
     return mask
 
 
