@@ -3,7 +3,7 @@
 import torch
 from cpu_platform import DEVICE
 from vllm import envs
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear
 
 from reference import assert_rows_close, attend
@@ -14,6 +14,7 @@ FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 class CheckedLayer:
     window = None
     inputs = None
+    spans = ()  # of the request that is being verified, with the last position for an end
 
     def draw(self, rows):
         """Into the same tensors each time, as views of one projection."""
@@ -56,15 +57,15 @@ class Grouped(CheckedLayer):
             options["alibi_slopes"] = [2.0 ** -(head + 2) for head in range(heads)]
             self.score["alibi_slopes"] = torch.tensor(options["alibi_slopes"], dtype=torch.float32)
         scales = options.pop("scales", None)
+        if self.kind is not ChunkedLocalAttention:
+            options |= {"head_size_v": v_dim, "logits_soft_cap": self.score["soft_cap"]}
+            options["per_layer_sliding_window"] = self.window
         self.module = self.kind(
             heads,
             dim,
             self.score["scale"],
             num_kv_heads=kv_heads,
-            head_size_v=v_dim,
             cache_config=config.cache_config,
-            logits_soft_cap=self.score["soft_cap"],
-            per_layer_sliding_window=self.window,
             kv_sharing_target_layer_name=None if self.source is self else self.source.module.layer_name,
             prefix=name,
             **options,
@@ -89,7 +90,12 @@ class Grouped(CheckedLayer):
 
     def verify_against(self, q, k, v, output, causal):
         reach = -1 if self.window is None else self.window - 1
-        want, _ = attend(q, k, v, causal=causal, window_left=reach, window_right=reach, **self.score)
+        blocks = {
+            "attention_chunk": self.options.get("attention_chunk_size", 0),
+            "spans": [(first, last + 1) for first, last in self.spans if self.options.get("use_mm_prefix", True)],
+            "span_window_left": reach if self.options.get("mm_prefix_clamp_sliding_window") else -1,
+        }
+        want, _ = attend(q, k, v, causal=causal, window_left=reach, window_right=reach, **blocks, **self.score)
         assert_rows_close(output, want, self.dtype)
 
 

@@ -9,6 +9,7 @@ from cpu_platform import DEVICE, ENVIRONMENT, WITHOUT_GPU
 
 os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
+from small_models import IMAGE, random_image
 from vllm import LLM, SamplingParams
 
 
@@ -35,9 +36,21 @@ def forget_invariance():
     rapt.Plan = lambda *batch, **options: plan(*batch, **options | {"batch_invariant": False})
 
 
+def forget_spans():
+    """And another: images are causal."""
+    import rapt
+
+    rapt.Spans = lambda *_: None
+
+
+def request_of(prompt):
+    images = [random_image(place) for place, token in enumerate(prompt) if token == IMAGE]
+    return {"prompt_token_ids": prompt} | ({"multi_modal_data": {"image": images}} if images else {})
+
+
 def generate(engine, prompts, tokens):
     sampling = SamplingParams(temperature=0, max_tokens=tokens, logprobs=5, ignore_eos=True, detokenize=False)
-    results = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+    results = engine.generate([request_of(prompt) for prompt in prompts], sampling, use_tqdm=False)
     return [
         {"tokens": output.token_ids, "tops": [[(t, p.logprob) for t, p in top.items()] for top in output.logprobs]}
         for [output] in (result.outputs for result in results)
@@ -55,7 +68,7 @@ def under_other_loads(engine, prompts, outputs):
 def main(path):
     job = json.loads(path.read_text())
     if job["fault"]:
-        {"a lost page": lose_a_page, "no invariance": forget_invariance}[job["fault"]]()
+        {"a lost page": lose_a_page, "no invariance": forget_invariance, "no spans": forget_spans}[job["fault"]]()
     engine = LLM(**job["arguments"] | (WITHOUT_GPU if DEVICE == "cpu" else {}), disable_log_stats=False)
     result = {"outputs": generate(engine, job["prompts"], job["tokens"])}
     if job["varies_load"]:

@@ -76,6 +76,7 @@ class PlayedEngine:
         self.free_pages = random.Random(0).sample(range(1, PAGES), PAGES - 1)
         self.pages = [defaultdict(list) for _ in groups]
         self.computed = defaultdict(int)
+        self.spans = defaultdict(list)  # by request, with the last position for an end
 
     def _make_caches(self, layout):
         config, device = self.config, torch.device(DEVICE)
@@ -140,6 +141,7 @@ class PlayedEngine:
             "block_tables": self.tables[:, :requests],
             "slot_mappings": self.slots[:, : rows or sum(tokens.values())],
             "kv_cache_config": self.cache_config,
+            "mm_req_doc_ranges": {row: self.spans[name] for row, name in enumerate(tokens)},
         }
         return attn_utils.build_attn_metadata(self.groups, requests, **usual | settings)
 
@@ -156,6 +158,7 @@ class PlayedEngine:
         flags = causal.tolist() if isinstance(causal, torch.Tensor) else [causal] * len(tokens)
         for layer, output in zip(self.layers, outputs, strict=True):
             for (name, count), end, flag in zip(tokens.items(), accumulate(tokens.values()), flags, strict=True):
+                layer.spans = self.spans[name]
                 layer.verify(name, self.computed[name], slice(end - count, end), output, bool(flag))
         for name, count in tokens.items():
             self.computed[name] += count

@@ -1,6 +1,9 @@
 """Models of real shapes, with few layers and random weights at a scale at which attention decides the logits."""
 
 import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 128
@@ -12,15 +15,59 @@ SHAPES = {
     "gemma3_text": _WINDOWS | {"head_dim": 256, "num_attention_heads": 4},
     "gpt_oss": _WINDOWS | {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 4},
     "qwen3_5_text": {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"]},
+    "llama4_text": {
+        "head_dim": 128,
+        "attention_chunk_size": 64,
+        "no_rope_layers": [1, 0],
+        "interleave_moe_layer_step": 3,
+    },
     "deepseek_v3": {"num_key_value_heads": 8, "q_lora_rank": 128, "first_k_dense_replace": 2},
 }
 SPARSE_SHAPES = {"deepseek_v32": SHAPES["deepseek_v3"] | {"num_attention_heads": 16, "num_key_value_heads": 16}}
 
 
-@torch.no_grad()
+_IMAGE_TOKENS = {"image_token": "<image>", "boi_token": "<begin>", "eoi_token": "<end>"}
+IMAGE, IMAGE_ROWS = VOCABULARY, 70  # the first of those, and the most that it stands for: more than the window
+
+
 def save_model(shape, folder):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(shape, **_SIZES | (SHAPES | SPARSE_SHAPES)[shape]))
+    config = AutoConfig.for_model(shape, **_SIZES | (SHAPES | SPARSE_SHAPES)[shape])
+    _save(AutoModelForCausalLM.from_config(config), folder)
+
+
+def save_gemma4(folder):
+    """With its vision tower, and the tokenizer and processor that images need."""
+    torch.manual_seed(0)
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0"))
+    special = _IMAGE_TOKENS | {name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")}
+    words.add_special_tokens(list(special.values()))
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", extra_special_tokens=special
+    )
+    images = transformers.Gemma4ImageProcessor(max_soft_tokens=IMAGE_ROWS)
+    parts = (transformers.Gemma4AudioFeatureExtractor(), images, tokenizer, transformers.Gemma4VideoProcessor())
+    transformers.Gemma4Processor(*parts, image_seq_length=IMAGE_ROWS).save_pretrained(folder)
+    text = _SIZES | _WINDOWS | {"vocab_size": VOCABULARY + 64, "hidden_size_per_layer_input": 0}
+    text |= {"global_head_dim": 512, "use_bidirectional_attention": "vision", "max_position_embeddings": 4096}
+    vision = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "position_embedding_size": 64}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "default_output_length": IMAGE_ROWS}
+    ids = {f"{name}_id": IMAGE + nth for nth, name in enumerate([*_IMAGE_TOKENS, "audio_token"])}
+    config = transformers.Gemma4Config(text_config=text, vision_config=vision, **ids)
+    model = transformers.Gemma4ForConditionalGeneration(config)
+    for name, weight in model.model.language_model.named_parameters():
+        if "q_norm" in name:
+            weight.data.fill_(2 * len(weight) ** -0.5)  # it stands for the scale of the scores
+    _save(model, folder)
+
+
+def random_image(seed):
+    colours = torch.randint(256, (8, 8, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return Image.fromarray(colours.numpy()).resize((384, 384), Image.Resampling.NEAREST)
+
+
+@torch.no_grad()
+def _save(model, folder):
     for name, weight in model.named_parameters():
         if "sinks" in name:
             weight.normal_(2)

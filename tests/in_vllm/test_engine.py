@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 from statistics import mean
 
@@ -13,8 +14,8 @@ import torch
 pytest.importorskip("vllm")
 
 from cpu_platform import DEVICE
-from small_models import SHAPES, VOCABULARY, save_model
-from transformers import AutoModelForCausalLM
+from small_models import IMAGE, SHAPES, VOCABULARY, random_image, save_gemma4, save_model
+from transformers import AutoModelForCausalLM, AutoProcessor
 
 HERE = Path(__file__).parent
 ARGUMENTS = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 160}
@@ -63,6 +64,18 @@ def saved(shape, tmp_path):
     return tmp_path / shape
 
 
+def inputs_of(folder, tokens):
+    """As vLLM's processor makes them."""
+    images = [random_image(place) for place, token in enumerate(tokens) if token == IMAGE]
+    if not images:
+        return {"input_ids": torch.tensor([tokens])}
+    pixels = AutoProcessor.from_pretrained(folder).image_processor(images, return_tensors="pt")
+    rows = iter(pixels.pop("num_soft_tokens_per_image"))
+    parts = ([IMAGE + 1, *[IMAGE] * next(rows), IMAGE + 2] if token == IMAGE else [token] for token in tokens)
+    ids = torch.tensor([list(chain.from_iterable(parts))])
+    return {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).long(), **pixels}
+
+
 @torch.no_grad()
 def error_over_plain_attention(folder, run):
     """The largest ratio, over the requests, of the engine's mean error to that of transformers in bfloat16."""
@@ -72,10 +85,10 @@ def error_over_plain_attention(folder, run):
     )
     ratios = []
     for prompt, output in zip(run["prompts"], run["outputs"], strict=True):
-        sequence = torch.tensor([prompt + output["tokens"][:-1]])
+        inputs = inputs_of(folder, prompt + output["tokens"][:-1])
         tokens, got = torch.tensor([top[:5] for top in output["tops"]]).unbind(-1)
         want, usual = (
-            model(sequence).logits[0, len(prompt) - 1 :].float().log_softmax(-1).gather(1, tokens.long())
+            model(**inputs).logits[0, -len(tokens) :].float().log_softmax(-1).gather(1, tokens.long())
             for model in (exact, plain)
         )
         ratios.append(float((got - want).abs().mean() / (usual - want).abs().mean()))
@@ -116,6 +129,18 @@ def test_a_lost_page_is_noticed(generate, tmp_path):
     assert error_over_plain_attention(model, generate(model, "RAPT", tokens=4, fault="a lost page", **UNCOMPILED)) > 10
 
 
+WITH_IMAGES = [[*PROMPTS[0][:120], IMAGE, 5, 6, IMAGE, 7], PROMPTS[1], [2, IMAGE, 9]]
+FOR_IMAGES = UNCOMPILED | {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 2, "video": 0, "audio": 0}}
+
+
+@pytest.mark.parametrize("fault", [None, "no spans"])
+def test_gemma_4_with_images(generate, tmp_path, fault):
+    save_gemma4(tmp_path / "gemma4")
+    run = generate(tmp_path / "gemma4", "RAPT", WITH_IMAGES, 6, fault, **FOR_IMAGES)
+    error = error_over_plain_attention(tmp_path / "gemma4", run)
+    assert error > 5 if fault else error < 2
+
+
 def gap(first, second):
     """The mean difference of the logprobs that two runs share, until their tokens part."""
     differences = []
@@ -137,6 +162,20 @@ def test_it_is_as_close_to_vllms_back_ends_as_they_are_to_each_other(generate, t
     rapt, usual, other = (generate(model, name, kv_cache_dtype=cache, **UNCOMPILED) for name in (backend, *peers))
     print(f"Rapt is {gap(rapt, usual):.4f} from {peers[0]}, and {peers[1]} is {gap(other, usual):.4f}")
     assert gap(rapt, usual) < 1.5 * gap(other, usual)
+
+
+@needs_gpu
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_with_images_it_is_as_close_to_transformers_as_vllms_back_end_is(generate, tmp_path, cache):
+    """Of vLLM's, only Triton serves spans over an FP8 cache."""
+    save_gemma4(tmp_path / "gemma4")
+    rapt, usual = (
+        generate(tmp_path / "gemma4", name, WITH_IMAGES, kv_cache_dtype=cache, **FOR_IMAGES)
+        for name in ("RAPT", "TRITON_ATTN")
+    )
+    errors = [error_over_plain_attention(tmp_path / "gemma4", run) for run in (rapt, usual)]
+    print(f"Rapt is {gap(rapt, usual):.4f} from TRITON_ATTN; their errors are {errors} times that of bfloat16")
+    assert errors[0] < 1.5 * errors[1]
 
 
 @needs_gpu

@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("vllm")
 
 from checked_layers import Grouped
+from vllm.model_executor.layers.attention import ChunkedLocalAttention
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 
@@ -24,6 +25,11 @@ MODELS = {
     "Gemma 2": lambda: [Grouped(4, dim=256, window=50, soft_cap=1.5), Grouped(4, dim=256, soft_cap=1.5)],
     "Bloom": lambda: [Grouped(4, 4, 80, alibi=True)],
     "MiMo": lambda: [Grouped(dim=192, v_dim=128, window=20, sinks=True), Grouped(dim=192, v_dim=128)],
+    "Phi-3": lambda: [Grouped(4, 4, 96)],
+    "Llama 4": lambda: [
+        Grouped(10, dim=128, kind=ChunkedLocalAttention, attention_chunk_size=64),
+        Grouped(10, dim=128),
+    ],
     "shared keys": lambda: [Grouped(), Grouped(window=40), Grouped(4, shares=0), Grouped(window=40, shares=1)],
 }
 
@@ -31,6 +37,23 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 def test_prompts_in_chunks_decodes_and_drafts(start, model):
     serve(start(*MODELS[model]()))
+
+
+IMAGE_MODELS = {
+    "Gemma 3": lambda: [Grouped(4, dim=256, window=20), Grouped(4, dim=256)],
+    "Gemma 4": lambda: [
+        Grouped(4, dim=256, window=20, mm_prefix_clamp_sliding_window=True),
+        Grouped(8, 1, 512, use_mm_prefix=False),
+    ],
+}
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+@pytest.mark.parametrize("model", IMAGE_MODELS)
+def test_images_see_themselves_both_ways(start, model, cache):
+    engine = start(*IMAGE_MODELS[model](), kv_cache_dtype=cache)
+    engine.spans.update(a=[(3, 40), (41, 60), (100, 227)], c=[(0, 32)])
+    serve(engine)
 
 
 def test_float16_and_large_pages(start):

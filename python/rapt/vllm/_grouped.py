@@ -26,7 +26,7 @@ _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
 
 class _LayerShape(NamedTuple):
-    """Layers of one group share a plan if they agree in these arguments of `rapt.Plan`."""
+    """Layers of one group share a plan if they agree in these arguments of `StepPlan`."""
 
     num_q_heads: int
     num_kv_heads: int
@@ -36,13 +36,18 @@ class _LayerShape(NamedTuple):
     kv_dtype: torch.dtype | None
     window_left: int
     window_right: int  # a causal step ignores it
+    span_window_left: int | None
 
     @classmethod
     def of(cls, layer: Attention) -> "_LayerShape":
         window = -1 if layer.sliding_window is None else layer.sliding_window - 1
         dims = (layer.num_heads, layer.num_kv_heads, layer.head_size, layer.head_size_v)
         dtype = torch.float8_e4m3fn if layer.impl.supports_quant_query_input else layer.dtype
-        return cls(*dims, dtype, FP8_TYPES.get(layer.kv_cache_dtype), window, window)
+        span_window = window if layer.mm_prefix_clamp_sliding_window else -1
+        has_spans = layer.use_mm_prefix and layer.attn_type == AttentionType.DECODER
+        return cls(
+            *dims, dtype, FP8_TYPES.get(layer.kv_cache_dtype), window, window, span_window if has_spans else None
+        )
 
 
 class _Plans(NamedTuple):
@@ -68,7 +73,7 @@ class GroupedBuilder(AttentionMetadataBuilder[GroupedMetadata]):
         has_cache = layers[0].attn_type not in _WITHOUT_CACHE
         ranks, rank = get_dcp_world_size_and_rank(has_cache and kv_cache_spec.dcp_sharded)
         for layer in layers:
-            _require_served(layer, is_sharded=ranks > 1)
+            _require_served(layer, ranks > 1, vllm_config.model_config.is_mm_prefix_lm)
         self._shard = ContextShard(ranks, rank, kv_cache_spec, vllm_config) if ranks > 1 else None
         self._page_size = kv_cache_spec.block_size if has_cache and ranks == 1 else None
         self._has_alibi = any(layer.impl.alibi_slopes is not None for layer in layers)
@@ -102,7 +107,7 @@ class GroupedBuilder(AttentionMetadataBuilder[GroupedMetadata]):
         if isinstance(causal, Tensor):
             options |= {"causal": False, "causal_flags": causal[: step.num_reqs]}
         keys = rapt.BlockTable(table, lengths, self._page_size) if self._page_size else rapt.Ragged(queries)
-        batch = Batch(queries, keys, options)
+        batch = Batch(queries, keys, options, _spans_of(step))
         shard_batch = self._shard.batch_of(batch, table, lengths) if self._shard else None
         metadata = GroupedMetadata(self._plans_by_layer, batch, self._shard, shard_batch, step.slot_mapping)
         self.update_draft_decode_metadata(metadata)
@@ -115,12 +120,29 @@ class GroupedBuilder(AttentionMetadataBuilder[GroupedMetadata]):
                 of_shard.update(metadata.shard_batch)
 
 
-def _require_served(layer: Attention, is_sharded: bool) -> None:
+def _spans_of(step: CommonAttentionMetadata) -> tuple[Tensor, Tensor] | None:
+    """Those that reach a query of this step, on the CPU. vLLM's have their last position for an end."""
+    if not step.mm_req_doc_ranges or not any(step.mm_req_doc_ranges.values()):
+        return None
+    # The bound is exact within a prompt, and no span lies beyond one.
+    ends, offsets = step.seq_lens_cpu_upper_bound.tolist(), step.query_start_loc_cpu.tolist()
+    bounds: list[tuple[int, int]] = []
+    indptr = [0]
+    for request in range(step.num_reqs):
+        first_query = ends[request] - (offsets[request + 1] - offsets[request])
+        ranges = step.mm_req_doc_ranges.get(request, ())
+        bounds += sorted((first, last + 1) for first, last in ranges if last > first and last >= first_query)
+        indptr.append(len(bounds))
+    return (torch.tensor(bounds, device="cpu"), torch.tensor(indptr, device="cpu")) if bounds else None
+
+
+def _require_served(layer: Attention, is_sharded: bool, has_spans: bool) -> None:
     """What vLLM's questions do not ask."""
     has_alibi = layer.impl.alibi_slopes is not None
     shares_keys = layer.kv_sharing_target_layer_name is not None or layer.attn_type != AttentionType.DECODER
     declined = {
         "ALiBi in an encoder or in cross-attention": has_alibi and layer.attn_type != AttentionType.DECODER,
+        "ALiBi or decode context parallelism with image spans": has_spans and (has_alibi or is_sharded),
         "ALiBi under a soft cap": has_alibi and layer.impl.soft_cap,
         "segments that see each other both ways": getattr(layer, "doc_range_segments", False),
         "ALiBi or a window under decode context parallelism": is_sharded and (has_alibi or layer.sliding_window),

@@ -29,20 +29,29 @@ class Batch:
     queries: Tensor
     keys: rapt.BlockTable | rapt.Ragged
     options: dict[str, Any]
+    spans: tuple[Tensor, Tensor] | None = None  # bounds and offsets, for the layers that heed them
 
 
 class StepPlan:
-    """Takes the arguments of `rapt.Plan`, with a `page_size` of None for ragged keys."""
+    """Takes the arguments of `rapt.Plan`, with a `page_size` of None for ragged keys.
 
-    def __init__(self, page_size: int | None, device: torch.device, **shape: Any) -> None:
+    `span_window_left` is that of `rapt.Spans`, or None to ignore them.
+    """
+
+    def __init__(
+        self, page_size: int | None, device: torch.device, span_window_left: int | None = None, **shape: Any
+    ) -> None:
         offsets = torch.zeros(1, dtype=torch.int32, device=device)
         no_pages = rapt.BlockTable(offsets.new_zeros(0, 1), offsets[:0], page_size or 1)
         keys = no_pages if page_size else rapt.Ragged(offsets)
         self._plan = rapt.Plan(offsets, keys, device=device, batch_invariant=envs.VLLM_BATCH_INVARIANT, **shape)
+        self._span_window_left = span_window_left
         self._batch: Batch | None = None
 
     def update(self, batch: Batch) -> None:
-        self._plan.update(batch.queries, batch.keys, **batch.options)
+        reach = self._span_window_left
+        spans = None if batch.spans is None or reach is None else rapt.Spans(*batch.spans, reach)
+        self._plan.update(batch.queries, batch.keys, spans=spans, **batch.options)
         self._batch = batch
 
     def run(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor | None, **options: Any) -> Any:
