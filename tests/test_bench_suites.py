@@ -11,9 +11,9 @@ def find(device, suite, name):
     return case
 
 
-def test_the_gpu_suites_have_245_distinct_cases():
+def test_the_gpu_suites_have_271_distinct_cases():
     counts = {suite: len({case.name for case in cases}) for suite, cases in SUITES["cuda"].items()}
-    assert (counts.pop("fp8"), counts.pop("sparse")) == (33, 18)
+    assert (counts.pop("fp8"), counts.pop("sparse"), counts.pop("models")) == (33, 18, 26)
     assert counts == {"decode": 120, "mixed": 7, "prefill": 28, "extend": 8, "extend-v1": 18, "extend-v2": 2, "mla": 11}
 
 

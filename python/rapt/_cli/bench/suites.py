@@ -64,6 +64,27 @@ _QWEN4 = Case("", [], 16, 2, 256, 256, page_size=16, causal=False)
 _MINIMAX_M3 = Case("", [], 64, 4, page_size=128, causal=False)
 
 
+def _steps(layer: Case) -> list[Case]:
+    steps = {"1x8192": [(1, 8192)], "32x4096": 32 * [(1, 4096)], "chunk2048/8192": [(2048, 8192)]}
+    return [replace(layer, name=f"{layer.name} {step}", requests=each, page_size=16) for step, each in steps.items()]
+
+
+def _images(dim: int, batch: int, patches: int) -> Case:
+    return replace(_prompts(f"vision d{dim}", batch, patches, 16, 16), dim=dim, v_dim=dim, causal=False)
+
+
+_LAYERS = [
+    Case("gpt-oss window", [], 64, 8, 64, 64, window=127),
+    Case("gpt-oss", [], 64, 8, 64, 64),
+    Case("gemma4 window", [], 32, 16, 256, 256, window=1023),
+    Case("gemma4", [], 32, 4, 512, 512),
+    Case("qwen3.5", [], 16, 2, 256, 256),
+    Case("mimo", [], 64, 4, 192, 128),
+    Case("phi3", [], 32, 32, 96, 96),
+    Case("llama70b/8", [], 8, 1),
+]
+
+
 def _in_three_types(*shapes: Case) -> list[Case]:
     """Side by side: bf16, an FP8 cache under bf16 queries, and FP8 throughout."""
     return [
@@ -138,6 +159,7 @@ _GPU = {
         _mla(128, 4096, 16),
         _mla(32, 4096, 16, queries=4),
     ],
+    "models": [*(case for layer in _LAYERS for case in _steps(layer)), _images(72, 8, 1024), _images(80, 2, 4096)],
     "fp8": _in_three_types(
         *(_dense(dim, True, length) for dim, length in [(128, 1024), (128, 4096), (128, 16384), (256, 16384)]),
         _mixed("page16 chunk2048/32768", [(2048, 32768)]),
@@ -178,6 +200,7 @@ _CPU = {
     "extend-v1": [case for case in _EXTEND_V1 if sum(case.q_lens) <= 1024],
     "extend-v2": _extend_v2(2, 1024, 128),
     "mla": [_mla(4, 1024, 16)],
+    "models": [_images(72, 1, 256)],
     "fp8": _in_three_types(_mixed("chunk128/1024", [(128, 1024)])),
     "sparse": [
         _sparse_mla(4, 4096, 16, 1, packed=True, picked=512),
