@@ -129,7 +129,7 @@ TEST_F(Dispatch, AGraphOfADummyBatchIsReadyForThePromptsThatItsHintAllows) {
   for (const std::int64_t requests : {1, 2, 256, 512}) {
     Step step{.requests = requests, .rows = 512, .max_q_len = 8192, .is_captured = true};
     EXPECT_EQ(step.kernel(), "mixed");
-    step.dim = 96;  // which has no mixed kernel
+    step.dim = 256, step.cache_type = DType::kE4M3;  // which has no mixed kernel
     EXPECT_EQ(step.kernel(), "prefill");
   }
   EXPECT_EQ((Step{.requests = 512, .max_q_len = 512}.kernel()), "decode");

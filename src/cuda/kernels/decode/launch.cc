@@ -43,7 +43,9 @@ std::optional<Launch> configure(const Target& target) {
 // Each tile of a request reads its keys again.
 Estimate estimate(const Launch& launch, const Call& call) {
   const int64_t rows = call.typical_rows();
-  if (rows <= core::kMostDecodeRows || call.problem.dims.listed_keys > 0) return {Estimate::kGood};
+  if (call.problem.dims.listed_keys > 0) return {Estimate::kGood};
+  if (call.may_meet_any_mix()) return {Estimate::kPoor};
+  if (rows <= core::kMostDecodeRows) return {Estimate::kGood};
   if (rows <= int64_t{2} * kTileRows) return {Estimate::kFair};
   return {rows <= int64_t{8} * launch.tiling().tile_rows() ? Estimate::kPoor : Estimate::kHopeless};
 }
