@@ -16,8 +16,13 @@ class ListedKeys {
  public:
   // For each step in turn. `first_place` is the warp's in step 0.
   __device__ __forceinline__ void move_to(const Lists<>& lists, int first_place, int step) {
+    // The warp finds two steps' rows at once. The entries of records come a step before that; others lack the
+    // registers.
+    const int place = first_place + ((step + 1 & ~1) + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun;
+    if (C::kIsPacked && (step % 2 != 0 || step == 0)) entry_ = lists.fetch(place);
     if (step % 2 == 0) {
-      const ListedRows rows = lists.find(first_place + (step + lane() / kPageRun) * kKvBlockKeys + lane() % kPageRun);
+      const ListedRows rows =
+          C::kIsPacked ? lists.rows(place, lists.pick(place, entry_, lists.lengths())) : lists.find(place);
       main_ = rows.k, tail_ = rows.k_tail;
     }
     first_lane_ = step % 2 * kPageRun;
@@ -81,6 +86,7 @@ class ListedKeys {
 
   const char* main_ = nullptr;  // null without a key
   const char* tail_ = nullptr;  // or a record's scales
+  core::ListEntry entry_;
   // The rest is of the present step.
   int first_lane_;
   Chunks mains_;

@@ -251,7 +251,11 @@ class Loader {
   }
 
   // Whether keys should leave L2 first. That spares the partial results, but slows a long stream by up to 3%.
-  __device__ bool leaves_first(const Job& job) const { return job.steps() < 48 || params_.tiling.team > 1; }
+  // With V apart, a long prompt's other tiles need them.
+  __device__ bool leaves_first(const Job& job) const {
+    if (C::kHasOwnValues) return job.item.request.q_count <= kRows;
+    return job.steps() < 48 || params_.tiling.team > 1;
+  }
 
   __device__ int4 box_of_run(const Job& job, core::KeyPlace place) const {
     return {0, __shfl_sync(kAllLanes, place.slot, 0), job.item.kv_head,

@@ -34,6 +34,7 @@ std::optional<Launch> configure(const Target& target) {
 Estimate estimate(const Launch& launch, const Call& call) {
   int most_keys = core::has_own_values(call.problem) ? 128 : 192;
   if (core::is_fp8(call.problem.dims.kv_dtype)) most_keys = 512;
+  if (call.problem.dims.sparsity == Sparsity::kPacked && call.problem.dims.group <= kRows) most_keys = 640;
   const bool is_short = keys_per_block(launch.tiling(), call) <= most_keys;
   return {is_short ? Estimate::kBest : Estimate::kFair};
 }
