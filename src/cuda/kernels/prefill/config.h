@@ -22,12 +22,13 @@ struct Layout {
 
   RAPT_HOST_DEVICE constexpr bool has_fp8_scores() const { return queries == DType::kE4M3; }
 
-  // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps.
-  RAPT_HOST_DEVICE constexpr int groups() const { return dim == 64 ? 3 : 2; }
+  // At dim 64 the softmax takes as long as both products, and a third warpgroup fills the gaps. At 72,
+  // whose rows TMA copies slowly, it means fewer copies.
+  RAPT_HOST_DEVICE constexpr int groups() const { return dim <= 80 ? 3 : 2; }
   // A warpgroup of them, if the block has room.
   RAPT_HOST_DEVICE constexpr bool has_dequantisers() const { return cache == DType::kE4M3 && groups() == 2; }
   // The most that registers and shared memory hold.
-  RAPT_HOST_DEVICE constexpr int kv_block_keys() const { return dim == 256 ? 80 : (dim == 64 ? 96 : 128); }
+  RAPT_HOST_DEVICE constexpr int kv_block_keys() const { return dim == 256 ? 80 : (groups() == 3 ? 96 : 128); }
   // FP8 scores leave less time for values to be copied and dequantised, and room for a third stage.
   RAPT_HOST_DEVICE constexpr int stages() const { return dim == 64 ? 4 : (has_fp8_scores() ? 3 : 2); }
   RAPT_HOST_DEVICE constexpr int q_stages() const { return dim <= kLargestStagedDim ? 2 : 1; }
