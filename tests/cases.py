@@ -52,6 +52,7 @@ class Case:
 
     q_form: str = "indptr"  # one of ROW_FORMS
     key_form: str = "page list"  # one of KEY_FORMS
+    picks_rows: bool = False  # a table has more rows than there are requests, in another order
     fresh_form: str = "indptr"
     page_size: int = 16
     layout: str = "NHD"
@@ -299,7 +300,11 @@ class Problem:
             table = torch.full((len(counts), max(counts, default=0) + 2), WILD_ID)
             table[:, ::2] = -WILD_ID
             table[torch.arange(table.shape[1]) < torch.tensor(counts)[:, None]] = ids
-            return _Placement(rapt.BlockTable(self.index(table), self.index(lengths), size), places, pool * size)
+            rows = None
+            if self.case.picks_rows:
+                rows = self.index(torch.arange(len(table), 0, -1))
+                table = torch.cat([table.new_full((1, table.shape[1]), WILD_ID), table.flip(0)])
+            return _Placement(rapt.BlockTable(self.index(table), self.index(lengths), size, rows), places, pool * size)
         pages = rapt.PageList(self.index(starts), self.index([*ids.tolist(), WILD_ID]), page_size=size)
         if form == "page list":
             pages.lengths = self.index(lengths)

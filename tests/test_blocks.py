@@ -17,6 +17,7 @@ BLOCKS = {
     "images wider than their window": {"spans": IMAGES, "window_left": 100, "span_window_left": 100},
     "images beside a window": {"spans": IMAGES, "window_left": 100},
     "many short spans": {"spans": (tuple((first, first + 4) for first in range(0, 1500, 4)),) * 3},
+    "a window that begins inside a page": {"window_left": 333, "page_size": 32},
     "attention chunks": {"attention_chunk": 500},
     "short attention chunks, both ways": {"attention_chunk": 24, "causal": False},
 }

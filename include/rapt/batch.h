@@ -31,11 +31,12 @@ struct PageList {
   Tensor last_page_lengths;  // [requests] keys in the last page, in place of `lengths`
 };
 
-// Request b owns the leading pages of table[b]. Entries past its length are never read.
+// Request b owns the leading pages of table[b], or of table[rows[b]]. Entries past its length are never read.
 struct BlockTable {
   Tensor table;    // [requests, max pages]
   Tensor lengths;  // [requests] keys in all
   std::int64_t page_size = 1;
+  Tensor rows = {};  // [requests], optional. With it the table may have any number of rows
 };
 
 // For lists of keys that give slots of the whole cache, page * page size + slot in the page. They have no positions.

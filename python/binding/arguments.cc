@@ -31,6 +31,7 @@ struct Vocabulary {
   nb::handle last_page_lengths = interned("last_page_lengths");
   nb::handle page_size = interned("page_size");
   nb::handle table = interned("table");
+  nb::handle rows = interned("rows");
   nb::handle requests = interned("requests");
   nb::handle length = interned("length");
   nb::handle block_size = interned("block_size");
@@ -180,8 +181,10 @@ Keys BatchArguments::to_keys(nb::handle keys) {
     return PageList{hold(keys.attr(w.indptr), "keys.indptr"), hold(keys.attr(w.indices), "keys.indices", &page_ids),
                     lengths(), page_size(), hold(keys.attr(w.last_page_lengths), "keys.last_page_lengths")};
   }
-  if (is_a(keys, w.block_table))
-    return BlockTable{hold(keys.attr(w.table), "keys.table", &page_ids), lengths(), page_size()};
+  if (is_a(keys, w.block_table)) {
+    return BlockTable{hold(keys.attr(w.table), "keys.table", &page_ids), lengths(), page_size(),
+                      hold(keys.attr(w.rows), "keys.rows")};
+  }
   if (is_a(keys, w.pool)) return Pool{};
   if (!is_a(keys, w.ragged) && !is_a(keys, w.uniform)) {
     fail_type("keys", "a rapt.PageList, BlockTable, Ragged, Uniform or Pool", keys);

@@ -41,11 +41,15 @@ class PageList:
 
 @dataclass(slots=True)
 class BlockTable:
-    """Request b has `lengths[b]` keys in the leading pages of `table[b]`. Later entries are never read."""
+    """Request b has `lengths[b]` keys in the leading pages of `table[b]`, or of `table[rows[b]]`.
+
+    Later entries are never read.
+    """
 
     table: Tensor
     lengths: Tensor
     page_size: int
+    rows: Tensor | None = None
 
 
 @dataclass(slots=True)

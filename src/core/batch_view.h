@@ -80,6 +80,11 @@ struct SpansView {
   int left;
 };
 
+struct TableRows {
+  IndexArray picks;  // each request's row of a block table; absent if that is its own number
+  int64_t count;
+};
+
 struct BatchView {
   int requests;
   bool has_fresh;
@@ -99,15 +104,19 @@ struct BatchView {
   int attention_chunk;
   Lookup lookup;
   SpansView spans;
+  TableRows table_rows;
+
+  // Whether blocks cannot plan it for themselves: see planned_request.h.
+  bool needs_planner() const { return spans.begins || table_rows.picks; }
 };
 
 inline constexpr int kRequestTensors = 13;
 
-// Every index tensor that has an entry per request, except that of spans. The binding makes a new member an error here.
+// Every index tensor with an entry per request that blocks read. The binding makes a new member an error here.
 template <class View>
 auto request_tensors(View& view) {
   auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, left_windows, right_windows,
-         mask_offsets, mask_columns, mask_bytes, left, right, attention_chunk, lookup, spans] = view;
+         mask_offsets, mask_columns, mask_bytes, left, right, attention_chunk, lookup, spans, table_rows] = view;
   return std::array<decltype(&first_keys), kRequestTensors>{
       &queries.indptr, &queries.lengths, &cached.indptr, &cached.lengths, &fresh.indptr, &fresh.lengths, &first_keys,
       &end_keys,       &causal_flags,    &left_windows,  &right_windows,  &mask_offsets, &mask_columns};

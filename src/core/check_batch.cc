@@ -4,6 +4,7 @@
 
 #include "core/host_plan.h"
 #include "core/number.h"
+#include "core/planned_request.h"
 
 namespace rapt::core {
 namespace {
@@ -137,7 +138,8 @@ class BatchChecker {
 
   Slices slices(const BlockTable& blocks, const RowNames& names, int64_t limit) {
     const Named table{"keys.table", blocks.table};
-    table.given().shaped("[requests, pages]", {checked_.view.requests, kAnySize});
+    table.given().shaped("[requests, pages]", {blocks.rows ? kAnySize : checked_.view.requests, kAnySize});
+    checked_.view.table_rows = {per_request({"keys.rows", blocks.rows}), blocks.table.shape[0]};
     checked_.view.lookup.page_ids = view_indices(table);
     place(table);
     checked_.page_ids = if_on_device(blocks.table);
@@ -213,8 +215,10 @@ class BatchChecker {
       checked_.cached_pages.raise_to(page + 1, fault);
     };
     if (!lookup.page_ids) return need(slice.begin + slice.count - 1);
-    if (!host_reads(lookup.page_ids)) return;
-    const int64_t begin = page_offset(checked_.view, slice);
+    const IndexArray& rows = checked_.view.table_rows.picks;
+    if (!host_reads(lookup.page_ids) || !host_reads(rows)) return;
+    int64_t begin = page_offset(checked_.view, slice);
+    if (rows) find_table_row(checked_.view, request, begin).raise();
     for (int key = 0; key < slice.count; key += lookup.page_size.value) need(locate_key(lookup, begin, key).page);
   }
 
@@ -237,9 +241,9 @@ class BatchChecker {
     }
     const bool reads_all =
         std::ranges::all_of(request_tensors(view), [&](const IndexArray* array) { return host_reads(*array); }) &&
-        host_reads(view.spans.owners) && host_reads(view.spans.begins);
+        host_reads(view.spans.owners) && host_reads(view.spans.begins) && host_reads(view.table_rows.picks);
     std::vector<KeyRange> spans;
-    if (reads_all && (view.first_keys || view.end_keys || view.lookup.mask != nullptr || view.spans.begins))
+    if (reads_all && (view.first_keys || view.end_keys || view.lookup.mask != nullptr || view.needs_planner()))
       resolve_requests(view, spans);
   }
 

@@ -82,7 +82,8 @@ void require_apart(const Writes& writes, const Batch& batch) {
   if (batch.fresh) check_rows("fresh", *batch.fresh);
   if (const auto* list = std::get_if<PageList>(&batch.keys))
     check("keys", list->indptr, list->indices, list->lengths, list->last_page_lengths);
-  if (const auto* blocks = std::get_if<BlockTable>(&batch.keys)) check("keys", blocks->table, blocks->lengths);
+  if (const auto* blocks = std::get_if<BlockTable>(&batch.keys))
+    check("keys", blocks->table, blocks->lengths, blocks->rows);
   check("first_keys", batch.first_keys);
   check("end_keys", batch.end_keys);
   check("causal_flags", batch.causal_flags);

@@ -29,6 +29,8 @@ std::string explain(const Fault& fault) {
       return length("keys.lengths", "pages or rows");
     case FaultKind::kLastPageLength:
       return text("keys.last_page_lengths: expected 1 to the page size, but ", request, " has ", value);
+    case FaultKind::kTableRow:
+      return text("keys.rows: expected a row of the table, but ", request, " has ", value);
     case FaultKind::kFreshOffsets:
       return offsets("fresh.indptr", "2^30");
     case FaultKind::kFreshLength:

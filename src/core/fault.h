@@ -13,6 +13,7 @@ enum class FaultKind : uint8_t {
   kKeyOffsets,
   kKeyLength,
   kLastPageLength,
+  kTableRow,
   kFreshOffsets,
   kFreshLength,
   kFirstKey,

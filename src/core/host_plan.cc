@@ -1,6 +1,6 @@
 #include "core/host_plan.h"
 
-#include "core/spans.h"
+#include "core/planned_request.h"
 
 namespace rapt::core {
 
@@ -8,7 +8,7 @@ std::vector<Request> resolve_requests(const BatchView& batch, std::vector<KeyRan
   spans.resize(batch.spans.begins.size);
   std::vector<Request> requests(batch.requests);
   for (int index = 0; index < batch.requests; ++index) {
-    requests[index] = resolve_request_with_spans(batch, index, spans.data());
+    requests[index] = resolve_in_planner(batch, index, spans.data());
     requests[index].fault.raise();
   }
   return requests;

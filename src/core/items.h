@@ -22,7 +22,7 @@ struct WorkItem {
   int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
   bool is_final;  // the worker has no item after this one
-  // These only with chunks.
+  // These only with chunks, but prefill sets the last for a unit that begins at the start of a run too.
   bool follows_chunks;       // the first slot holds their sum, into which this one is folded before all else
   bool begins_inside_chunk;  // a window hides the chunk's first steps
   bool has_unseen_keys;      // in its first step, before the windows of all the request's queries
@@ -61,14 +61,15 @@ struct Walk {
         request.fault = request_fault(extents, lookup, request);
         if (request.fault) report(request.fault);
       }
-      if (take_unit(extents, tiling, end, worker)) return true;
+      if (take_unit(extents, tiling, lookup, end, worker)) return true;
     }
     return false;
   }
 
  private:
   // Returns whether this worker has an item in the unit.
-  RAPT_HOST_DEVICE bool take_unit(const Extents& extents, const Tiling& tiling, const Cut& end, int worker) {
+  RAPT_HOST_DEVICE bool take_unit(const Extents& extents, const Tiling& tiling, const Lookup& lookup, const Cut& end,
+                                  int worker) {
     const Request& request = item.request;
     const int part_index = tiling.by_team.quotient(worker);
     const int member = worker - part_index * tiling.team;
@@ -94,7 +95,8 @@ struct Walk {
       const int first_of_member = member * tiling.splitting_parts + first_part;
       item.follows_chunks = item.begins_inside_chunk = item.has_unseen_keys = false;
       if (!tiling.has_chunks()) {
-        const auto key_at = [&](int step) { return lesser(unit.begin + step * tiling.kv_block_keys, unit.end); };
+        const int first_key = tiling.start_of_run(request, unit, lookup.page_size.value);
+        const auto key_at = [&](int step) { return lesser(first_key + step * tiling.kv_block_keys, unit.end); };
         item.keys = {key_at(at.step), is_last ? key_at(end.step) : unit.end};
         item.splits = greater(sharing.splits, 1);
         item.split = part_index - first_part;

@@ -40,6 +40,7 @@ struct Tiling {
   Divisor least_chunk_keys = {};
   int section_keys = 0;  // if workers may take units from a queue: the keys of all head tiles that fit L2 together
   int listed_keys = 0;   // if not 0, a tile is one token, and its keys are the places of that token's lists
+  int page_run = 1;      // a power of two: in pages of a multiple of it, TMA copies so many keys at a time
 
   static Tiling of(const Dims& dims, int tile_rows, int kv_block_keys, int workers, int max_team, const Costs& costs,
                    int max_tile_heads = kMaxHeads) {
@@ -92,6 +93,12 @@ struct Tiling {
   }
 
   RAPT_HOST_DEVICE int tiles(const Request& request) const { return by_tile_tokens.quotient_up(request.q_count); }
+
+  // Where a window begins inside a run, a unit takes the hidden keys before it too, or none of its steps would be runs.
+  RAPT_HOST_DEVICE int start_of_run(const Request& request, KeyRange keys, int page_size) const {
+    const bool has_runs = (page_size & (page_run - 1)) == 0 && keys.begin < lesser(keys.end, request.cached_count);
+    return has_runs ? greater(keys.begin & -page_run, request.first_key) : keys.begin;
+  }
 
   RAPT_HOST_DEVICE KeyRange tile_keys(const Request& request, int tile) const {
     if (listed_keys > 0) return {0, listed_keys};

@@ -105,6 +105,8 @@ Scenario random_scenario(Random& random) {
     const int first_key = !are_alike && random.one_in(4) ? random.between(0, cached + fresh) : 0;
     scenario.add(queries, cached, fresh, first_key, random.one_of({0, 0, 3}));
   }
+  scenario.tiling.page_run = random.one_of({1, 16});
+  scenario.lookup.page_size = Divisor::of(random.one_of({1, 24, 32}));
   return scenario;
 }
 
@@ -177,13 +179,18 @@ void check_splits(const Tiling& tiling, const std::vector<Split>& splits, std::s
   }
 }
 
-// A unit has the keys that its rows see, and no others.
+// A unit has the keys that its rows see, and no others but those of its first run.
 void check_keys(const Scenario& scenario, const WorkItem& item, KeyRange keys) {
   KeyRange needed{kMaxKeys, 0};
   for (int token = item.first_token; token < item.first_token + item.tokens; ++token) {
     const KeyRange visible = scenario.visible_keys(item.request.index, token);
     if (visible.size() > 0) needed = {std::min(needed.begin, visible.begin), std::max(needed.end, visible.end)};
   }
+  const int run = scenario.tiling.page_run;
+  const int cached = scenario.cached_lengths[item.request.index];
+  if (scenario.lookup.page_size.value % run == 0 && needed.size() > 0 && needed.begin < cached &&
+      !scenario.tiling.has_chunks())
+    needed.begin = std::max(needed.begin / run * run, item.request.first_key);
   ASSERT_EQ(keys.size(), std::max(needed.size(), 0));
   if (keys.size() > 0) {
     ASSERT_EQ(keys.begin, needed.begin);

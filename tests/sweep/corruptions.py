@@ -85,13 +85,14 @@ def spoil_bound(dice: Dice, problem: Problem) -> Damage | None:
         "end_keys": (case.first_keys[request] if case.first_keys else 0, key_counts(case)[request]),
         "mask.offsets": (0, len(problem.batch_options["mask"].data) if case.mask else 0),
         "mask.column_offsets": (0, 2**28),
+        "keys.rows": (0, len(case.q_lengths)),
     }
     names = [name for name in ranges if name in indices]
     if not names:
         return None
     name = dice.choice(names)
     indices[name][request] = _outside(dice, indices[name][request], *ranges[name])
-    return _blame(name.split(".")[0], [request], problem)
+    return _blame("mask" if name.startswith("mask") else name, [request], problem)
 
 
 def spoil_span(dice: Dice, problem: Problem) -> Damage | None:
@@ -123,7 +124,10 @@ def spoil_page_id(dice: Dice, problem: Problem) -> Damage | None:
     if case.key_form not in PAGED_FORMS or case.mask or case.attention_chunk or queries == 0 or first >= end:
         return None
     page, pages = dice.randrange(first, end) // case.page_size, problem.keys
-    ids = pages.table[request] if case.key_form == "table" else pages.indices[pages.indptr[request] :]
+    if case.key_form == "table":
+        ids = pages.table[request if pages.rows is None else pages.rows[request]]
+    else:
+        ids = pages.indices[pages.indptr[request] :]
     ids[page] = _outside(dice, ids[page], 0, len(problem.k) - 1)
     return _blame("keys", [request], problem)
 

@@ -101,6 +101,7 @@ def _draw_storage(dice: Dice, case: Case) -> Case:
     return case.but(
         q_form=dice.choice(ROW_FORMS),
         key_form=dice.choice(PAGED_FORMS if case.v_place == "combined" else KEY_FORMS),
+        picks_rows=dice.chance(0.5),
         fresh_form=dice.choice(ROW_FORMS),
         page_size=page_size,
         slot_axis=page_size > 1 or dice.chance(0.5),

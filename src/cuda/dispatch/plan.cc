@@ -95,7 +95,7 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
   const Launch& launch = launches[pick.index];
   Arena arena(Arena::Use::kOneCall, resources.allocate);
   Schedules schedules(problem.dims, {launch}, resources.scratch, arena, stream);
-  if (batch.view.requests <= kMaxSelfPlannedRequests && !launch.is_mixed() && !batch.view.spans.begins) {
+  if (batch.view.requests <= kMaxSelfPlannedRequests && !launch.is_mixed() && !batch.view.needs_planner()) {
     schedules.adopt(batch, stream);
   } else {
     schedules.plan(batch, stream);

@@ -30,11 +30,11 @@ class PlanCacheMaker {
     for (const uint32_t word : std::bit_cast<std::array<uint32_t, sizeof object / 4>>(object)) add_numbers(word);
   }
 
-  // Blocks never plan a batch with spans.
+  // Blocks never plan a batch with spans or table rows.
   void add(const core::BatchView& batch) {
     const auto& [requests, has_fresh, queries, cached, fresh, first_keys, end_keys, causal_flags, left_windows,
-                 right_windows, mask_offsets, mask_columns, mask_bytes, left, right, attention_chunk, lookup, spans] =
-        batch;
+                 right_windows, mask_offsets, mask_columns, mask_bytes, left, right, attention_chunk, lookup, spans,
+                 table_rows] = batch;
     const auto& [page_ids, page_size, mask, mask_is_packed, mask_is_fresh_only] = lookup;
     add_numbers(requests, has_fresh, mask_bytes, page_ids.data != nullptr, page_ids.stride, page_size.value, left,
                 right, attention_chunk, mask != nullptr, mask_is_packed, mask_is_fresh_only);

@@ -3,7 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/padding.h"
-#include "core/spans.h"
+#include "core/planned_request.h"
 #include "cuda/common/code.cuh"
 #include "cuda/dispatch/instances.h"
 
@@ -78,7 +78,7 @@ __device__ BlockPlan walk_ahead(const Assignment& assignment, const core::Tiling
 __device__ int count_prefill_workers(const core::Mix& mix, const core::BatchView& batch, core::KeyRange* spans) {
   core::MixLoad own{}, total{};
   for (int index = threadIdx.x; index < batch.requests; index += kPlannerThreads) {
-    own = own + mix.load_of(core::resolve_request_with_spans(batch, index, spans));
+    own = own + mix.load_of(core::resolve_in_planner(batch, index, spans));
   }
   sum_before(own, total);
   return mix.prefill_workers(total);
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   Sums total{};
   for (int index = thread; index - thread <= batch.requests; index += kPlannerThreads) {
     const core::Request request =
-        index < batch.requests ? core::resolve_request_with_spans(batch, index, spans) : core::Request{};
+        index < batch.requests ? core::resolve_in_planner(batch, index, spans) : core::Request{};
     Sums own{};
     if (index < batch.requests && (takes_all || params.mix.is_decode(request) == (role == Role::kDecode))) {
       own = {core::cost_of_request(tiling, request), tiling.tiles(request), core::queue_entries(tiling, request),

@@ -90,7 +90,8 @@ core::BatchView upload(const core::CheckedBatch& batch, Buffer& buffer, Arena& a
     return found == placements.end() ? data : copy + found->second.offset;
   };
   for (core::IndexArray* array : core::request_tensors(view)) array->data = moved(array->data);
-  for (core::IndexArray* array : {&view.lookup.page_ids, &view.spans.owners.indptr, &view.spans.begins})
+  for (core::IndexArray* array :
+       {&view.lookup.page_ids, &view.spans.owners.indptr, &view.spans.begins, &view.table_rows.picks})
     array->data = moved(array->data);
   view.lookup.mask = static_cast<const core::uint8_t*>(moved(view.lookup.mask));
   return view;

@@ -80,6 +80,7 @@ std::optional<Launch> launch_of(const Instance* instance, const Target& target, 
   if (dims.group % program.tiling.tile_heads != 0) return std::nullopt;  // Q's box has one width
   constexpr int kSectionBytes = 32 << 20;
   program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
+  program.tiling.page_run = kPageRun;
   if (target.is_batch_invariant) program.cut_into_chunks(1024);
   return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }

@@ -1,9 +1,16 @@
-// From the caller's spans to a request's. Only a planner reads those, so the kernels meet sound ones, in its memory.
+// What only a planner reads of a request: its row of a table, and its spans. That keeps the code out of the kernels.
 #pragma once
 
 #include "core/batch_view.h"
 
 namespace rapt::core {
+
+RAPT_HOST_DEVICE Fault find_table_row(const BatchView& batch, int index, int64_t& page_begin) {
+  const int64_t row = batch.table_rows.picks[index];
+  if (row < 0 || row >= batch.table_rows.count) return Fault::of(FaultKind::kTableRow, index, row);
+  page_begin = row * batch.cached.stride;
+  return {};
+}
 
 // `copies` has room for all the batch's. Each keeps its place, so whatever the offsets say, nobody writes another's.
 RAPT_HOST_DEVICE Fault copy_spans(const SpansView& spans, Request& request, KeyRange* copies) {
@@ -24,10 +31,13 @@ RAPT_HOST_DEVICE Fault copy_spans(const SpansView& spans, Request& request, KeyR
   return {};
 }
 
-RAPT_HOST_DEVICE Request resolve_request_with_spans(const BatchView& batch, int index, KeyRange* copies) {
+RAPT_HOST_DEVICE Request resolve_in_planner(const BatchView& batch, int index, KeyRange* copies) {
   Request request = resolve_request(batch, index);
-  if (!batch.spans.begins || request.fault) return request;
-  request.fault = copy_spans(batch.spans, request, copies);
+  if (batch.table_rows.picks) {
+    request.page_begin = 0;
+    if (!request.fault) request.fault = find_table_row(batch, index, request.page_begin);
+  }
+  if (batch.spans.begins && !request.fault) request.fault = copy_spans(batch.spans, request, copies);
   if (request.fault) request.drop_keys();
   return request;
 }
