@@ -66,12 +66,13 @@ def graph_buffers(device):
         "plan": (
             flashinfer.mla.BatchMLAPagedAttentionWrapper.plan,
             """qo_indptr kv_indptr kv_indices kv_len_arr num_heads head_dim_ckv head_dim_kpe page_size causal sm_scale
-            q_data_type kv_data_type use_profiler options""",
+            q_data_type kv_data_type use_profiler metadata cum_seq_lens_q block_tables seq_lens output_dtype options""",
         ),
         "run": (
             flashinfer.mla.BatchMLAPagedAttentionWrapper.run,
             """q_nope q_pe ckv_cache kpe_cache out lse return_lse profiler_buffer kv_len page_table
-            return_lse_base_on_e o_scale ckv_scale ckv_scale_arr kpe_scale options""",
+            return_lse_base_on_e o_scale query kv_cache ckv_scale ckv_scale_arr kpe_scale q_scale sinks
+            skip_softmax_threshold_scale_factor bmm1_scale bmm2_scale""",
         ),
     },
     "method, names",
@@ -187,11 +188,49 @@ def test_later_keywords_may_be_off_and_are_otherwise_refused_by_name():
     wrapper = BatchMLAPagedAttentionWrapper(workspace("cpu"), fp8q_backend="auto")
     plan(wrapper, problem, lse_mode="base2", output_dtype=MLA.dtype, output_scale="none", use_sinks=False, max_q_len=4)
     verify(problem, wrapper.run(*operands(problem), return_lse=True, sinks=None, bmm1_scale=None))
-    with pytest.raises(ValueError, match="does not support bmm1_scale:"):
-        wrapper.run(*operands(problem), bmm1_scale=0.5)
-    for name, value in {"output_dtype": E4M3, "use_sinks": True, "query_layout": "packed"}.items():
+    with pytest.raises(ValueError, match="does not support skip_softmax_threshold_scale_factor:"):
+        wrapper.run(*operands(problem), skip_softmax_threshold_scale_factor=0.5)
+    for name, value in {"output_scale": "per-tensor", "skip_softmax": True}.items():
         with pytest.raises(ValueError, match=f"does not support {name}:"):
             plan(wrapper, problem, **{name: value})
+
+
+@pytest.mark.parametrize("key_form", [MLA.key_form, "table"])
+def test_metadata_whole_tensors_and_sinks(device, key_form):
+    problem = Problem(MLA.but(key_form=key_form, tail_dim=0, sinks=torch.float32, out_dtype=torch.float32), device)
+    queries, keys, wrapper = problem.queries, problem.keys, BatchMLAPagedAttentionWrapper(workspace(device))
+    if key_form == "table":
+        metadata = flashinfer.MLAPlanMetadata.dense(queries, keys.table, keys.lengths)
+    else:
+        metadata = flashinfer.MLAPlanMetadata.csr(queries, keys.indptr, keys.indices, keys.lengths)
+    sizes = {"num_heads": 16, "head_dim_ckv": 512, "head_dim_kpe": 64, "page_size": 64}
+    types = {"q_data_type": MLA.dtype, "kv_data_type": MLA.dtype, "output_dtype": torch.float32}
+    wrapper.plan(metadata=metadata, **sizes, **types, causal=True, sm_scale=MLA.scale, use_sinks=True)
+    sinks = problem.run_options["sinks"]
+    verify(problem, wrapper.run(query=problem.q, kv_cache=problem.k[:, :, 0], sinks=sinks, return_lse=True))
+    with pytest.raises(ValueError, match="either query or its two parts"):
+        wrapper.run(problem.q, query=problem.q, kv_cache=problem.k[:, :, 0])
+    with pytest.raises(ValueError, match="metadata or its fields"):
+        wrapper.plan(queries, metadata=metadata, **sizes, **types, causal=True, sm_scale=1.0)
+    with pytest.raises(TypeError, match="plan needs causal"):
+        wrapper.plan(metadata=metadata, **sizes, **types)
+
+
+@pytest.mark.parametrize("as_scale", [float, torch.tensor], ids=["floats", "tensors"])
+def test_scales_of_the_two_products_replace_all_others(device, as_scale):
+    problem = Problem(FP8.but(kv_scales="float"), device)
+    options, (q_nope, q_pe, ckv, kpe) = problem.run_options, operands(problem)
+    with torch.device(device):
+        scales = {"bmm1_scale": as_scale(MLA.scale * options["k_scale"]), "bmm2_scale": as_scale(options["v_scale"])}
+    verify(problem, planned(problem).run(query=(q_nope, q_pe), kv_cache=(ckv, kpe), **scales, return_lse=True))
+    with pytest.raises(ValueError, match="come together"):
+        run(problem, **scales, ckv_scale=1.0)
+
+
+def test_the_scale_of_fp8_queries(device):
+    problem = Problem(FP8.but(dtype=E4M3, out_dtype=torch.bfloat16), device)
+    out, lse = run(problem, ckv_scale=0.25, kpe_scale=0.25, q_scale=torch.tensor([4.0]), return_lse=True)
+    verify(problem, (out * 4, lse))
 
 
 def test_a_scale_applies_once_to_values(device):

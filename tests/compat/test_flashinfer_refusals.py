@@ -60,7 +60,7 @@ def test_user_compiled_variants(call, name):
 LATER_KEYWORDS = {
     "decode": (
         decode,
-        ({"jit_kwargs": None, "batch_invariant": False}, {"batch_invariant": True}),
+        ({"jit_kwargs": None, "batch_invariant": False}, {"jit_kwargs": {"a": 1}}),
         ({"is_causal": False, "has_sinks": False, "use_token_head_sf": False}, {"v_sf_swizzled": True}),
         ({"skip_softmax_threshold_scale_factor": 0.0}, {}),
     ),
@@ -68,13 +68,13 @@ LATER_KEYWORDS = {
         paged,
         ({"variant_owns_mask": False, "max_total_num_rows": None}, {"variant_owns_mask": True}),
         ({"uniform_q_len": 4, "v_sf_swizzled": False}, {"use_token_head_sf": True}),
-        ({"lse_base": "log2", "use_fp16_softmax": False, "uses_spcompress": False}, {"lse_base": "ln"}),
+        ({"lse_base": "log2", "use_fp16_softmax": False, "uses_spcompress": False}, {"uses_spcompress": True}),
     ),
     "ragged": (
         ragged,
-        ({"batch_invariant": False}, {"batch_invariant": True}),
+        ({"batch_invariant": False}, {"variant_owns_mask": True}),
         ({"qo_indptr_cpu": torch.zeros(5), "kv_indptr_cpu": None}, {"use_token_head_sf": True}),
-        ({"lse_layout": "NH"}, {"lse_layout": "HN"}),
+        ({"lse_layout": "NH"}, {}),
     ),
 }
 
@@ -94,11 +94,6 @@ def test_later_keywords_may_be_off_and_are_otherwise_refused_by_name(call, of_co
                 run(*off[:step], {name: value}, *off[step + 1 :])
         with pytest.raises(TypeError, match="'casual'"):
             run(*off[:step], {"casual": True}, *off[step + 1 :])
-
-
-def test_several_decode_queries_must_be_causal():
-    with pytest.raises(ValueError, match="does not support is_causal:"):
-        decode.planned(draw(decode, "cpu", q_lengths=(2,) * 4), q_len_per_req=2, is_causal=False)
 
 
 @pytest.mark.parametrize("call", [decode, paged, ragged], ids=name_of)

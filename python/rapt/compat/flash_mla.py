@@ -19,6 +19,7 @@ __all__ = [
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "flash_mla_with_kvcache_fp8",
+    "get_mla_decoding_metadata",
     "get_mla_metadata",
     "get_mla_metadata_dense_fp8",
 ]
@@ -85,13 +86,14 @@ def flash_mla_with_kvcache(
         return decode_sparse(
             q, (k_cache, extra_k_cache), lists, head_dim_v, softmax_scale, attn_sink, batch_invariant, **fork
         )
-    if is_fp8_kvcache or not (
+    is_all_fp8 = bool(is_fp8_kvcache) and q.element_size() == 1
+    if (is_fp8_kvcache and not is_all_fp8) or not (
         num_splits is attn_sink is None
         and extra_k_cache is extra_indices_in_kvcache is topk_length is extra_topk_length is None
     ):
         refuse_given(
             "FlashMLA",
-            is_fp8_kvcache=is_fp8_kvcache or None,
+            is_fp8_kvcache=None if is_all_fp8 else is_fp8_kvcache or None,
             attn_sink=attn_sink,
             extra_k_cache=extra_k_cache,
             extra_indices_in_kvcache=extra_indices_in_kvcache,
@@ -99,9 +101,12 @@ def flash_mla_with_kvcache(
             extra_topk_length=extra_topk_length,
             num_splits=num_splits,
         )
+    scales = [fork.pop(name, None) for name in ("descale_q", "descale_k")] if is_all_fp8 else []
     if fork:
         screen("FlashMLA", fork, _FORK_KEYWORDS)
     arguments = (q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, bool(causal))
+    if is_all_fp8:
+        return _attend_through_views(*arguments, batch_invariant, *scales)
     if batch_invariant or is_traced():
         if q.element_size() == 1:  # `attention` would take them, without their scale
             raise TypeError(f"q: expected float16, bfloat16 or float32, got {q.dtype}")
@@ -114,6 +119,11 @@ def get_mla_metadata_dense_fp8(
 ) -> tuple[Tensor, Tensor]:
     """Blank tensors of the shapes that vLLM copies. There are two partitions, since one asks for batch invariance."""
     return cache_seqlens.new_zeros(2, 8), cache_seqlens.new_zeros(len(cache_seqlens) + 1)
+
+
+def get_mla_decoding_metadata(seqlens_k: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+    """The same blanks, which SGLang puts into a `FlashMLASchedMeta`."""
+    return get_mla_metadata_dense_fp8(seqlens_k, 0, 0)
 
 
 def flash_mla_with_kvcache_fp8(

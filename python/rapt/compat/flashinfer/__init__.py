@@ -17,6 +17,7 @@ from rapt.compat.flashinfer._refusals import missing_names
 from rapt.compat.flashinfer.attention import (
     BatchAttention,
     BatchAttentionWithAttentionSinkWrapper,
+    BatchDecodeWithAttentionSinkWrapper,
     BatchPrefillWithCausalBidirectionalRangesWrapper,
 )
 from rapt.compat.flashinfer.cascade import (
@@ -28,9 +29,11 @@ from rapt.compat.flashinfer.cascade import (
 from rapt.compat.flashinfer.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    fast_decode_plan,
     single_decode_with_kv_cache,
+    xqa_batch_decode_with_kv_cache,
 )
-from rapt.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper
+from rapt.compat.flashinfer.mla import BatchMLAPagedAttentionWrapper, MLAPlanMetadata
 from rapt.compat.flashinfer.page import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
@@ -49,6 +52,7 @@ from rapt.compat.flashinfer.sparse import BlockSparseAttentionWrapper, VariableB
 __all__ = [
     "BatchAttention",
     "BatchAttentionWithAttentionSinkWrapper",
+    "BatchDecodeWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithCausalBidirectionalRangesWrapper",
@@ -56,6 +60,7 @@ __all__ = [
     "BatchPrefillWithRaggedKVCacheWrapper",
     "BlockSparseAttentionWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "MLAPlanMetadata",
     "MultiLevelCascadeAttentionWrapper",
     "VariableBlockSparseAttentionWrapper",
     "append_paged_kv_cache",
@@ -63,6 +68,7 @@ __all__ = [
     "attention",
     "cascade",
     "decode",
+    "fast_decode_plan",
     "get_batch_indices_positions",
     "get_seq_lens",
     "jit",
@@ -81,5 +87,6 @@ __all__ = [
     "single_prefill_with_kv_cache_return_lse",
     "sparse",
     "testing",
+    "xqa_batch_decode_with_kv_cache",
 ]
 __getattr__ = missing_names(__name__)

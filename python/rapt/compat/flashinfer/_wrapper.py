@@ -37,6 +37,7 @@ def rows_on_host(qo_indptr: Tensor) -> int | None:
 class Wrapper:
     _batch: Batch
     _follows_buffers = False  # whether a run uses lengths that were written to the buffers of graph mode
+    _is_always_invariant = False
 
     def __init__(
         self, device: torch.device, workspace: Tensor | None, kv_layout: str, buffers: GraphBuffers | None
@@ -69,7 +70,7 @@ class Wrapper:
         kv_type = q_type if kv_type is None else as_dtype("kv_data_type", kv_type)
         page_size = keys.page_size if isinstance(keys, PageList) else 1
         self._out_type = default_out_dtype(q_type) if out_type is None else as_dtype("o_data_type", out_type)
-        self._shape: _Shape = (sizes, q_type, kv_type, page_size, batch_invariant)
+        self._shape: _Shape = (sizes, q_type, kv_type, page_size, batch_invariant or self._is_always_invariant)
         self._rows = rows
         self._planned_score = score
         self._set_score(score)
@@ -248,6 +249,24 @@ class ForwardWrapper(WorkspaceWrapper):
 
     _forward: Callable[..., Any]  # takes `return_lse` first
     _follows_buffers = True
+    resolved_backend = "rapt"
+
+    # vLLM compares these four with its layer's before each run.
+    @property
+    def _causal(self) -> bool:
+        return self._visibility[0]
+
+    @property
+    def _window_left(self) -> int:
+        return self._visibility[1]
+
+    @property
+    def _sm_scale(self) -> float | None:
+        return self._options.get("scale")
+
+    @property
+    def _logits_soft_cap(self) -> float:
+        return self._options.get("soft_cap") or 0.0
 
     def _take(self, batch: Batch) -> Batch:
         """`forward` plans again for another visibility, when the caller's tensors may hold the next batch."""

@@ -11,12 +11,14 @@ from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
 from rapt.compat.flashinfer._ranges import BatchPrefillWithCausalBidirectionalRangesWrapper
 from rapt.compat.flashinfer._refusals import missing_names, refuse_given
 from rapt.compat.flashinfer._score import Score
-from rapt.compat.flashinfer._wrapper import Wrapper, rows_on_host
+from rapt.compat.flashinfer._wrapper import ForwardWrapper, Wrapper, rows_on_host
+from rapt.compat.flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
 from rapt.compat.flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 
 __all__ = [
     "BatchAttention",
     "BatchAttentionWithAttentionSinkWrapper",
+    "BatchDecodeWithAttentionSinkWrapper",
     "BatchPrefillWithCausalBidirectionalRangesWrapper",
 ]
 __getattr__ = missing_names(__name__)
@@ -82,12 +84,39 @@ class BatchAttention(Wrapper):
         return self._run(q, k, v, None, k_scale, v_scale, out, lse, True, overrides)
 
 
-class BatchAttentionWithAttentionSinkWrapper(BatchPrefillWithPagedKVCacheWrapper):
-    """Paged prefill whose `run` takes sinks and a scale.
+class _WithSinks(ForwardWrapper):
+    """`run` takes sinks and a scale.
 
     The constructor's types and sizes only tell FlashInfer what to compile: those given to `plan` count.
     """
 
+    _declared_encoding = "NONE"
+    _declares_window: bool
+
+    def run(
+        self,
+        q: Tensor,
+        paged_kv_cache: PagedCache,
+        sinks: Tensor | None = None,
+        sm_scale: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """`sm_scale` replaces the planned one for this call. The options are those of the plain wrapper."""
+        if self._current is not None:
+            if self._declares_window and self._visibility[1] < 0:
+                raise ValueError("window_left was given to the constructor, so plan needs it too")
+            if self._declared_encoding not in ("NONE", self._planned_score.pos_encoding_mode):
+                raise ValueError("pos_encoding_mode was given to the constructor, so plan needs the same")
+        planned = self._options
+        if sm_scale is not None:
+            self._options = planned | {"scale": sm_scale}
+        try:
+            return super().run(q, paged_kv_cache, sinks=sinks, **options)
+        finally:
+            self._options = planned
+
+
+class BatchAttentionWithAttentionSinkWrapper(_WithSinks, BatchPrefillWithPagedKVCacheWrapper):  # type: ignore[misc]
     def __init__(
         self,
         float_workspace_buffer: Tensor,
@@ -122,24 +151,19 @@ class BatchAttentionWithAttentionSinkWrapper(BatchPrefillWithPagedKVCacheWrapper
         self._declared_encoding = pos_encoding_mode
         self._declares_window = window_left >= 0
 
-    def run(  # type: ignore[override]  # names the first two of the base class's *args
+
+class BatchDecodeWithAttentionSinkWrapper(_WithSinks, BatchDecodeWithPagedKVCacheWrapper):  # type: ignore[misc]
+    def __init__(
         self,
-        q: Tensor,
-        paged_kv_cache: PagedCache,
-        sinks: Tensor | None = None,
-        sm_scale: float | None = None,
+        float_workspace_buffer: Tensor,
+        kv_layout: str = "NHD",
+        backend: str = "auto",
+        q_data_type: DataType = torch.bfloat16,
+        kv_data_type: DataType = torch.bfloat16,
+        head_dim_qk: int = 128,
+        head_dim_vo: int = 128,
+        window_left: int = -1,
         **options: Any,
-    ) -> Any:
-        """`sm_scale` replaces the planned one for this call. The options are those of paged prefill."""
-        if self._current is not None:
-            if self._declares_window and self._visibility[1] < 0:
-                raise ValueError("window_left was given to the constructor, so plan needs it too")
-            if self._declared_encoding not in ("NONE", self._planned_score.pos_encoding_mode):
-                raise ValueError("pos_encoding_mode was given to the constructor, so plan needs the same")
-        planned = self._options
-        if sm_scale is not None:
-            self._options = planned | {"scale": sm_scale}
-        try:
-            return super().run(q, paged_kv_cache, sinks=sinks, **options)
-        finally:
-            self._options = planned
+    ) -> None:
+        super().__init__(float_workspace_buffer, kv_layout, use_tensor_cores=True, **options)
+        self._declares_window = window_left >= 0

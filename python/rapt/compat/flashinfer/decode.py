@@ -12,11 +12,14 @@ from rapt.compat.flashinfer._refusals import missing_names, refuse_given, screen
 from rapt.compat.flashinfer._score import Score
 from rapt.compat.flashinfer._single import attend
 from rapt.compat.flashinfer._wrapper import ForwardWrapper
+from rapt.compat.flashinfer._xqa import xqa_batch_decode_with_kv_cache
 
 __all__ = [
     "BatchDecodeWithPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "fast_decode_plan",
     "single_decode_with_kv_cache",
+    "xqa_batch_decode_with_kv_cache",
 ]
 __getattr__ = missing_names(__name__)
 
@@ -68,6 +71,8 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         paged_kv_last_page_len_buffer: Tensor | None = None,
         backend: str = "auto",
         jit_args: object = None,
+        *,
+        batch_invariant: bool = False,
         **options: object,
     ) -> None:
         screen(options, _keywords.DECODE_WRAPPER)
@@ -80,7 +85,9 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
                 paged_kv_last_page_len_buffer=paged_kv_last_page_len_buffer,
             )
         super().__init__(float_workspace_buffer, kv_layout, buffers)
+        self._is_always_invariant = batch_invariant
         self._use_tensor_cores = use_tensor_cores
+        self._lasting: dict[str, Any] = {}  # what `fast_decode_plan` takes over from the last plan
         self._q_len: int | None = None
 
     @property
@@ -114,12 +121,11 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         q_len_per_req: int = 1,
         *,
         window_right: int = 0,
+        is_causal: bool | None = None,
         **options: object,
     ) -> None:
         self._current = None  # until all has gone well
         if options:
-            if q_len_per_req == 1:  # a lone query sees the same keys either way
-                options.pop("is_causal", None)
             screen(options, _keywords.DECODE_PLAN)
         if block_tables is not None or window_right:
             refuse_given(block_tables=block_tables, window_right=window_right or None)
@@ -128,18 +134,25 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
                 raise ValueError(f"q_len_per_req must stay {self._q_len} with use_cuda_graph=True, not {q_len_per_req}")
             self._buffers.fill(non_blocking, indptr, indices, last_page_len)
         requests = last_page_len.numel()
+        q_type, kv_type = q_data_type or data_type or "float16", kv_data_type or data_type
         self._plan(
             Uniform(requests, q_len_per_req),
             requests * q_len_per_req,
             self._page_list(indptr, indices, last_page_len, seq_lens, page_size),
             None,
             (num_qo_heads, num_kv_heads, head_dim, None),
-            (q_data_type or data_type or "float16", kv_data_type or data_type, o_data_type),
-            (True, window_left),
+            (q_type, kv_type, o_data_type),
+            (is_causal is not False or q_len_per_req == 1, window_left),  # a lone query sees the same keys either way
             Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta),
             batch_invariant=asks_for_invariance(fixed_split_size, disable_split_kv),
         )
         self._q_len = q_len_per_req
+        self._lasting = {
+            "q_data_type": q_type,
+            "kv_data_type": kv_type,
+            "o_data_type": o_data_type,
+            "is_causal": is_causal,
+        }
 
     def run(
         self,
@@ -188,7 +201,7 @@ class BatchDecodeWithPagedKVCacheWrapper(ForwardWrapper):
         rope_theta: float | None = None,
     ) -> Any:
         score = Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta)
-        self._overwrite_options((True, window_left), score)
+        self._overwrite_options((self._causal, window_left), score)
         return self._run(q, *split_cache(paged_kv_cache), q_scale, k_scale, v_scale, return_lse=return_lse)
 
     begin_forward = plan
@@ -209,3 +222,53 @@ class CUDAGraphBatchDecodeWithPagedKVCacheWrapper(BatchDecodeWithPagedKVCacheWra
         super().__init__(
             workspace_buffer, kv_layout, True, use_tensor_cores, indptr_buffer, indices_buffer, last_page_len_buffer
         )
+
+
+def fast_decode_plan(
+    self: BatchDecodeWithPagedKVCacheWrapper,
+    indptr: Tensor,
+    indices: Tensor,
+    last_page_len: Tensor,
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    q_data_type: DataType | None = None,
+    kv_data_type: DataType | None = None,
+    data_type: DataType | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    non_blocking: bool = True,
+    fixed_split_size: int | None = None,
+    disable_split_kv: bool = False,
+    q_len_per_req: int = 1,
+    global_override_indptr_cpu: Tensor | None = None,
+) -> None:
+    """`plan`, which needs no copy on the host. As in FlashInfer, the types and causality of the last one stay."""
+    types = {"q_data_type": q_data_type, "kv_data_type": kv_data_type, "data_type": data_type}
+    # Not `self.plan`, which a server may have replaced by this function.
+    BatchDecodeWithPagedKVCacheWrapper.plan(
+        self,
+        indptr,
+        indices,
+        last_page_len,
+        num_qo_heads,
+        num_kv_heads,
+        head_dim,
+        page_size,
+        pos_encoding_mode,
+        window_left,
+        logits_soft_cap,
+        sm_scale=sm_scale,
+        rope_scale=rope_scale,
+        rope_theta=rope_theta,
+        non_blocking=non_blocking,
+        fixed_split_size=fixed_split_size,
+        disable_split_kv=disable_split_kv,
+        q_len_per_req=q_len_per_req,
+        **(self._lasting or types),
+    )

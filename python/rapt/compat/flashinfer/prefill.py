@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rapt import Mask, PageList, Ragged
+from rapt._attention import RunOptions
 from rapt.compat.flashinfer import _keywords
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, as_dtype, asks_for_invariance, split_cache
 from rapt.compat.flashinfer._graph_buffers import GraphBuffers
@@ -82,12 +84,14 @@ class _PrefillWrapper(ForwardWrapper):
         custom_mask_buf: Tensor | None,
         mask_indptr_buf: Tensor | None,
         most_rows: int | None,
+        batch_invariant: bool,
         **index_buffers: Tensor | None,
     ) -> None:
         super().__init__(workspace, kv_layout, GraphBuffers(**index_buffers) if use_cuda_graph else None)
         self._custom_mask_buf = custom_mask_buf
         self._mask_indptr_buf = mask_indptr_buf
         self._most_rows = most_rows
+        self._is_always_invariant = batch_invariant
         self._has_planned = False
 
     def _take_rows(self, non_blocking: bool, qo_indptr: Tensor, *key_indices: Tensor) -> int | None:
@@ -125,6 +129,32 @@ class _PrefillWrapper(ForwardWrapper):
             store_mask(mask, data, starts, non_blocking)
         return Mask(data, starts, packed=True)
 
+    def _run_with_lse_as(
+        self,
+        base: str,
+        layout: str,
+        operands: tuple[Any, ...],
+        lse: Tensor | None,
+        return_lse: bool,
+        overrides: RunOptions,
+        head_scales: tuple[object, ...],
+    ) -> Any:
+        """`operands` are the arguments of `_run` before `lse`."""
+        if base == "ln":
+            overrides["lse_factor"] = 1.0
+        elif base != "log2":
+            raise ValueError(f"lse_base must be 'log2' or 'ln', not {base!r}")
+        if layout not in ("NH", "HN"):
+            raise ValueError(f"lse_layout must be 'NH' or 'HN', not {layout!r}")
+        if layout == "NH" or (lse is None and not return_lse):
+            return self._run(*operands, lse, return_lse, overrides, head_scales)  # type: ignore[call-arg]
+        if lse is None:
+            q = operands[0]
+            lse = q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32)
+            overrides["fill_lse_padding"] = True
+        out = self._run(*operands, lse.T, False, overrides, head_scales)  # type: ignore[call-arg]
+        return (out, lse) if return_lse else out
+
 
 class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
     """Prefill over a paged cache, on the workspace's device."""
@@ -145,6 +175,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         jit_kwargs: object = None,
         *,
         max_total_num_rows: int | None = None,
+        batch_invariant: bool = False,
         **options: object,
     ) -> None:
         screen(options, _keywords.PREFILL_WRAPPER)
@@ -156,6 +187,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             custom_mask_buf,
             mask_indptr_buf,
             max_total_num_rows,
+            batch_invariant,
             qo_indptr_buf=qo_indptr_buf,
             paged_kv_indptr_buf=paged_kv_indptr_buf,
             paged_kv_indices_buf=paged_kv_indices_buf,
@@ -242,10 +274,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         skip_softmax_threshold_scale_factor: float | None = None,
         use_fp16_softmax: bool | None = None,
         uses_spcompress: bool | None = None,
-        **options: object,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
     ) -> Any:
-        if options:
-            screen(options, _keywords.PREFILL_RUN)
         if kv_cache_sf is not None or skip_softmax_threshold_scale_factor or use_fp16_softmax or uses_spcompress:
             refuse_given(
                 kv_cache_sf=kv_cache_sf,
@@ -255,10 +286,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
             )
         if window_left is not None:
             self._require_planned_window(window_left)
-        k, v = split_cache(paged_kv_cache)
-        return self._run(
-            q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None if sinks is None else {"sinks": sinks}, args
-        )
+        operands = (q, *split_cache(paged_kv_cache), q_scale, k_scale, v_scale, out)
+        overrides: RunOptions = {} if sinks is None else {"sinks": sinks}
+        return self._run_with_lse_as(lse_base, lse_layout, operands, lse, return_lse, overrides, args)
 
     def _forward(
         self,
@@ -298,6 +328,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         backend: str = "auto",
         jit_args: object = None,
         jit_kwargs: object = None,
+        *,
+        batch_invariant: bool = False,
         **options: object,
     ) -> None:
         screen(options, _keywords.PREFILL_WRAPPER)
@@ -309,6 +341,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
             custom_mask_buf,
             mask_indptr_buf,
             None,
+            batch_invariant,
             qo_indptr_buf=qo_indptr_buf,
             kv_indptr_buf=kv_indptr_buf,
         )
@@ -390,13 +423,13 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         return_lse: bool = False,
         enable_pdl: bool | None = None,
         kv_cache_sf: object = None,
-        **options: object,
+        lse_base: str = "log2",
+        lse_layout: str = "NH",
     ) -> Any:
-        if options:
-            screen(options, _keywords.PREFILL_RUN)
         if o_scale is not None or kv_cache_sf is not None:
             refuse_given(o_scale=o_scale, kv_cache_sf=kv_cache_sf)
-        return self._run(q, k, v, q_scale, k_scale, v_scale, out, lse, return_lse, None, args)
+        operands = (q, k, v, q_scale, k_scale, v_scale, out)
+        return self._run_with_lse_as(lse_base, lse_layout, operands, lse, return_lse, {}, args)
 
     def _forward(
         self,
