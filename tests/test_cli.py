@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import rapt
+import rapt.compat.flashinfer
 from rapt import _core
 from rapt._cli import main
 from rapt._cli.doors import DOORS, DoorImporter
@@ -37,11 +38,14 @@ def python(*args, cwd):
 
 @pytest.fixture
 def installed(tmp_path):
-    """A folder that holds another flashinfer, with a submodule that Rapt lacks."""
+    """A folder that holds another flashinfer, with sampling, and with attention that Rapt lacks."""
     package = tmp_path / "installed" / "flashinfer"
     package.mkdir(parents=True)
-    (package / "__init__.py").touch()
-    (package / "gemm.py").touch()
+    (package / "__init__.py").write_text("from .pod import Fused\nfrom .sampling import sample\n__version__ = '0.7.8'")
+    (package / "pod.py").write_text("class Fused: pass")
+    (package / "jit.py").write_text("def build(): return 7")
+    (package / "sampling.py").write_text("from flashinfer.jit import build\ndef sample(): return build()")
+    (package / "comm.py").write_text("from .jit import build")  # which the package does not import
     return package.parent
 
 
@@ -55,6 +59,9 @@ def interpreter(monkeypatch):
     def take_libraries():
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in DOORS}
 
+    for name, module in list(sys.modules.items()):
+        if name.startswith("rapt.compat.flashinfer") and "__getattr__" in vars(module):
+            monkeypatch.setattr(module, "__getattr__", module.__getattr__)
     before = take_libraries()
     yield
     take_libraries()
@@ -110,9 +117,21 @@ def test_an_import_yields_the_door_itself(doors, name):
     assert module.__name__ == module.__spec__.name == f"rapt.compat.{name}"
 
 
-def test_a_submodule_that_the_door_lacks_is_named(doors):
-    with pytest.raises(ImportError, match=r"Rapt .* does not provide flashinfer\.gemm"):
-        import_module("flashinfer.gemm")
+@pytest.mark.parametrize("name", ["pod", "absent"])
+def test_attention_that_the_door_lacks_is_named(doors, name):
+    with pytest.raises(ImportError, match=rf"Rapt .* does not provide flashinfer\.{name}"):
+        import_module(f"flashinfer.{name}")
+    with pytest.raises(AttributeError, match=r"does not have flashinfer\.Fused"):
+        import_module("flashinfer").Fused()
+
+
+def test_the_rest_of_an_installed_flashinfer_works(doors):
+    door = import_module("flashinfer")
+    assert "flashinfer.sampling" not in sys.modules
+    assert import_module("flashinfer.sampling").sample is door.sample
+    assert door.sample() == door.jit.build() == door.comm.build() == 7
+    assert door.__version__ == "0.7.8"
+    assert door.jit.__name__ == "rapt.compat.flashinfer.jit"
 
 
 def test_info_shows_the_version_and_the_back_ends(capsys):
