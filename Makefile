@@ -1,6 +1,7 @@
 # make run        a short, checked serving batch
 # make test       all C++ and Python tests, in JOBS processes; with ASAN=1 the C++ unit tests run as in test-asan
 # make test-vllm  the vLLM back end in the real vLLM, which gets an environment of its own under build/vllm/
+#                 make test-sglang does the same for SGLang, on the CPU
 # make lint       formatters, linters and the type checker
 # make sanitize   every GPU kernel under compute-sanitizer; TOOLS picks among its four tools
 # make test-asan  the C++ tests under AddressSanitizer and UBSan, from a CPU-only build under build/asan/
@@ -42,7 +43,7 @@ $(python) -m pip install --verbose --editable $(1) $(call settings,$(2)) 2>&1 | 
 endef
 
 .NOTPARALLEL:
-.PHONY: run test test-vllm vllm-environment lint sanitize test-asan compile build-tools
+.PHONY: run test test-vllm test-sglang wheel vllm-environment sglang-environment lint sanitize test-asan compile build-tools
 
 run: build-tools
 	$(call install,.,OFF)
@@ -54,16 +55,28 @@ test: build-tools $(if $(ASAN),test-asan)
 	OMP_NUM_THREADS=1 $(python) -m pytest -n $(JOBS) --dist worksteal
 
 # From a wheel, as users install it.
-test-vllm: build-tools vllm-environment
+test-vllm test-sglang: test-%: wheel %-environment
+	$(python) -m uv pip install --quiet --python build/$* --reinstall-package rapt-attention build/wheel/*.whl
+	build/$*/bin/python -c 'import $*'  # or its tests would skip
+	OMP_NUM_THREADS=1 build/$*/bin/python -m pytest -n $(JOBS) --dist worksteal tests/in_$*
+
+wheel: build-tools
 	rm -rf build/wheel
 	$(python) -m pip wheel --quiet --no-deps --wheel-dir build/wheel . $(call settings,ON)
-	$(python) -m uv pip install --quiet --python build/vllm --reinstall-package rapt-attention build/wheel/*.whl
-	OMP_NUM_THREADS=1 build/vllm/bin/python -m pytest -n $(JOBS) --dist worksteal tests/in_vllm
+
+# $(call environment,NAME,PACKAGES)
+define environment
+$(python) -m pip install --quiet uv
+$(python) -m uv venv --quiet --allow-existing --python $(python) build/$(1)
+$(python) -m uv pip install --quiet --python build/$(1) $(2) pytest pytest-xdist
+endef
 
 vllm-environment: $(venv)
-	$(python) -m pip install --quiet uv
-	$(python) -m uv venv --quiet --allow-existing --python $(python) build/vllm
-	$(python) -m uv pip install --quiet --python build/vllm 'vllm==0.36.*' pytest pytest-xdist
+	$(call environment,vllm,'vllm==0.36.*')
+
+sglang-environment: $(venv)
+	$(call environment,sglang,--requirements tests/in_sglang/requirements.txt)
+	$(python) -m uv pip install --quiet --python build/sglang --no-deps 'sglang==1.0.1'
 
 lint: build-tools
 	$(call install,'.[lint]',ON)

@@ -6,7 +6,9 @@ they load nothing of it.
 
 import logging
 from importlib.metadata import version
+from typing import Any
 
+SGLANG_BACKEND = "rapt"
 _VLLM_BACKENDS = {
     "RAPT": "rapt.vllm.RaptBackend",
     "RAPT_MLA": "rapt.vllm.RaptMLABackend",
@@ -40,3 +42,43 @@ def register_with_vllm() -> None:
         if (problem := vllm_problem()) is None:
             raise
         logging.getLogger("vllm.rapt").warning(problem)
+
+
+def _require_sglang() -> None:
+    if not (installed := version("sglang")).startswith("1.0."):
+        raise ImportError(f"Rapt's back end needs SGLang 1.0, but this is SGLang {installed}")
+
+
+def register_with_sglang() -> None:
+    """SGLang only logs a failure here. So the name is registered even then, and raises it once it is used."""
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
+    from sglang.srt.server_args import add_attention_backend_choices
+
+    failure = None
+
+    @register_attention_backend(SGLANG_BACKEND)  # type: ignore[untyped-decorator]
+    def create(runner: Any) -> object:
+        if failure is not None:
+            raise RuntimeError(f"Rapt could not register with SGLang: {failure}") from failure
+        from rapt.sglang import create_backend
+
+        return create_backend(runner)
+
+    def create_sparse(runner: Any) -> object:
+        if _sglang_options.is_named(runner.server_args):
+            from rapt.sglang import replace_sparse_kernels
+
+            replace_sparse_kernels()
+        return create_own_sparse(runner)
+
+    add_attention_backend_choices([SGLANG_BACKEND])
+    try:
+        _require_sglang()
+        from _rapt_plugins import _sglang_options
+
+        create_own_sparse = ATTENTION_BACKENDS["dsa"]
+        register_attention_backend("dsa")(create_sparse)
+        _sglang_options.register()
+    except Exception as error:
+        failure = error
+        raise

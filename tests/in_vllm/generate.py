@@ -8,9 +8,11 @@ from pathlib import Path
 from cpu_platform import DEVICE, ENVIRONMENT, WITHOUT_GPU
 
 os.environ |= ENVIRONMENT | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+sys.path.append(str(Path(__file__).parents[1]))
+
+from vllm import LLM, SamplingParams
 
 from small_models import IMAGE, random_image
-from vllm import LLM, SamplingParams
 
 
 def lose_a_page():

@@ -1,21 +1,18 @@
 """vLLM's whole engine on Rapt, a process for each run. Its logprobs are judged by those of transformers."""
 
 import json
-import random
 import subprocess
 import sys
-from itertools import chain
 from pathlib import Path
-from statistics import mean
 
 import pytest
-import torch
 
 pytest.importorskip("vllm")
 
 from cpu_platform import DEVICE
-from small_models import IMAGE, SHAPES, VOCABULARY, random_image, save_gemma4, save_model
-from transformers import AutoModelForCausalLM, AutoProcessor
+
+from logprobs import draw_prompts, error_over_plain_attention, gap
+from small_models import IMAGE, SHAPES, save_gemma4, save_model
 
 HERE = Path(__file__).parent
 ARGUMENTS = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 160}
@@ -24,13 +21,6 @@ ARGUMENTS |= {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 27, "gp
 ARGUMENTS |= {"kernel_config": {"enable_jit_warmup": False}, "additional_config": {"gdn_prefill_backend": "triton"}}
 UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 NGRAMS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-
-
-def draw_prompts(*lengths):
-    """And one more, which begins as the first does."""
-    tokens = random.Random(0)
-    prompts = [tokens.choices(range(3, VOCABULARY), k=length) for length in lengths]
-    return [*prompts, prompts[0][:100] + prompts[1][:5]]
 
 
 PROMPTS = draw_prompts(300, 5, 45, 125)
@@ -62,37 +52,6 @@ def generate(tmp_path, device):
 def saved(shape, tmp_path):
     save_model(shape, tmp_path / shape)
     return tmp_path / shape
-
-
-def inputs_of(folder, tokens):
-    """As vLLM's processor makes them."""
-    images = [random_image(place) for place, token in enumerate(tokens) if token == IMAGE]
-    if not images:
-        return {"input_ids": torch.tensor([tokens])}
-    pixels = AutoProcessor.from_pretrained(folder).image_processor(images, return_tensors="pt")
-    rows = iter(pixels.pop("num_soft_tokens_per_image"))
-    parts = ([IMAGE + 1, *[IMAGE] * next(rows), IMAGE + 2] if token == IMAGE else [token] for token in tokens)
-    ids = torch.tensor([list(chain.from_iterable(parts))])
-    return {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE).long(), **pixels}
-
-
-@torch.no_grad()
-def error_over_plain_attention(folder, run):
-    """The largest ratio, over the requests, of the engine's mean error to that of transformers in bfloat16."""
-    exact, plain = (
-        AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", use_kernels=False)
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    ratios = []
-    for prompt, output in zip(run["prompts"], run["outputs"], strict=True):
-        inputs = inputs_of(folder, prompt + output["tokens"][:-1])
-        tokens, got = torch.tensor([top[:5] for top in output["tops"]]).unbind(-1)
-        want, usual = (
-            model(**inputs).logits[0, -len(tokens) :].float().log_softmax(-1).gather(1, tokens.long())
-            for model in (exact, plain)
-        )
-        ratios.append(float((got - want).abs().mean() / (usual - want).abs().mean()))
-    return max(ratios)
 
 
 def backend_for(shape):
@@ -139,18 +98,6 @@ def test_gemma_4_with_images(generate, tmp_path, fault):
     run = generate(tmp_path / "gemma4", "RAPT", WITH_IMAGES, 6, fault, **FOR_IMAGES)
     error = error_over_plain_attention(tmp_path / "gemma4", run)
     assert error > 5 if fault else error < 2
-
-
-def gap(first, second):
-    """The mean difference of the logprobs that two runs share, until their tokens part."""
-    differences = []
-    for a, b in zip(first["outputs"], second["outputs"], strict=True):
-        for step, tops in enumerate(zip(a["tops"], b["tops"], strict=True)):
-            ours, theirs = map(dict, tops)
-            differences += [abs(ours[token] - theirs[token]) for token in ours.keys() & theirs.keys()]
-            if a["tokens"][step] != b["tokens"][step]:
-                break
-    return mean(differences)
 
 
 @needs_gpu

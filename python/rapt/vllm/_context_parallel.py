@@ -10,7 +10,7 @@ from vllm.v1.attention.ops.dcp import cp_lse_ag_out_rs, dcp_a2a_lse_reduce
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
-from rapt.vllm._steps import Batch, StepPlan
+from rapt._serving import Batch, StepPlan
 
 
 class ContextShard:
@@ -23,6 +23,7 @@ class ContextShard:
         self._combine = dcp_a2a_lse_reduce if config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
 
     def batch_of(self, step: Batch, table: Tensor, lengths: Tensor) -> Batch:
+        assert isinstance(step.queries, Tensor)
         own_lengths = get_dcp_local_seq_lens((lengths - step.queries.diff()).clamp_(min=0), *self._place)
         keys = rapt.BlockTable(table, own_lengths, self._page_size)
         return Batch(step.queries, keys, {"max_q_len": step.options["max_q_len"]})

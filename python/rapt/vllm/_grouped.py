@@ -19,8 +19,9 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
+from rapt._serving import Batch, StepPlan, decline, listed_spans
 from rapt.vllm._context_parallel import ContextShard
-from rapt.vllm._steps import FP8_TYPES, Batch, StepPlan, takes_fp8_queries
+from rapt.vllm._settings import FP8_TYPES, step_plan, takes_fp8_queries
 
 _WITHOUT_CACHE = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -83,8 +84,8 @@ class GroupedBuilder(AttentionMetadataBuilder[GroupedMetadata]):
             own = shape if self._page_size else shape._replace(kv_dtype=None)
             gathered = shape._replace(num_q_heads=ranks * shape.num_q_heads)
             return _Plans(
-                StepPlan(self._page_size, device, causal=has_cache, **own._asdict()),
-                StepPlan(kv_cache_spec.block_size, device, **gathered._asdict()) if ranks > 1 else None,
+                step_plan(self._page_size, device, causal=has_cache, **own._asdict()),
+                step_plan(kv_cache_spec.block_size, device, **gathered._asdict()) if ranks > 1 else None,
             )
 
         self._plans = {shape: plans_for(shape) for shape in {_LayerShape.of(layer) for layer in layers}}
@@ -121,19 +122,17 @@ class GroupedBuilder(AttentionMetadataBuilder[GroupedMetadata]):
 
 
 def _spans_of(step: CommonAttentionMetadata) -> tuple[Tensor, Tensor] | None:
-    """Those that reach a query of this step, on the CPU. vLLM's have their last position for an end."""
+    """Those that reach a query of this step."""
     if not step.mm_req_doc_ranges or not any(step.mm_req_doc_ranges.values()):
         return None
     # The bound is exact within a prompt, and no span lies beyond one.
     ends, offsets = step.seq_lens_cpu_upper_bound.tolist(), step.query_start_loc_cpu.tolist()
-    bounds: list[tuple[int, int]] = []
-    indptr = [0]
+    of_requests = []
     for request in range(step.num_reqs):
         first_query = ends[request] - (offsets[request + 1] - offsets[request])
         ranges = step.mm_req_doc_ranges.get(request, ())
-        bounds += sorted((first, last + 1) for first, last in ranges if last > first and last >= first_query)
-        indptr.append(len(bounds))
-    return (torch.tensor(bounds, device="cpu"), torch.tensor(indptr, device="cpu")) if bounds else None
+        of_requests.append([(first, last) for first, last in ranges if last > first and last >= first_query])
+    return listed_spans(of_requests)
 
 
 def _require_served(layer: Attention, is_sharded: bool, has_spans: bool) -> None:
@@ -149,9 +148,7 @@ def _require_served(layer: Attention, is_sharded: bool, has_spans: bool) -> None
         "another layer's keys under decode context parallelism": is_sharded and shares_keys,
         "batch invariance under decode context parallelism": is_sharded and envs.VLLM_BATCH_INVARIANT,
     }
-    for what, is_needed in declined.items():
-        if is_needed:
-            raise NotImplementedError(f"{layer.layer_name}: Rapt does not serve {what}")
+    decline(layer.layer_name, declined)
 
 
 class GroupedImpl(AttentionImpl[GroupedMetadata]):

@@ -8,13 +8,14 @@ from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 import rapt
-from rapt.vllm._steps import FP8_TYPES, Batch, StepPlan, takes_fp8_queries
+from rapt._serving import Batch, StepPlan
+from rapt.vllm._settings import FP8_TYPES, step_plan, takes_fp8_queries
 
 _RECORDS = {576: ("v32", 656), 512: ("v32_no_rope", 528)}  # of fp8_ds_mla, by the channels: a format and its bytes
 
 
 def plan_for(layer: MLAAttention, page_size: int, device: torch.device, **options: Any) -> StepPlan:
-    return StepPlan(
+    return step_plan(
         page_size,
         device,
         num_q_heads=layer.num_heads * layer.impl.dcp_world_size,

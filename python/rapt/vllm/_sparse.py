@@ -18,9 +18,9 @@ from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
+from rapt._serving import Batch, StepPlan
 from rapt.vllm._latent_cache import LatentCacheImpl, plan_for
 from rapt.vllm._latent_prefill import LatentPrefill
-from rapt.vllm._steps import Batch, StepPlan
 
 
 @dataclass(kw_only=True)

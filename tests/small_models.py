@@ -3,13 +3,14 @@
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 128
 _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _WINDOWS = {"sliding_window": 32, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 1e4}
 SHAPES = {
     "llama": {"head_dim": 128, "max_position_embeddings": 4096},
     "gemma3_text": _WINDOWS | {"head_dim": 256, "num_attention_heads": 4},
@@ -18,15 +19,22 @@ SHAPES = {
     "llama4_text": {
         "head_dim": 128,
         "attention_chunk_size": 64,
-        "no_rope_layers": [1, 0],
-        "interleave_moe_layer_step": 3,
+        "num_hidden_layers": 4,  # SGLang takes every fourth for a global one, whatever the config says
+        "no_rope_layers": [1, 1, 1, 0],
+        "interleave_moe_layer_step": 5,
     },
-    "deepseek_v3": {"num_key_value_heads": 8, "q_lora_rank": 128, "first_k_dense_replace": 2},
+    "deepseek_v3": {
+        "num_key_value_heads": 8,
+        "q_lora_rank": 128,
+        "first_k_dense_replace": 2,
+        "moe_layer_freq": 1,
+        "rope_parameters": _YARN,
+    },
 }
 SPARSE_SHAPES = {"deepseek_v32": SHAPES["deepseek_v3"] | {"num_attention_heads": 16, "num_key_value_heads": 16}}
 
 
-_IMAGE_TOKENS = {"image_token": "<image>", "boi_token": "<begin>", "eoi_token": "<end>"}
+_IMAGE_TOKENS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
 IMAGE, IMAGE_ROWS = VOCABULARY, 70  # the first of those, and the most that it stands for: more than the window
 
 
@@ -40,6 +48,7 @@ def save_gemma4(folder):
     """With its vision tower, and the tokenizer and processor that images need."""
     torch.manual_seed(0)
     words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()  # SGLang turns a prompt with images into text and back
     special = _IMAGE_TOKENS | {name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")}
     words.add_special_tokens(list(special.values()))
     tokenizer = transformers.PreTrainedTokenizerFast(
