@@ -22,7 +22,7 @@ struct WorkItem {
   int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
   bool is_final;  // the worker has no item after this one
-  // These only with chunks, but prefill sets the last for a unit that begins at the start of a run too.
+  // These only with chunks, but a Job has the last for a unit that begins at the start of a run too.
   bool follows_chunks;       // the first slot holds their sum, into which this one is folded before all else
   bool begins_inside_chunk;  // a window hides the chunk's first steps
   bool has_unseen_keys;      // in its first step, before the windows of all the request's queries

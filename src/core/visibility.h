@@ -39,7 +39,7 @@ RAPT_HOST_DEVICE KeyRange with_blocks(const Request& request, int token, KeyRang
   return {lesser(window.begin, greater(span.begin, position - request.span_left)), greater(window.end, span.end)};
 }
 
-// With lists of keys, no request has blocks.
+// Without `kMayHaveBlocks`, those are ignored.
 template <bool kMayHaveBlocks = true>
 RAPT_HOST_DEVICE KeyRange keys_in_window(const Request& request, int token) {
   KeyRange keys = Window::of(request, token).first;
@@ -50,11 +50,12 @@ RAPT_HOST_DEVICE KeyRange keys_in_window(const Request& request, int token) {
 
 // The keys from the beginning of one query's window to the end of another's. Rolled, since kernels have it in many
 // places where few calls need it.
+template <bool kMayHaveBlocks>
 RAPT_HOST_DEVICE KeyRange keys_between(const Request& request, int beginning_token, int ending_token) {
   KeyRange keys{keys_in_window<false>(request, beginning_token).begin,
                 keys_in_window<false>(request, ending_token).end};
   RAPT_ROLLED
-  for (int side = request.has_blocks() ? 0 : 2; side < 2; ++side) {
+  for (int side = kMayHaveBlocks && request.has_blocks() ? 0 : 2; side < 2; ++side) {
     const KeyRange own = keys_in_window(request, side == 0 ? beginning_token : ending_token);
     keys = {side == 0 ? own.begin : keys.begin, own.end};
   }
@@ -63,11 +64,12 @@ RAPT_HOST_DEVICE KeyRange keys_between(const Request& request, int beginning_tok
 
 // The keys within the bounds of some of these queries, and of all of them.
 RAPT_HOST_DEVICE KeyRange keys_of_any(const Request& request, int first_token, int tokens) {
-  return keys_between(request, first_token, first_token + tokens - 1);
+  return keys_between<true>(request, first_token, first_token + tokens - 1);
 }
 
+template <bool kMayHaveBlocks = true>
 RAPT_HOST_DEVICE KeyRange keys_of_all(const Request& request, int first_token, int tokens) {
-  return keys_between(request, first_token + tokens - 1, first_token);
+  return keys_between<kMayHaveBlocks>(request, first_token + tokens - 1, first_token);
 }
 
 // Whether the custom mask, which must exist, lets a query see a key of its request.

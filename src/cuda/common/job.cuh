@@ -34,8 +34,15 @@ struct Job {
   template <int kKvBlockKeys>
   __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::WorkItem& next) {
     copy_words(item, next);
-    item.request.keep_spans_of(item.first_token, item.tokens);
-    const core::KeyRange keys = item.keys, unmasked = unmasked_keys(lookup, item);
+    const core::KeyRange keys = item.keys;
+    core::KeyRange unmasked = unmasked_keys<false>(lookup, item);
+    int first_seen = core::keys_in_window<false>(item.request, 0).begin;
+    if (item.request.has_blocks()) {  // all in one place, since each jump over code costs a short call its fetch
+      first_seen = core::keys_in_window(item.request, 0).begin;
+      item.request.keep_spans_of(item.first_token, item.tokens);
+      unmasked = unmasked_keys(lookup, item);
+    }
+    item.has_unseen_keys = keys.begin < first_seen;
     const auto segment = [&](int first, int end) {
       const auto whole_steps_before = [&](int key) {
         return static_cast<int>(static_cast<uint32_t>(max(key - first, 0)) / kKvBlockKeys);

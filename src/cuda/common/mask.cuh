@@ -49,8 +49,9 @@ __device__ __forceinline__ void apply_mask(uint32_t (&visible)[2], const core::L
 }
 
 // The keys of an item that every row sees, so that tiles within them need no test.
+template <bool kMayHaveBlocks = true>
 __device__ __forceinline__ core::KeyRange unmasked_keys(const core::Lookup& lookup, const core::WorkItem& item) {
-  const core::KeyRange common = core::keys_of_all(item.request, item.first_token, item.tokens);
+  const core::KeyRange common = core::keys_of_all<kMayHaveBlocks>(item.request, item.first_token, item.tokens);
   const int masked_from = lookup.mask_is_fresh_only ? item.request.cached_count : 0;
   return {common.begin, min(min(common.end, item.keys.end), lookup.mask != nullptr ? masked_from : INT32_MAX)};
 }

@@ -44,9 +44,6 @@ template <class C>
 __device__ __forceinline__ void fill_job(Job& job, const SchedulerState& scheduler, uint32_t q_count) {
   job.outline.q_count = q_count;
   job.lay_out<C::kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
-  const core::WorkItem& item = scheduler.walk.item;
-  if (item.request.left < core::kUnbounded || item.request.attention_chunk > 0)
-    job.item.has_unseen_keys = item.keys.begin < core::keys_in_window(item.request, 0).begin;
 }
 
 // If the part has no item, the first job has no rows, as the queue may yet have more.
