@@ -40,6 +40,25 @@ def test_each_of_100_layers_gets_its_own_keys(backend, dynamic):
     assert torch.equal(cache, want)
 
 
+def append_to_halves(memory):
+    halves = (memory * 2).view(2, 3, 1, 8)
+    rapt.append(Q + 5, Q + 7, *halves, torch.tensor([1]))
+    return halves + 0
+
+
+def attend_into_halves(memory):
+    halves = memory * 2
+    rapt.attention(Q, Q, Q + 5, out=halves[8:16].view(1, 1, 8), lse=halves[30:31].view(1, 1))
+    return halves + 0
+
+
+@every_way
+@pytest.mark.parametrize("function", [append_to_halves, attend_into_halves])
+def test_a_call_writes_two_views_of_one_intermediate(function, backend, dynamic):
+    memory = torch.ones(48)
+    assert torch.equal(compiled(function, backend, dynamic=dynamic)(memory), function(memory))
+
+
 PAIRS = {
     "interleaved pages": lambda memory: memory.view(3, 2, 4, 2, 8).unbind(1),
     "interleaved channels": lambda memory: memory.view(3, 4, 2, 2, 8).unbind(3),

@@ -67,10 +67,13 @@ def _lower(
     wrap_backend()
     if name == "run":
         _require_known_plan(integers[0], first_written)
-    bases = [_base_of(tensor) for tensor in written]
+    # Each once: inductor would give every mention its own copy, and keep only the last.
+    bases = list({id(base): base for base in map(_base_of, written)}.values())
     # Torch would replace a view by its base too, but count its place from the start of the storage.
     places: list[int | torch.SymInt] = []
-    for tensor, base in zip(written, bases, strict=True):
+    for tensor in written:
+        base = _base_of(tensor)
+        places.append([known is base for known in bases].index(True))
         if tensor is base:
             places.append(_WHOLE)
         else:
@@ -125,8 +128,8 @@ _WHOLE = -1  # in place of a view's rank
 
 
 def _views(bases: list[Tensor], places: Iterator[int]) -> Iterator[Tensor]:
-    for base in bases:
-        rank = next(places)
+    for nth in places:
+        base, rank = bases[nth], next(places)
         if rank == _WHOLE:
             yield base
         else:
