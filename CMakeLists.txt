@@ -43,6 +43,7 @@ add_library(rapt STATIC
   src/core/check_memory.cc
   src/core/check_merge.cc
   src/core/check_operands.cc
+  src/core/check_rotation.cc
   src/core/check_sparse.cc
   src/core/fault.cc
   src/core/host_plan.cc

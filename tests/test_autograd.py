@@ -55,6 +55,8 @@ CALLS = {
     "lse": lambda x, memory: rapt.attention(x, ZERO + 1, ZERO, scale=1 / 8, return_lse=True)[1].expand(1, 1, 8) * 1,
     "out": given_out,
     "out on q": out_on_q,
+    "rotate": lambda x, memory: rapt.rotate(x, None),
+    "rotate and append": lambda x, memory: rapt.rotate_and_append(x, ZERO, ZERO, memory, None, SLOT, None),
     "append": cached,
     "append, read by torch": cache_read_by_torch,
     "FlashInfer": lambda x, memory: flashinfer.single_prefill_with_kv_cache(x, x, x),

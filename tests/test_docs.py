@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from manual import PAGES, anchors, examples, local_links
 from reference import assert_lse_close, assert_rows_close, attend
+from rotation import rotated
 from traces import counted, read_slices
 
 
@@ -65,6 +66,10 @@ def check_sparse(ran):
     assert_causal_attention(ran.out, ran.q, k, k[..., :512])
 
 
+def check_rotary(ran):
+    assert_rows_close(ran.k_cache[1, :3], rotated(ran.k, ran.rotary, ran.norm), ran.k.dtype)
+
+
 def check_extend(ran):
     k, v = (torch.cat([cache[ran.kv_indices], new]) for cache, new in ((ran.k_buffer, ran.k), (ran.v_buffer, ran.v)))
     assert_causal_attention(ran.out, ran.q, k, v)
@@ -109,6 +114,7 @@ CHECKS = {
     "flash_attn.md": check_flash_attn,
     "flashinfer.md": check_flashinfer,
     "mla.md": check_mla,
+    "rotary.md": check_rotary,
     "sparse.md": check_sparse,
     "tracing.md": check_tracing,
     "transformers.md": check_transformers,

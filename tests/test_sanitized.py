@@ -27,6 +27,7 @@ from cases import (
 )
 from records import FORMATS, Records
 from reference import assert_rows_close, assert_same_bits
+from rotation import new_rotary, rotated
 from sparse_cases import SparseCase, SparseProblem
 from sweep.trial import Served
 
@@ -242,6 +243,20 @@ def test_append(dtype, dim):
     cache = torch.empty(2, 2, 2, 3, dim, dtype=dtype, device="cuda")
     rapt.append(*rows.cuda(), *cache, slots.cuda())
     assert_same_bits(cache.cpu().flatten(1, 2), rows[:, [2, 4, 3, 0]].to(dtype))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("dim, pairs", [(128, 64), (96, 16), (17, 5)])
+def test_rotate_and_append(dim, pairs):
+    q, k, v = (torch.randn(5, heads, dim).bfloat16() for heads in (9, 3, 3))
+    rotary, weight = new_rotary("cpu", 5, pairs), torch.randn(dim).bfloat16()
+    cache = torch.empty(2, 2, 2, 3, dim, dtype=torch.bfloat16, device="cuda")
+    on_gpu = rapt.Rotary(rotary.cos.cuda(), rotary.sin.cuda(), rotary.positions.cuda())
+    rows, slots = (q.cuda(), k.cuda(), v.cuda()), torch.arange(4).cuda()
+    out = rapt.rotate_and_append(*rows, *cache, slots, on_gpu, q_norm=rapt.Norm(weight.cuda()))
+    wants = (rotated(q, rotary, rapt.Norm(weight)), rotated(k, rotary)[:4], v[:4].double())
+    for got, want in zip((out.cpu(), *cache.cpu().flatten(1, 2)), wants, strict=True):
+        assert_rows_close(got, want, torch.bfloat16)
 
 
 @pytest.mark.sanitized

@@ -9,5 +9,6 @@
 #include "rapt/error.h"
 #include "rapt/fault.h"
 #include "rapt/merge.h"
+#include "rapt/rotary.h"
 #include "rapt/tensor.h"
 #include "rapt/tuning.h"

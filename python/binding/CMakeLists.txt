@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-                    arguments.cc autograd.cc holdings.cc latent_call.cc module.cc plan.cc torch_bridge.cc tuner.cc)
+                    arguments.cc autograd.cc holdings.cc latent_call.cc module.cc plan.cc rotation.cc
+                    torch_bridge.cc tuner.cc)
 target_link_libraries(_core PRIVATE rapt)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_core PRIVATE RAPT_VERSION="${PROJECT_VERSION}")

@@ -24,6 +24,8 @@ struct Vocabulary {
   nb::handle mask = member("Mask");
   nb::handle spans = member("Spans");
   nb::handle rope = member("Rope");
+  nb::handle rotary = member("Rotary");
+  nb::handle norm = member("Norm");
   nb::handle positions = member("Positions");
   nb::handle indptr = interned("indptr");
   nb::handle indices = interned("indices");
@@ -282,11 +284,37 @@ Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd) {
   return {.value = to_value<float>(object, name, "a number or a tensor")};
 }
 
+Cache to_cache(nb::handle k_cache, nb::handle v_cache, nb::handle k_scale, nb::handle v_scale, nb::handle layout,
+               AutogradNotes& autograd) {
+  const Scale of_k = to_scale(k_scale, "k_scale", autograd), of_v = to_scale(v_scale, "v_scale", autograd);
+  return {autograd.write(k_cache, "k_cache"),
+          autograd.write(v_cache, "v_cache"),
+          of_k.value,
+          of_v.value,
+          to_layout(layout),
+          of_k.per_head,
+          of_v.per_head};
+}
+
 Slots to_slots(nb::handle slots) {
   if (!is_a(slots, words().positions)) return to_tensor(slots, "slots");
   return Positions{to_tensor(slots.attr("requests"), "slots.requests"),
                    to_tensor(slots.attr("positions"), "slots.positions"),
                    to_tensor(slots.attr("indptr"), "slots.indptr"), to_tensor(slots.attr("indices"), "slots.indices")};
+}
+
+std::optional<Rotary> to_rotary(nb::handle rotary, AutogradNotes& autograd) {
+  if (rotary.is_none()) return std::nullopt;
+  if (!is_a(rotary, words().rotary)) fail_type("rotary", "a rapt.Rotary", rotary);
+  return Rotary{autograd.read(rotary.attr("cos"), "rotary.cos"), autograd.read(rotary.attr("sin"), "rotary.sin"),
+                to_tensor(rotary.attr("positions"), "rotary.positions"), to_flag(rotary.attr("interleaved")),
+                to_integer(rotary.attr("first_channel"), "rotary.first_channel")};
+}
+
+std::optional<Norm> to_norm(nb::handle norm, const char* name, AutogradNotes& autograd) {
+  if (norm.is_none()) return std::nullopt;
+  if (!is_a(norm, words().norm)) fail_type(name, "a rapt.Norm", norm);
+  return Norm{autograd.read(norm.attr("weight"), name), to_float(norm.attr("epsilon"), name)};
 }
 
 }  // namespace rapt::binding

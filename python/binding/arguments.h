@@ -49,6 +49,10 @@ KvFormat to_kv_format(nb::handle name);
 // With a present one, None leaves a field as it is.
 Visibility to_visibility(const nb::tuple& fields, const Visibility* present = nullptr);
 Scale to_scale(nb::handle object, const char* name, AutogradNotes& autograd);
+Cache to_cache(nb::handle k_cache, nb::handle v_cache, nb::handle k_scale, nb::handle v_scale, nb::handle layout,
+               AutogradNotes& autograd);
 Slots to_slots(nb::handle slots);
+std::optional<Rotary> to_rotary(nb::handle rotary, AutogradNotes& autograd);
+std::optional<Norm> to_norm(nb::handle norm, const char* name, AutogradNotes& autograd);
 
 }  // namespace rapt::binding

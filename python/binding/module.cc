@@ -7,6 +7,7 @@
 #include "arguments.h"
 #include "latent_call.h"
 #include "plan.h"
+#include "rotation.h"
 #include "tuner.h"
 
 namespace rapt::binding {
@@ -41,14 +42,7 @@ void append_rows(nb::handle k, nb::handle v, nb::handle k_cache, nb::handle v_ca
   AutogradNotes autograd;
   const Tensor keys = autograd.read(k, "k");
   const Tensor values = autograd.read(v, "v");
-  const Scale of_k = to_scale(k_scale, "k_scale", autograd), of_v = to_scale(v_scale, "v_scale", autograd);
-  const Cache cache{autograd.write(k_cache, "k_cache"),
-                    autograd.write(v_cache, "v_cache"),
-                    of_k.value,
-                    of_v.value,
-                    to_layout(layout),
-                    of_k.per_head,
-                    of_v.per_head};
+  const Cache cache = to_cache(k_cache, v_cache, k_scale, v_scale, layout, autograd);
   const Slots places = to_slots(slots);
   const Stream stream = current_stream(cache.k.device);
   call_on(cache.k.device, [&] { append(keys, values, cache, places, stream); });
@@ -121,6 +115,7 @@ NB_MODULE(_core, module) {
   module.def("attention", attend, any, any, any, any, any, any, any, any, any, any);
   module.def("append", append_rows, any, any, any, any, any, any, any, any);
   module.def("append_packed", append_records, any, any, any, any, any);
+  bind_rotation(module);
   module.def("merge", merge_pairs, any, any, any, any, any);
   module.def("check", rapt::check, nb::call_guard<nb::gil_scoped_release>(),
              "Waits for the GPUs that Rapt has used, and raises the first bad index that a kernel met, if any.");

@@ -1,9 +1,23 @@
 """Rapt: ragged and paged attention for LLM serving."""
 
 from rapt._attention import Plan, attention
-from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Spans, Uniform
+from rapt._batch import (
+    BlockTable,
+    KeyLists,
+    Mask,
+    Norm,
+    PageList,
+    Pool,
+    Positions,
+    Ragged,
+    Rope,
+    Rotary,
+    Spans,
+    Uniform,
+)
 from rapt._core import __version__, check
 from rapt._faults import Fault, defer_faults, take_fault
+from rapt._rotation import rotate, rotate_and_append
 from rapt._state import append, merge
 from rapt._trace import export_trace
 from rapt._tuning import load_tuning
@@ -13,12 +27,14 @@ __all__ = [
     "Fault",
     "KeyLists",
     "Mask",
+    "Norm",
     "PageList",
     "Plan",
     "Pool",
     "Positions",
     "Ragged",
     "Rope",
+    "Rotary",
     "Spans",
     "Uniform",
     "__version__",
@@ -29,5 +45,7 @@ __all__ = [
     "export_trace",
     "load_tuning",
     "merge",
+    "rotate",
+    "rotate_and_append",
     "take_fault",
 ]

@@ -111,6 +111,29 @@ class Rope:
 
 
 @dataclass(slots=True)
+class Rotary:
+    """A rotary embedding by a table: `cos` and `sin` are [positions, pairs], and row t takes their row `positions[t]`.
+
+    From `first_channel` on, a pair is two channels that are `pairs` apart, or if `interleaved`, two neighbours. Such an
+    (a, b) becomes (a cos - b sin, b cos + a sin). Other channels stay as they are.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    positions: Tensor
+    interleaved: bool = False
+    first_channel: int = 0
+
+
+@dataclass(slots=True)
+class Norm:
+    """An RMS norm: a head is divided by sqrt(mean square + `epsilon`), and multiplied by any `weight`, of [dim]."""
+
+    weight: Tensor | None = None
+    epsilon: float = 1e-6
+
+
+@dataclass(slots=True)
 class Positions:
     """Row t becomes key `positions[t]` of request `requests[t]`, whose pages are as in `PageList`. -1 skips the row."""
 

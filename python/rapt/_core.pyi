@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rapt._batch import Keys, Positions, Rows
+from rapt._batch import Keys, Norm, Positions, Rotary, Rows
 
 __version__: str
 
@@ -68,6 +68,8 @@ def append(
 def append_packed(
     k: Tensor, k_tail: Tensor | None, k_cache: Tensor, slots: Tensor | Positions, kv_format: str
 ) -> None: ...
+def rotate(out: Tensor, x: Tensor, norm: Norm | None, scale: float | Tensor, rotary: Rotary | None) -> None: ...
+def rotate_and_append(*arguments: object) -> None: ...
 def merge(
     partials: Sequence[tuple[Tensor, Tensor]],
     out: Tensor | None,

@@ -8,6 +8,7 @@
 #include "core/check_memory.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
+#include "core/check_rotation.h"
 #include "core/check_sparse.h"
 #include "core/key_tensors.h"
 #include "cpu/cpu.h"
@@ -32,6 +33,14 @@ core::Policy check_policy(const Resources& resources) {
   core::require(setting.empty() || setting == "0" || setting == "1", "RAPT_BATCH_INVARIANT: expected 0 or 1, got '",
                 setting, "'");
   return {resources.max_sms, resources.batch_invariant || setting == "1"};
+}
+
+void run_rotation(Device device, const core::RotationProblem& problem, Stream stream) {
+  if (device.is_cpu()) {
+    cpu::rotate(problem);
+  } else {
+    gpu::rotate(device, problem, stream);
+  }
 }
 
 }  // namespace
@@ -175,6 +184,15 @@ void append_packed(const Tensor& k, const Tensor& k_tail, const PackedCache& cac
   } else {
     gpu::append_packed(k.device, problem, stream);
   }
+}
+
+void rotate(const Rotation& rotation, const std::optional<Rotary>& rotary, Stream stream) {
+  run_rotation(rotation.x.device, core::check_rotation(rotation, rotary), stream);
+}
+
+void rotate_and_append(const Rotation& queries, const NewKeys& keys, const std::optional<Rotary>& rotary,
+                       const Cache& cache, const Slots& slots, Stream stream) {
+  run_rotation(queries.x.device, core::check_rotation(queries, keys, rotary, cache, slots), stream);
 }
 
 void merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options, Stream stream) {

@@ -35,16 +35,6 @@ bool is_shifted_by_pages(const AppendProblem& problem) {
   return bytes != 0 && k.page_stride != 0 && bytes % k.page_stride == 0 && k == v && problem.k.dim == problem.v.dim;
 }
 
-ScaleView check_scale(const Named& head_scales, float scale, Device device, int64_t heads) {
-  ScaleView view{.value = scale};
-  if (!head_scales.tensor) return view;
-  const Tensor& tensor = head_scales.on(device).typed({DType::kFloat32}).tensor;
-  const bool is_single = std::count(tensor.shape.begin(), tensor.shape.begin() + tensor.rank, 1) == tensor.rank;
-  view.per_head = static_cast<const float*>(tensor.data);
-  if (!is_single) view.head_stride = head_scales.shaped("[KV heads]", {heads}).narrow_stride(0);
-  return view;
-}
-
 template <class RequireUnwritten>
 Placing check_slots(const Slots& slots, int64_t rows, const Tensor& pages, RequireUnwritten require_unwritten) {
   require_range("k: the number of rows", rows, 0, kMaxRows);
@@ -72,13 +62,23 @@ Placing check_slots(const Slots& slots, int64_t rows, const Tensor& pages, Requi
 
 }  // namespace
 
+ScaleView check_scale(const Named& head_scales, float scale, Device device, int64_t heads) {
+  require(std::isfinite(scale) && scale != 0, head_scales.name, ": expected a finite number other than 0, got ", scale);
+  ScaleView view{.value = scale};
+  if (!head_scales.tensor) return view;
+  const Tensor& tensor = head_scales.on(device).typed({DType::kFloat32}).tensor;
+  const bool is_single = std::count(tensor.shape.begin(), tensor.shape.begin() + tensor.rank, 1) == tensor.rank;
+  view.per_head = static_cast<const float*>(tensor.data);
+  if (!is_single) view.head_stride = head_scales.shaped("[heads]", {heads}).narrow_stride(0);
+  return view;
+}
+
 AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots) {
   const KeyTensors pages = as_pages({"k_cache", cache.k}, {"v_cache", cache.v}, cache.layout, true);
   const Device device = pages.k.device;
-  const auto floats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kE4M3, DType::kE5M2};
-  Named{"k_cache", pages.k}.typed(floats);
+  Named{"k_cache", pages.k}.typed(kFloatTypes);
   const int64_t heads = pages.k.shape[2];
-  const int64_t rows = Named{"k", k}.given().typed(floats).tensor.shape[0];
+  const int64_t rows = Named{"k", k}.given().typed(kFloatTypes).tensor.shape[0];
   require_range("k_cache: the number of heads", heads, 1, kMaxHeads);
 
   const auto side = [&](const Named& from, const Named& to, const Named& head_scales, float scale) {
@@ -86,8 +86,6 @@ AppendProblem check_append(const Tensor& k, const Tensor& v, const Cache& cache,
     const int64_t dim = to.with_dense_rows().tensor.shape[3];
     require(dim <= kMaxDim, to.name, ": expected at most ", kMaxDim, " channels, got ", dim);
     from.on(device).typed({k.dtype}).shaped("[rows, KV heads, dim]", {rows, heads, dim}).with_dense_rows();
-    require(std::isfinite(scale) && scale != 0, head_scales.name, ": expected a finite number other than 0, got ",
-            scale);
     return AppendSide{view_rows(from.tensor, 1), view_rows(to.tensor, 2), static_cast<int>(dim),
                       check_scale(head_scales, scale, device, heads)};
   };
@@ -122,7 +120,7 @@ PackingProblem check_packing(const Tensor& k, const Tensor& k_tail, const Packed
     named.on(cache.records.device).typed({k.dtype}).shaped("[rows, 1, dim]", {rows, 1, dim}).with_dense_rows();
     return view_rows(named.tensor, 1);
   };
-  Named{"k", k}.given().typed({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+  Named{"k", k}.given().typed(kWideTypes);
   const int channels = view.record.channels();
   PackingProblem problem{.k = rows_of({"k", k}, kAnySize, k_tail ? kAnySize : channels),
                          .dtype = k.dtype,

@@ -140,7 +140,7 @@ class OperandChecker {
 
   HeadValues head_values(const Named& named) const {
     if (!named.tensor) return {};
-    named.on(device_).typed({DType::kFloat32, DType::kFloat16, DType::kBFloat16});
+    named.on(device_).typed(kWideTypes);
     named.shaped("[query heads]", {dims_.q_heads});
     return {named.tensor.data, named.narrow_stride(0), named.tensor.dtype};
   }

@@ -68,6 +68,8 @@ std::string explain(const Fault& fault) {
       return text("slots.positions: ", row, " has position ", value, ", outside its request's pages");
     case FaultKind::kAppendPage:
       return text("slots.indices: ", row, " goes to page id ", value, ", outside the pool of pages in k_cache");
+    case FaultKind::kRotaryPosition:
+      return text("rotary.positions: row ", fault.subject(), " has position ", value, ", outside the table");
     case FaultKind::kTimeOut:
       return text("a barrier in block ", fault.subject(), " timed out, which is a bug in Rapt");
     case FaultKind::kNone:

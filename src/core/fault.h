@@ -28,10 +28,11 @@ enum class FaultKind : uint8_t {
   kKeyRow,
   kListEntry,
   kSecondListEntry,
-  kSlot,  // this and the next three are of appended rows
+  kSlot,  // this and the next four are of rows, not of requests
   kAppendRequest,
   kAppendPosition,
   kAppendPage,
+  kRotaryPosition,
   kTimeOut,
 };
 
@@ -41,7 +42,7 @@ struct Fault {
   uint32_t value_low = 0;
   uint32_t value_high = 0;
 
-  // `subject` is the request, or the appended row.
+  // `subject` is the request, or the row.
   static RAPT_HOST_DEVICE Fault of(FaultKind kind, int64_t subject, int64_t value) {
     return {static_cast<uint32_t>(lesser<uint64_t>(subject, 0xFFFFFF)) << 8 | static_cast<uint8_t>(kind),
             static_cast<uint32_t>(value), static_cast<uint32_t>(value >> 32)};

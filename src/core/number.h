@@ -108,6 +108,11 @@ RAPT_HOST_DEVICE void store_wide_number(void* data, DType type, int64_t index, f
   }
 }
 
+RAPT_HOST_DEVICE float rounded_to(DType wide_type, float x) {
+  if (wide_type == DType::kFloat32) return x;
+  return wide_type == DType::kFloat16 ? from_float16(to_float16(x)) : from_bfloat16(to_bfloat16(x));
+}
+
 RAPT_HOST_DEVICE float load_number(const void* data, DType type, int64_t index) {
   if (!is_fp8(type)) return load_wide_number(data, type, index);
   const uint8_t code = static_cast<const uint8_t*>(data)[index];

@@ -49,6 +49,8 @@ inline constexpr RowNames kKeyNames = {"keys", "keys.indptr", "keys.lengths"};
 inline constexpr RowNames kFreshNames = {"fresh", "fresh.indptr", "fresh.lengths"};
 
 inline constexpr int64_t kAnySize = -1;
+inline constexpr auto kWideTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+inline constexpr auto kFloatTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kE4M3, DType::kE5M2};
 
 // A tensor with the name under which the caller knows it. Checks chain.
 struct Named {

@@ -1,4 +1,4 @@
-target_sources(rapt PRIVATE append.cc attend.cc dispatch.cc merge.cc tuned_schedule.cc)
+target_sources(rapt PRIVATE append.cc attend.cc dispatch.cc merge.cc rotate.cc tuned_schedule.cc)
 
 # kernel.cc, built for one instruction set. It is optimised in every configuration, since it relies on inlining.
 function(rapt_add_cpu_kernel id name)

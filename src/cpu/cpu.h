@@ -11,6 +11,7 @@
 #include "core/merge_problem.h"
 #include "core/planner.h"
 #include "core/policy.h"
+#include "core/rotation.h"
 #include "tuning/choice.h"
 
 namespace rapt::cpu {
@@ -32,6 +33,7 @@ void attend(const Schedule& planned, const core::Problem& problem, const tuning:
 std::string describe(const Schedule& usual, const core::Problem& problem, const tuning::Choice* choice);
 void append(const core::AppendProblem& problem);
 void append_packed(const core::PackingProblem& problem);
+void rotate(const core::RotationProblem& problem);
 void merge(const core::MergeProblem& problem);
 
 // The vector instructions and thread count in use, as in "AVX2, 8 threads".

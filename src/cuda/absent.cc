@@ -20,6 +20,7 @@ void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Polic
 }
 void append(Device, const core::AppendProblem&, Stream) { refuse(); }
 void append_packed(Device, const core::PackingProblem&, Stream) { refuse(); }
+void rotate(Device, const core::RotationProblem&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
 std::optional<Fault> take_fault() { return std::nullopt; }

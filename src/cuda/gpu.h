@@ -10,6 +10,7 @@
 #include "core/check_batch.h"
 #include "core/merge_problem.h"
 #include "core/policy.h"
+#include "core/rotation.h"
 #include "tuning/choice.h"
 
 namespace rapt::gpu {
@@ -32,6 +33,7 @@ void attend(Device device, const core::CheckedBatch& batch, const core::Problem&
             const tuning::Choice* choice, const Resources& resources, Stream stream);
 void append(Device device, const core::AppendProblem& problem, Stream stream);
 void append_packed(Device device, const core::PackingProblem& problem, Stream stream);
+void rotate(Device device, const core::RotationProblem& problem, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();
 std::optional<Fault> take_fault();

@@ -385,6 +385,20 @@ TEST(Append, QuantisesIntoItsSlotsOnly) {
   }
 }
 
+TEST(Rotate, TurnsQueriesAndKeysAndNormalisesValues) {
+  Array q(DType::kFloat16, {1, 1, 3}, 2);
+  q.set(1, 3);
+  const Array k(DType::kFloat16, {1, 1, 3}, 4), v(DType::kFloat16, {1, 1, 3}, -5);
+  const Array k_cache(DType::kE4M3, {1, 1, 1, 3}, 0), v_cache(DType::kE4M3, {1, 1, 1, 3}, 0);
+  const Array cos(DType::kFloat32, {1, 1}, 0), sin(DType::kFloat32, {1, 1}, 1);
+  std::vector<int> zero = {0};
+  rotate_and_append({.x = q, .out = q}, {.k = k, .v = v, .v_norm = Norm{}}, Rotary{cos, sin, view(zero)},
+                    {.k = k_cache, .v = v_cache, .k_scale = 2}, view(zero));
+  EXPECT_EQ((std::array{q[0], q[1], q[2]}), (std::array{-3.F, 2.F, 2.F}));
+  EXPECT_EQ((std::array{k_cache[0], k_cache[1], k_cache[2]}), (std::array{-2.F, 2.F, 2.F}));
+  expect_all(v_cache, -1);
+}
+
 TEST(Append, RefusesABadSlotBeforeWriting) {
   const Array rows(DType::kFloat16, {2, 1, 8}, 1);
   const Array k_cache(DType::kFloat16, {2, 2, 1, 8}, 0);

@@ -9,7 +9,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 _ATTENTION = ("batch_invariant", "cascade", "cudnn", "decode", "mla", "pod", "prefill", "qsa", "sparse", "xqa")
-_SHARED = ("", ".jit", ".page", ".profiler", ".quantization", ".testing", ".testing.utils")  # the door has part of each
+# The door has part of each.
+_SHARED = ("", ".jit", ".page", ".profiler", ".quantization", ".rope", ".testing", ".testing.utils")
 
 
 def _is_attention(name: str) -> bool:

@@ -53,6 +53,14 @@ def append_packed(k: Tensor, k_tail: Tensor | None, k_cache: Tensor, *more: obje
     call("append_packed", k, k_tail, Written(k_cache), *more)
 
 
+def rotate(out: Tensor, *read: object) -> None:
+    call("rotate", Written(out), *read)
+
+
+def rotate_and_append(written: Sequence[Tensor | None], read: Sequence[object]) -> None:
+    call("rotate_and_append", *map(Written, written), *read)
+
+
 def merge(
     partials: Sequence[tuple[Tensor, Tensor]],
     out: Tensor | None,

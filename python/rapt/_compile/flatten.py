@@ -1,19 +1,16 @@
 """A call's arguments as the flat lists that a torch operator can take, and back."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from rapt._batch import BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Spans, Uniform
+from rapt import _batch
 
-_RECORDS = {
-    record.__name__: record
-    for record in (BlockTable, KeyLists, Mask, PageList, Pool, Positions, Ragged, Rope, Spans, Uniform)
-}
+_RECORDS: dict[str, Any] = {name: record for name, record in vars(_batch).items() if is_dataclass(record)}
 _DTYPES = [value for value in vars(torch).values() if isinstance(value, torch.dtype)]
 _CONSTANTS = {str(value): value for value in (None, False, True, *_DTYPES)}
 _SEPARATOR = ","

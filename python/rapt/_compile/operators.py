@@ -41,6 +41,8 @@ _CALLS: dict[str, Callable[..., object]] = {
     "run": _run,
     "append": _core.append,
     "append_packed": _core.append_packed,
+    "rotate": _core.rotate,
+    "rotate_and_append": _core.rotate_and_append,
     "merge": _core.merge,
 }
 

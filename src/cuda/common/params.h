@@ -196,7 +196,7 @@ struct PlannerParams {
 };
 
 inline constexpr int kPlannerThreads = 256;
-inline constexpr int kRowKernelThreads = 128;  // of append and merge
+inline constexpr int kRowKernelThreads = 128;  // of append, rotate and merge
 inline constexpr int kPackingThreads = 96;
 
 // A thread of the append kernel takes 16 bytes of one head's new K or V: a run.

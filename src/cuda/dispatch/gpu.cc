@@ -2,9 +2,18 @@
 #include "cuda/gpu.h"
 
 #include "cuda/dispatch/instances.h"
+#include "cuda/kernels/rotate.h"
 #include "cuda/runtime/memory.h"
 
 namespace rapt::gpu {
+namespace {
+
+// For a kernel whose blocks each keep their share of a row, and walk the rows.
+int blocks_for_rows(const DeviceState& state, int rows, int blocks_per_row) {
+  return core::clamped(rows, 1, core::ceil_div(32 * state.limits().sms, blocks_per_row)) * blocks_per_row;
+}
+
+}  // namespace
 
 void append(Device device, const core::AppendProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
@@ -13,18 +22,26 @@ void append(Device device, const core::AppendProblem& problem, Stream stream) {
   runs.of_keys = core::ceil_div(problem.k.dim, runs.channels);
   runs.of_head = std::max(runs.of_keys + core::ceil_div(problem.v.dim, runs.channels), 1);
   runs.blocks_per_row = core::ceil_div(problem.heads * runs.of_head, kRowKernelThreads);
-  const int rows_at_once =
-      core::clamped(problem.placing.rows, 1, core::ceil_div(32 * state.limits().sms, runs.blocks_per_row));
+  const int blocks = blocks_for_rows(state, problem.placing.rows, runs.blocks_per_row);
   CudaStream(state, stream)
-      .launch_with_pdl(append_kernel(), {rows_at_once * runs.blocks_per_row, kRowKernelThreads, 0},
-                       {&problem, &runs, &fault_slot});
+      .launch_with_pdl(append_kernel(), {blocks, kRowKernelThreads, 0}, {&problem, &runs, &fault_slot});
 }
 
 void append_packed(Device device, const core::PackingProblem& problem, Stream stream) {
   DeviceState& state = DeviceState::of(device);
   const FaultSlot* fault_slot = state.fault_slot();
-  const int blocks = core::clamped(problem.placing.rows, 1, 32 * state.limits().sms);
+  const int blocks = blocks_for_rows(state, problem.placing.rows, 1);
   CudaStream(state, stream).launch_with_pdl(packing_kernel(), {blocks, kPackingThreads, 0}, {&problem, &fault_slot});
+}
+
+void rotate(Device device, const core::RotationProblem& problem, Stream stream) {
+  DeviceState& state = DeviceState::of(device);
+  const FaultSlot* fault_slot = state.fault_slot();
+  const RotationGrid grid = RotationGrid::of(problem);
+  const int blocks = blocks_for_rows(state, problem.rows, grid.blocks_per_row);
+  CudaStream(state, stream)
+      .launch_with_pdl(rotation_kernel(grid, problem.dtype), {blocks, kRowKernelThreads, 0},
+                       {&problem, &grid, &fault_slot});
 }
 
 void merge(Device device, const core::MergeProblem& problem, Stream stream) {

@@ -1,12 +1,10 @@
 // Cache append: a thread per run of channels. A decode step's call is all latency, so a thread makes one trip to
 // memory, for its slot, its scale and its channels at once.
-#include <cuda_fp8.h>
-
 #include "core/append_problem.h"
 #include "cuda/common/code.cuh"
 #include "cuda/common/faults.cuh"
+#include "cuda/common/quantise.cuh"
 #include "cuda/dispatch/instances.h"
-#include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu {
 namespace {
@@ -14,19 +12,6 @@ namespace {
 template <class Vector>
 __device__ bool is_aligned(const char* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(Vector) == 0;
-}
-
-// From 16 bits to FP8, with the codes that core::store_number gives.
-__device__ uint2 quantise(const core::AppendProblem& problem, uint4 run, float scale) {
-  // Rounded to float32, a product with this is the quotient exactly, and takes no branch.
-  const double factor = 1.0 / scale;
-  const auto codes_of = [&](uint32_t pair) -> uint32_t {
-    const float2 x = problem.from_dtype == DType::kFloat16 ? ptx::unpack<DType::kFloat16>(pair)
-                                                           : ptx::unpack<DType::kBFloat16>(pair);
-    return __nv_cvt_float2_to_fp8x2({static_cast<float>(x.x * factor), static_cast<float>(x.y * factor)},
-                                    __NV_SATFINITE, problem.to_dtype == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2);
-  };
-  return {codes_of(run.x) | codes_of(run.y) << 16, codes_of(run.z) | codes_of(run.w) << 16};
 }
 
 __global__ void __launch_bounds__(kRowKernelThreads)
@@ -55,7 +40,7 @@ __global__ void __launch_bounds__(kRowKernelThreads)
     } else if (is_whole && problem.copies_bits(side) && is_aligned<uint4>(to)) {
       *reinterpret_cast<uint4*>(to) = run;
     } else if (is_whole && quantises && is_aligned<uint2>(to)) {
-      *reinterpret_cast<uint2*>(to) = quantise(problem, run, scale);
+      *reinterpret_cast<uint2*>(to) = quantise(run, problem.from_dtype, problem.to_dtype, scale);
     } else {
 #pragma unroll 1
       for (int channel = 0; channel < channels; ++channel)

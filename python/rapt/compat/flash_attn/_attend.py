@@ -108,6 +108,10 @@ def attend(
     return out, lse.unflatten(1, shape[:2]).transpose(0, 1) if out.ndim == 4 else lse
 
 
+def has_window(window: Window) -> bool:
+    return max(_bounds(window)) >= 0
+
+
 def _bounds(window: Window) -> list[int]:
     if isinstance(window, Tensor):
         return window.tolist()

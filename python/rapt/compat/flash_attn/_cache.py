@@ -1,5 +1,7 @@
 """FlashAttention's caches as block tables, and writing to them. No value on the GPU is read here."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -33,44 +35,60 @@ def block_table_of(
     return rapt.BlockTable(table, lengths, cache.shape[1])
 
 
-def append(
-    new: tuple[Tensor, Tensor],
-    offsets: Tensor | None,
-    caches: tuple[Tensor, Tensor],
-    descales: tuple[Tensor | None, Tensor | None],
-    keys: rapt.BlockTable,
-    requests: int,
-) -> rapt.BlockTable:
-    """Stores `new` after each request's keys, and returns the keys that include it."""
-    (k, v), device = new, caches[0].device
+class Tokens(NamedTuple):
+    """Where the rows of a ragged tensor stand."""
+
+    offsets: Tensor
+    owners: Tensor  # for padding too, some request
+    places: Tensor  # among the owner's rows
+    is_padding: Tensor
+
+    @staticmethod
+    def of(tensor: Tensor, offsets: Tensor | None) -> "Tokens":
+        """Without `offsets`, its first axes are [requests, tokens]. There is at least one request."""
+        device = tensor.device
+        offsets = (
+            torch.arange(len(tensor) + 1, device=device) * tensor.shape[1] if offsets is None else offsets.to(device)
+        )
+        rows = torch.arange(tensor.shape[:-2].numel(), dtype=offsets.dtype, device=device)
+        found = torch.searchsorted(offsets.contiguous(), rows, right=True) - 1
+        owners = found.clamp(0, len(offsets) - 2)
+        return Tokens(offsets, owners, rows - offsets[owners], owners != found)
+
+
+def check_new_keys(k: Tensor, v: Tensor, offsets: Tensor | None, keys: rapt.BlockTable, requests: int) -> None:
     if keys.lengths.shape != (requests,) or len(keys.table) != requests:
         raise ValueError(f"cache_seqlens, and page_table or cache_batch_idx, must have {requests} rows, as q does")
     if offsets is None:
         require_axes("k", k, "requests", "tokens", "heads", "dim")
         if len(k) != requests or v.shape[:2] != k.shape[:2]:
             raise ValueError(f"k and v must both have {requests} requests, not {list(k.shape)} and {list(v.shape)}")
-        offsets = torch.arange(requests + 1, device=device) * k.shape[1]
-        k, v = k.flatten(0, 1), v.flatten(0, 1)
     elif offsets.shape != (requests + 1,):
         raise ValueError(f"cu_seqlens_k_new must have the shape [{requests + 1}], not {list(offsets.shape)}")
-    require_axes("k", k, "rows", "heads", "dim")
-    if requests == 0:
-        return keys
+    else:
+        require_axes("k", k, "rows", "heads", "dim")
 
-    offsets, lengths, table = (index.to(device) for index in (offsets, keys.lengths, keys.table))
-    rows = torch.arange(len(k), dtype=offsets.dtype, device=device)
-    found = torch.searchsorted(offsets.contiguous(), rows, right=True) - 1
-    owners = found.clamp(0, requests - 1)
+
+def append(
+    new: tuple[Tensor, Tensor],
+    tokens: Tokens,
+    caches: tuple[Tensor, Tensor],
+    descales: tuple[Tensor | None, Tensor | None],
+    keys: rapt.BlockTable,
+) -> rapt.BlockTable:
+    """Stores the rows in `new` after each request's keys, and returns the keys that include them."""
+    device, requests = caches[0].device, len(keys.table)
+    lengths, table = keys.lengths.to(device), keys.table.to(device)
     places = rapt.Positions(
-        owners.where(owners == found, -1),  # rows outside the offsets are padding
-        rows + (lengths - offsets[:-1])[owners],
+        tokens.owners.masked_fill(tokens.is_padding, -1),
+        tokens.places + lengths[tokens.owners],
         torch.arange(requests + 1, device=device) * table.shape[1],
         table.flatten(),
     )
-    k = _as_stored(k, caches[0], descales[0], owners, requests)
-    v = _as_stored(v, caches[1], descales[1], owners, requests)
+    k = _as_stored(new[0], caches[0], descales[0], tokens.owners, requests)
+    v = _as_stored(new[1], caches[1], descales[1], tokens.owners, requests)
     rapt.append(k, v, *caches, places)
-    return rapt.BlockTable(table, lengths + offsets.diff(), keys.page_size)
+    return rapt.BlockTable(table, lengths + tokens.offsets.diff(), keys.page_size)
 
 
 def _as_stored(rows: Tensor, cache: Tensor, descale: Tensor | None, owners: Tensor, requests: int) -> Tensor:

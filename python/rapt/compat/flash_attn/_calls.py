@@ -9,8 +9,8 @@ from typing_extensions import Unpack
 
 import rapt
 from rapt._batch import Keys, Rows
-from rapt.compat.flash_attn._attend import Result, Window, attend
-from rapt.compat.flash_attn._cache import append, block_table_of, can_merge_rows
+from rapt.compat.flash_attn._attend import Result, Window, attend, has_window
+from rapt.compat.flash_attn._cache import Tokens, append, block_table_of, can_merge_rows, check_new_keys
 from rapt.compat.flash_attn._keywords import (
     ForkOptions,
     check_bias,
@@ -20,6 +20,7 @@ from rapt.compat.flash_attn._keywords import (
     require_upstream_order,
     screen,
 )
+from rapt.compat.flash_attn._rotary import RotaryTables
 
 
 def flash_attn_func(
@@ -186,13 +187,16 @@ def flash_attn_with_kvcache(
 ) -> Result:
     """Stores any `k` and `v` from `cache_seqlens` on, which stays as it is, and attends to the cache with them.
 
+    Rotary tables apply to `k` and `q` first, from `rotary_seqlens` or else `cache_seqlens` on. Without a causal rule, a
+    window or chunks, all of a request's queries stand at that first position.
+
     The LSE is [heads, rows] with `cu_seqlens_q`, and [requests, heads, tokens] without.
     """
     descales = (q_descale, k_descale, v_descale)
     require_upstream_order(causal, qv, attention_chunk, sm_margin)
     check_bias(fork.get("rel_bias"), q, causal, softcap)
-    features = {**fork, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-    screen(features, descales, q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, qv=qv)
+    tables = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+    screen(fork, descales, q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, qv=qv, **tables)
     require_axes("k_cache", k_cache, "pages or requests", "slots", "heads", "dim")
     queries: Rows
     if cu_seqlens_q is None:
@@ -203,12 +207,27 @@ def flash_attn_with_kvcache(
         queries, requests = cu_seqlens_q, cu_seqlens_q.shape[0] - 1
     table = either("page_table", page_table, "block_table", block_table)
     keys = block_table_of(k_cache, requests, cache_seqlens, table, cache_batch_idx)
+    rotary = None
+    if rotary_cos is not None or rotary_sin is not None:
+        if k is None or is_fp8(q) or is_fp8(k):
+            raise ValueError("rotary_cos and rotary_sin need new keys in k, and neither those nor q in FP8")
+        starts = keys.lengths if rotary_seqlens is None else rotary_seqlens
+        rotary = RotaryTables(rotary_cos, rotary_sin, bool(rotary_interleaved), starts, requests)
     if k is not None or v is not None:
         if k is None or v is None or cache_seqlens is None:
             raise ValueError("appending needs all of k, v and cache_seqlens")
         if is_fp8(q) and not q.dtype == k_cache.dtype == torch.float8_e4m3fn:  # before anything is stored
             raise ValueError(f"an FP8 q and its k_cache must both be in e4m3, not {q.dtype} and {k_cache.dtype}")
-        keys = append((k, v), cu_seqlens_k_new, (k_cache, v_cache), (k_descale, v_descale), keys, requests)
+        check_new_keys(k, v, cu_seqlens_k_new, keys, requests)
+        if requests > 0:
+            tokens = Tokens.of(k, cu_seqlens_k_new)
+            if cu_seqlens_k_new is None:
+                k, v = k.flatten(0, 1), v.flatten(0, 1)
+            if rotary is not None:
+                advances = bool(causal) or (attention_chunk or 0) > 0 or has_window(window_size)
+                q = rotary.rotate(q.flatten(0, -3), Tokens.of(q, cu_seqlens_q), advances=advances).view(q.shape)
+                k = rotary.rotate(k, tokens)
+            keys = append((k, v), tokens, (k_cache, v_cache), (k_descale, v_descale), keys)
     return attend(
         q,
         k_cache,

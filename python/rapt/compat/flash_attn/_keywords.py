@@ -44,7 +44,7 @@ class ForkOptions(TypedDict, total=False):
 
 _DOOR = "FlashAttention"
 _OFF: dict[str, object] = {
-    **dict.fromkeys([*ForkOptions.__optional_keys__, "rotary_cos", "rotary_sin"]),
+    **dict.fromkeys(ForkOptions.__optional_keys__),
     **dict.fromkeys(["out", "sinks", "s_aux", "q_v", "fa_version", "ver"], HINT),  # any value is served
     **dict.fromkeys(["rel_bias", "rel_bias_prep_cache"], HINT),
     **dict.fromkeys(["dropout_p", "cp_rank", "only_qv", "rel_bias_presheared"], 0),

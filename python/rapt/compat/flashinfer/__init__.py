@@ -10,6 +10,7 @@ from rapt.compat.flashinfer import (
     prefill,
     profiler,
     quantization,
+    rope,
     sparse,
     testing,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "prefill",
     "profiler",
     "quantization",
+    "rope",
     "segment_packbits",
     "single_decode_with_kv_cache",
     "single_prefill_with_kv_cache",

@@ -50,7 +50,7 @@ def append_paged_kv_cache(
     kv_layout: str = "NHD",
 ) -> None:
     """Row t becomes key `positions[t]` of request `batch_indices[t]`. Batch index -1 skips the row."""
-    slots = _for_every_row(append_key, rapt.Positions(batch_indices, positions, kv_indptr, kv_indices))
+    slots = slots_for_every_row(append_key, rapt.Positions(batch_indices, positions, kv_indptr, kv_indices))
     rapt.append(append_key, append_value, *split_cache(paged_kv_cache), slots, kv_layout=checked_layout(kv_layout))
 
 
@@ -67,11 +67,11 @@ def append_paged_mla_kv_cache(
 ) -> None:
     """As `append_paged_kv_cache`, for tensors without an axis of heads."""
     ckv, kpe, ckv_pages, kpe_pages = (x.unsqueeze(-2) for x in (append_ckv, append_kpe, ckv_cache, kpe_cache))
-    slots = _for_every_row(ckv, rapt.Positions(batch_indices, positions, kv_indptr, kv_indices))
+    slots = slots_for_every_row(ckv, rapt.Positions(batch_indices, positions, kv_indptr, kv_indices))
     rapt.append(ckv, kpe, ckv_pages, kpe_pages, slots)
 
 
-def _for_every_row(rows: Tensor, slots: rapt.Positions) -> rapt.Positions:
+def slots_for_every_row(rows: Tensor, slots: rapt.Positions) -> rapt.Positions:
     """`rapt.append` would take the other rows for padding."""
     if slots.positions.shape != rows.shape[:1]:
         raise ValueError(f"positions must have the shape [{len(rows)}], not {list(slots.positions.shape)}")
