@@ -1,8 +1,8 @@
 // Striped: MLA for short calls and few heads, whose time is a chain of trips to memory and of code that runs once. So
 // the code is short, and a tile has few rows.
 //
-// Warps      a scheduler and 8 math warps. A math warp loads and multiplies its own 64 channels of 16 rows by a step's keys.
-//            The warps' shares of the scores meet in shared memory, between two barriers per step.
+// Warps      a scheduler and 8 math warps. A math warp loads and multiplies its own 64 channels of 16 rows by a step's
+//            keys. The warps' shares of the scores meet in shared memory, between two barriers per step.
 //
 // Barrier    arrivals           from           awaited by
 // job full   1                  the scheduler  the math warps

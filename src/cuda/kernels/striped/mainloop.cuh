@@ -1,6 +1,7 @@
 // A math warp's share of one job of the striped kernel.
 //
-// In the products a thread has rows g and g + 8 of its warp's channels. In the softmax it has two or four keys of one row.
+// In the products a thread has rows g and g + 8 of its warp's channels. In the softmax it has two or four keys of one
+// row.
 #pragma once
 
 #include "cuda/kernels/striped/loader.cuh"
@@ -158,8 +159,9 @@ class Math {
       // The same bits as in the simple form, which a trace must not change.
       const float logit = core::RowScore::is_linear(score) ? dot * rule.score.linear_factor()
                                                            : rule.score.logit(dot, key, score.soft_cap);
-      x[kOwnKeys - 1] = (C::kHasLists ? is_listed(step, k) : rule.sees(lookup(), item_, key, item_.keys.end)) ? logit
-                                                                                                   : -core::kInfinity;
+      x[kOwnKeys - 1] = (C::kHasLists ? is_listed(step, k) : rule.sees(lookup(), item_, key, item_.keys.end))
+                            ? logit
+                            : -core::kInfinity;
     }
   }
 

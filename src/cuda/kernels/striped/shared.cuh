@@ -79,7 +79,7 @@ struct Shared {
     latent::CombineSpace<kSlotShape.rows, kSlotShape.stretch_vectors> combine_space;  // after the last job
   };
   union {
-    PlanningSpace planning;                        // until the first job is out
+    PlanningSpace planning;                           // until the first job is out
     float scores[kMathWarps][kRows][C::kScorePitch];  // each warp's share of the dot products, and before them its Q
   };
   RowAddresses<kRows> query_rows;
