@@ -72,7 +72,7 @@ def read(buffer: Tensor, argument: str = "buffer") -> Recording:
 
 def write_perfetto(recording: Recording, event_names: Sequence[str], path: str | os.PathLike[str]) -> None:
     """Writes a process per SM, and in it a track per group of each block."""
-    from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent  # type: ignore[import-untyped]
+    from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
     event_types = (TrackEvent.TYPE_SLICE_BEGIN, TrackEvent.TYPE_SLICE_END, TrackEvent.TYPE_INSTANT)
     trace, records = Trace(), recording.records
