@@ -11,6 +11,9 @@ pytest_plugins = ["sweep.plugin"]
 from cases import KERNEL_NAMES, MLA_KERNELS, forcing  # noqa: E402
 from forced_kernel import insist_on  # noqa: E402
 
+# An earlier test's graph that is collected during a capture would invalidate it.
+torch.compiler.config.force_cudagraph_gc = True
+
 HOPPER_FAMILIES = ("prefill", "mixed", "latent")
 TOO_SMALL_FOR_STRIPED = ((8, 6), (8, 9), (12, 0), (12, 1))  # a block gets 99 KB of shared memory
 TILED_KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("prefill", "general")]
