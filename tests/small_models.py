@@ -3,6 +3,7 @@
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -42,6 +43,30 @@ def save_model(shape, folder):
     torch.manual_seed(0)
     config = AutoConfig.for_model(shape, **_SIZES | (SHAPES | SPARSE_SHAPES)[shape])
     _save(AutoModelForCausalLM.from_config(config), folder)
+
+
+def add_mtp_layer(folder):
+    """To a saved DeepSeek V3. It repeats the first layer, whose MLP is its shared experts: some drafts are right."""
+    config = AutoConfig.from_pretrained(folder)
+    config.update({"num_nextn_predict_layers": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"})
+    config.update({"n_shared_experts": 4, "moe_intermediate_size": config.intermediate_size // 4})
+    config.save_pretrained(folder)
+    weights, first = load_file(folder / "model.safetensors"), "model.layers.0."
+    layer = {
+        name.removeprefix(first).replace("mlp.", "mlp.shared_experts."): weight
+        for name, weight in weights.items()
+        if name.startswith(first)
+    }
+    hidden, inner, experts = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+    for expert in range(experts):
+        for name, shape in {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}.items():
+            layer[f"mlp.experts.{expert}.{name}_proj.weight"] = torch.zeros(shape)
+    layer |= {"mlp.gate.weight": torch.zeros(experts, hidden), "mlp.gate.e_score_correction_bias": torch.zeros(experts)}
+    layer |= {f"{name}.weight": torch.ones(hidden) for name in ("enorm", "hnorm", "shared_head.norm")}
+    layer["eh_proj.weight"] = torch.eye(hidden, 2 * hidden) * hidden**-0.5  # the embedding, as before its norm
+    for name, weight in layer.items():
+        weights[f"model.layers.{config.num_hidden_layers}.{name}"] = weight.to(torch.bfloat16, copy=True)
+    save_file(weights, folder / "model.safetensors")
 
 
 def save_gemma4(folder):

@@ -17,7 +17,7 @@ from without_gpu import DEVICE
 
 from cases import over
 from logprobs import draw_prompts, error_over_plain_attention, gap
-from small_models import IMAGE, save_gemma4, save_model
+from small_models import IMAGE, add_mtp_layer, save_gemma4, save_model
 
 ARGUMENTS = {"dtype": "bfloat16", "context_length": 512, "max_running_requests": 4, "max_total_tokens": 4096}
 ARGUMENTS |= {"mem_fraction_static": 0.5, "chunked_prefill_size": 160, "skip_tokenizer_init": True}
@@ -51,12 +51,16 @@ def saved(shape, tmp_path):
 
 def drafted_by(model, branches):
     """The model drafts for itself. Not every draft is right, since SGLang leaves out a prompt's first token there."""
-    steps = {
+    has_mtp = model.name == "deepseek_v3"  # SGLang loads no other draft from that architecture
+    if has_mtp:
+        add_mtp_layer(model)
+    return {
+        "speculative_algorithm": "EAGLE" if has_mtp else "STANDALONE",
+        "speculative_draft_model_path": str(model),
         "speculative_num_steps": 3,
         "speculative_eagle_topk": branches,
         "speculative_num_draft_tokens": 4 * branches,
     }
-    return {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(model)} | steps
 
 
 RUNS = {
@@ -87,13 +91,22 @@ def test_llama_4_in_pages_of_16(generate, tmp_path):
     assert error_over_plain_attention(model, generate(reordered, page_size=16)) < 2
 
 
-@over({"a chain": (1, 1), "a tree": (2, 1), "a tree in pages of 16": (2, 16)}, "branches, page_size")
-def test_speculation(generate, tmp_path, branches, page_size):
-    model = saved("llama", tmp_path)
+DRAFTS = {
+    "a chain": ("llama", 1, 1),
+    "a tree": ("llama", 2, 1),
+    "a tree in pages of 16": ("llama", 2, 16),
+    "a tree under a window": ("gpt_oss", 2, 1),
+    "a tree by an MTP layer": ("deepseek_v3", 2, 1),
+}
+
+
+@over(DRAFTS, "shape, branches, page_size")
+def test_speculation(generate, tmp_path, shape, branches, page_size):
+    model = saved(shape, tmp_path)
     run = generate(model, page_size=page_size, **drafted_by(model, branches))
     assert error_over_plain_attention(model, run) < 2
-    # Eleven tokens take 3 verifications if all drafts are accepted, and 11 if none is.
-    assert 3 <= mean(output["verifications"] for output in run["outputs"]) < 7
+    # Eleven tokens take 3 verifications if all drafts are accepted, and 11 if none is. The MTP layer is half a model.
+    assert 3 <= mean(output["verifications"] for output in run["outputs"]) < (9 if shape == "deepseek_v3" else 7)
 
 
 @pytest.mark.parametrize("is_faulty", [False, True])
@@ -112,8 +125,10 @@ def test_gemma_4_with_images(generate, tmp_path, monkeypatch, is_faulty):
 @pytest.mark.parametrize("shape", ["llama", "gpt_oss", "deepseek_v3"])
 def test_it_is_as_close_to_transformers_as_fa3_is(generate, tmp_path, shape, variant):
     model = saved(shape, tmp_path)
-    arguments = {"plain": {}, "fp8": {"kv_cache_dtype": "fp8_e4m3"}, "speculation": drafted_by(model, 2)}[variant]
-    runs = [generate(model, backend, **arguments) for backend in ("rapt", "fa3")]
+    cache = {"kv_cache_dtype": "fp8_e4m3"} if variant == "fp8" else {}
+    # Drafts must not change the logprobs. fa3 runs without them, since it fails on a draft model with a window pool.
+    drafts = drafted_by(model, 2) if variant == "speculation" else {}
+    runs = [generate(model, "rapt", **cache, **drafts), generate(model, "fa3", **cache)]
     errors = [error_over_plain_attention(model, run) for run in runs]
     print(f"Rapt is {gap(*runs):.4f} from fa3; their errors are {errors} times that of bfloat16")
     assert errors[0] < 1.5 * errors[1]

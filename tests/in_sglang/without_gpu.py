@@ -19,3 +19,5 @@ if DEVICE == "cpu":
         import_module(f"sglang.kernels.ops.speculative.{name}")._is_xpu = True
     # Llama 4 otherwise counts on a rotation in place, which torch's form is not.
     import_module("sglang.srt.models.llama4")._is_npu = True
+    # DeepSeek's MTP layer waits for a GPU when it takes the target's embedding.
+    torch.cuda.synchronize = lambda *_: None
