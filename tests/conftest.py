@@ -11,7 +11,7 @@ pytest_plugins = ["sweep.plugin"]
 from cases import KERNEL_NAMES, MLA_KERNELS, forcing  # noqa: E402
 from forced_kernel import insist_on  # noqa: E402
 
-# An earlier test's graph that is collected during a capture would invalidate it.
+# Collecting an earlier test's graph during a capture would invalidate it. Without torch's cache, so would a tensor.
 torch.compiler.config.force_cudagraph_gc = True
 
 HOPPER_FAMILIES = ("prefill", "mixed", "latent")

@@ -4,7 +4,6 @@ Inputs and references are made on the CPU, so that the tools see hardly any kern
 uninitialised, and results have no padding, since copying that back would count as reading it.
 """
 
-import gc
 from typing import NamedTuple
 
 import pytest
@@ -189,7 +188,6 @@ def test_a_graph_of_unsplit_decodes_over_scratch_of_all_ones():
         twin.update(plan)
         twin.run(plan, result)
 
-    gc.collect()  # without torch's cache, freeing a tensor would end the capture
     graph = captured(step)
     graph.replay()
     graph.replay()

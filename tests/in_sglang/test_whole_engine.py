@@ -92,21 +92,21 @@ def test_llama_4_in_pages_of_16(generate, tmp_path):
 
 
 DRAFTS = {
-    "a chain": ("llama", 1, 1),
-    "a tree": ("llama", 2, 1),
-    "a tree in pages of 16": ("llama", 2, 16),
-    "a tree under a window": ("gpt_oss", 2, 1),
-    "a tree by an MTP layer": ("deepseek_v3", 2, 1),
+    "a chain": ("llama", 1, 1, 7),
+    "a tree": ("llama", 2, 1, 7),
+    "a tree in pages of 16": ("llama", 2, 16, 7),
+    "a tree under a window": ("gpt_oss", 2, 1, 7),
+    "a tree by an MTP layer": ("deepseek_v3", 2, 1, 9),  # that layer is half of the model
 }
 
 
-@over(DRAFTS, "shape, branches, page_size")
-def test_speculation(generate, tmp_path, shape, branches, page_size):
+@over(DRAFTS, "shape, branches, page_size, bound")
+def test_speculation(generate, tmp_path, shape, branches, page_size, bound):
     model = saved(shape, tmp_path)
     run = generate(model, page_size=page_size, **drafted_by(model, branches))
     assert error_over_plain_attention(model, run) < 2
-    # Eleven tokens take 3 verifications if all drafts are accepted, and 11 if none is. The MTP layer is half a model.
-    assert 3 <= mean(output["verifications"] for output in run["outputs"]) < (9 if shape == "deepseek_v3" else 7)
+    # Eleven tokens take 3 verifications if all drafts are accepted, and 11 if none is.
+    assert 3 <= mean(output["verifications"] for output in run["outputs"]) < bound
 
 
 @pytest.mark.parametrize("is_faulty", [False, True])
