@@ -1,6 +1,8 @@
 """What only a GPU has: graphs, streams, kernels that overlap, and very large caches."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -266,3 +268,20 @@ def test_every_repeat_reports_a_faulty_first_request(kernel, case):
             problem.verify(result, faulty=[0])
         entries[0] = sound
         verify_repeats(problem, problem)
+
+
+BROKEN_CAPTURE = """
+import contextlib, torch, rapt
+q, out = torch.zeros(2, 4, 2, 64, dtype=torch.bfloat16, device="cuda")
+rapt.attention(q, q, q, out=out)
+with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    with contextlib.suppress(RuntimeError):
+        torch.cuda.current_stream().synchronize()
+    rapt.attention(q, q, q, out=out)
+"""
+
+
+def test_a_capture_that_something_else_has_broken_is_named():
+    """In a process of its own, since torch does not recover from one."""
+    run = subprocess.run([sys.executable, "-c", BROKEN_CAPTURE], capture_output=True, text=True, check=False)
+    assert "joining the stream's capture: operation failed due to a previous error during capture" in run.stderr

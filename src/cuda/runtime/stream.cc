@@ -10,6 +10,8 @@ CudaStream::CudaStream(DeviceState& device, Stream stream)
     : device_(&device), current_(device.index_), handle_(static_cast<cudaStream_t>(stream.handle)) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check_status(cudaStreamGetCaptureInfo(handle_, &status, &capture_), "asking about the stream");
+  if (status == cudaStreamCaptureStatusInvalidated)
+    check_status(cudaErrorStreamCaptureInvalidated, "joining the stream's capture");
   capture_ = status == cudaStreamCaptureStatusNone ? 0 : capture_ + 1;
   if (!is_capturing() && !DeviceState::defers_faults) device.raise_fault();
 }
