@@ -90,6 +90,21 @@ def test_hundreds_of_uneven_requests(case):
     verify_case(case, "cuda")
 
 
+@over({"all SMs": {}, "3 SMs": {"max_sms": 3}, "in chunks": {"batch_invariant": True}}, "options")
+@pytest.mark.parametrize("faulty", [30, 31, 32, 135, 199])
+def test_the_queue_among_empty_and_faulty_requests(options, faulty):
+    """A block holds 32 of the queue's requests at a time, and passes over 70 without queries."""
+    q_lengths = (40,) * 65 + (0,) * 70 + (33,) * 65
+    key_lengths = [400 + more for more in uneven(200, 100)]
+    problem = Problem(Case(q_lengths, key_lengths, kv_heads=2, group=4, dim=64, key_form="table", causal=True), "cuda")
+    problem.keys.lengths[faulty] = -1
+    for call in (lambda: problem.attention(**options), lambda: problem.run(problem.plan(**options))):
+        result = call()
+        with pytest.raises(ValueError, match=f"request {faulty}"):
+            rapt.check()
+        problem.verify(result, faulty=[faulty])
+
+
 @over(
     {
         "one request": FEW_TILES,

@@ -4,7 +4,7 @@
 // L2.
 #pragma once
 
-#include "core/planner.h"
+#include "core/items.h"
 
 namespace rapt::core {
 
@@ -59,7 +59,19 @@ RAPT_HOST_DEVICE Part queued_part(const Tiling& tiling, const Request& request, 
   return {unit, start_of_next_unit(tiling, unit, static_cast<int>(tiles)), request};
 }
 
-// The same for an entry of the whole batch.
+// Without chunks, such a part is one item at most. This gives what a Walk would, in much less code.
+RAPT_HOST_DEVICE bool take_queued_item(WorkItem& item, const Extents& extents, const Tiling& tiling,
+                                       const Lookup& lookup, const Cut& unit, int worker) {
+  if (!item.take_rows(extents, tiling, unit.round, unit.tile)) return false;
+  const KeyRange keys = item.keys_of_unit(tiling, unit.tile);
+  item.keys = {lesser(tiling.start_of_run(item.request, keys, lookup.page_size.value), keys.end), keys.end};
+  item.splits = item.arrivals = 1, item.split = 0;
+  item.first_worker = worker, item.first_slot = 2 * worker;
+  item.is_final = true, item.follows_chunks = item.begins_inside_chunk = item.has_unseen_keys = false;
+  return true;
+}
+
+// The part for an entry of the whole batch.
 RAPT_HOST_DEVICE Part find_queued_part(const Tiling& tiling, const CostedBatch& batch, const uint32_t* entries_before,
                                        int entry) {
   const Stretch all{0, 0, entries_before[batch.count]};

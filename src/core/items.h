@@ -34,6 +34,21 @@ struct WorkItem {
     return is_seen_by_any(lookup, request, first_token, tokens, key, agree...);
   }
   RAPT_HOST_DEVICE int partial_slot(int nth) const { return first_slot + nth; }
+
+  // Takes the rows of one of its request's units. Returns whether Q has any of them.
+  RAPT_HOST_DEVICE bool take_rows(const Extents& extents, const Tiling& tiling, int head_tile, int tile) {
+    kv_head = tiling.by_head_tiles_per_kv_head.quotient(head_tile);
+    const int head_in_group = (head_tile - kv_head * tiling.head_tiles_per_kv_head) * tiling.tile_heads;
+    first_head = kv_head * extents.group + head_in_group;
+    heads = lesser(tiling.tile_heads, extents.group - head_in_group);
+    first_token = tile * tiling.tile_tokens;
+    tokens = lesser(tiling.tile_tokens, lesser(request.q_count, extents.q_rows - request.q_begin) - first_token);
+    return tokens > 0 && heads > 0;
+  }
+
+  RAPT_HOST_DEVICE KeyRange keys_of_unit(const Tiling& tiling, int tile) const {
+    return request.fault ? KeyRange{} : tiling.tile_keys(request, tile);
+  }
 };
 
 // A worker's way through its part, an item at a time. A GPU warp that is short of registers keeps it in shared memory.
@@ -73,21 +88,13 @@ struct Walk {
     const Request& request = item.request;
     const int part_index = tiling.by_team.quotient(worker);
     const int member = worker - part_index * tiling.team;
-    const int head_tile = at.round * tiling.team + member;
-    item.kv_head = tiling.by_head_tiles_per_kv_head.quotient(head_tile);
-    const int head_in_group = (head_tile - item.kv_head * tiling.head_tiles_per_kv_head) * tiling.tile_heads;
-    item.first_head = item.kv_head * extents.group + head_in_group;
-    item.heads = lesser(tiling.tile_heads, extents.group - head_in_group);
-    item.first_token = at.tile * tiling.tile_tokens;
-    const int tokens_in_q = lesser(request.q_count, extents.q_rows - request.q_begin);
-    item.tokens = lesser(tiling.tile_tokens, tokens_in_q - item.first_token);
+    bool has_item = item.take_rows(extents, tiling, at.round * tiling.team + member, at.tile);
     // Tiles beyond the rows of Q are skipped at once: a wild offset may claim millions of them.
     const Cut next = request.q_count == 0 ? Cut{at.request + 1, 0, 0, 0, 0, 0}
                                           : start_of_next_unit(tiling, at, item.tokens > 0 ? tiling.tiles(request) : 0);
     const bool is_last = at.is_in_unit_of(end);
-    bool has_item = item.tokens > 0 && item.heads > 0;
     if (has_item) {
-      const KeyRange unit = request.fault ? KeyRange{} : tiling.tile_keys(request, at.tile);
+      const KeyRange unit = item.keys_of_unit(tiling, at.tile);
       const Cut sharing = is_last ? end : at;
       const int first_part = sharing.splits > 0 ? sharing.first_part : part_index;
       item.first_worker = first_part * tiling.team + member;

@@ -358,6 +358,37 @@ TEST(Queue, CoversEveryVisibleKeyOnceAndReportsFaults) {
   }
 }
 
+TEST(Queue, HasAShortWayToTheItemsOfAWalk) {
+  const auto fields = [](const WorkItem& item) {
+    return std::tie(item.kv_head, item.first_head, item.heads, item.first_token, item.tokens, item.keys.begin,
+                    item.keys.end, item.splits, item.split, item.arrivals, item.first_worker, item.first_slot,
+                    item.is_final, item.follows_chunks, item.begins_inside_chunk, item.has_unseen_keys);
+  };
+  int items = 0;
+  for (int seed = 0; seed < kSeeds / 10 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    Scenario scenario = random_scenario(random);
+    Tiling tiling = Tiling::of(scenario.dims, random.one_of({1, 4, 64}), 16, 132, 1, scenario.tiling.costs);
+    tiling.section_keys = 500, tiling.page_run = 16;
+    Extents extents = Extents::unbounded(scenario.dims.group);
+    extents.q_rows = std::max(scenario.q_rows - random.one_of({0, 5}), 0);
+    const std::vector<Request> requests = scenario.resolve();
+    for (const Part& part : queued_parts(tiling, requests)) {
+      const int worker = random.between(0, 131);
+      Walk walk{};
+      walk.start(part);
+      const bool has_item = walk.advance(extents, tiling, scenario.lookup, requests, part, worker, [](Fault) {});
+      WorkItem item{.request = walk.item.request};
+      ASSERT_EQ(take_queued_item(item, extents, tiling, scenario.lookup, part.begin, worker), has_item);
+      if (!has_item) continue;
+      ASSERT_EQ(fields(item), fields(walk.item));
+      ++items;
+    }
+  }
+  EXPECT_GT(items, kSeeds);
+}
+
 TEST(Queue, MixesHeadsOnlyAtTheEndOfACausalRequest) {
   Tiling tiling = Tiling::of(heads(4, 1), 128, 128, 132, 1, {.per_unit = 1, .per_key_load = 1});
   tiling.section_keys = 512;

@@ -31,9 +31,9 @@ struct Job {
   int first_masked_step;  // under a custom mask
   core::WorkItem item;
 
+  // Once it has its item.
   template <int kKvBlockKeys>
-  __device__ __forceinline__ void lay_out(const core::Lookup& lookup, const core::WorkItem& next) {
-    copy_words(item, next);
+  __device__ __forceinline__ void lay_out(const core::Lookup& lookup) {
     const core::KeyRange keys = item.keys;
     core::KeyRange unmasked = unmasked_keys<false>(lookup, item);
     int first_seen = core::keys_in_window<false>(item.request, 0).begin;
@@ -65,8 +65,7 @@ struct Job {
 
   // The same for the places of a list. The loader finds which of those are hidden.
   template <int kKvBlockKeys>
-  __device__ __forceinline__ void lay_out_places(const core::WorkItem& next) {
-    copy_words(item, next);
+  __device__ __forceinline__ void lay_out_places() {
     outline.steps = cached_steps = core::ceil_div<uint32_t>(item.keys.size(), kKvBlockKeys);
     segments[kCached] = segments[kFresh] = {item.keys.begin, item.keys.end, {0, cached_steps}};
     first_masked_step = INT32_MAX;

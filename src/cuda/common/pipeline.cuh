@@ -70,9 +70,15 @@ class JobPipeline {
   // By one lane of the scheduler warp.
   template <class Fill>
   __device__ void push(Position& at, Fill fill) {
+    push_if(at, [&](Job& job) { return fill(job), true; });
+  }
+
+  // Unless fill(job) returns false.
+  template <class Fill>
+  __device__ void push_if(Position& at, Fill fill) {
     pipeline_.wait_until_empty(at);
     slots_[at.stage()].at = at;
-    fill(slots_[at.stage()].job);
+    if (!fill(slots_[at.stage()].job)) return;
     pipeline_.publish(at);
     ++at;
   }

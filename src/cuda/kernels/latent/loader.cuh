@@ -13,8 +13,9 @@ __device__ __forceinline__ void fill_job(Job& job, const SchedulerState& schedul
   job.outline.q_count = q_count;
   job.mark_as_end();
   if (!has_item) return;
-  if constexpr (C::kHasLists) return job.lay_out_places<kKvBlockKeys>(scheduler.walk.item);
-  job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup, scheduler.walk.item);
+  copy_words(job.item, scheduler.walk.item);
+  if constexpr (C::kHasLists) return job.lay_out_places<kKvBlockKeys>();
+  job.lay_out<kKvBlockKeys>(scheduler.assignment.lookup);
   if (job.item.has_unseen_keys) job.first_masked_step = 0;
 }
 

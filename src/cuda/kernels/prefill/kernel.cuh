@@ -83,7 +83,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
     } else if (warp == 1) {
       run_q_loader(params, maps, shared);
     } else {
-      run_scheduler(params, shared, worker);
+      Scheduler<C>(params, shared, worker).run();
     }
   } else {
     const auto dequantises = [] {

@@ -42,6 +42,16 @@ struct Config : Types<kQueryType, kCache> {
   }
 };
 
+using Jobs = JobPipeline<Job, 4>;
+
+// What the scheduler has pushed so far. Any of its lanes may push the next job, and it has no registers to spare.
+struct alignas(16) Progress {
+  Jobs::Position slot;
+  uint32_t q_count;
+  uint32_t steps;
+  int entries_left;  // of the queue, after the last claim
+};
+
 template <class C>
 struct Shared {
   char q[C::kQStages][C::kLayout.q_bytes()];
@@ -57,8 +67,9 @@ struct Shared {
   volatile uint32_t loaded_steps;  // by the K loader, of all jobs. It only times the scheduler's claims
   // From here to the first of the jobs, all is part of the plan cache.
   alignas(16) uint32_t entries_before[kMaxSelfPlannedRequests + 4];
-  JobPipeline<Job, 4> jobs;
+  Jobs jobs;
   SchedulerState scheduler;
+  Progress progress;
   Counters counters;
   WarpTracer tracer;
 };
