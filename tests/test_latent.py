@@ -341,6 +341,7 @@ def test_scratch_and_lse_may_be_absent(latent_kernel):
     {
         "pages of 64": MLA.but(key_lengths=(700, 300, 1, 64, 9, 0)),
         "pages of 3, tails": MLA.but(page_size=3, tail_dim=64),
+        "pages of 1, V apart": MLA.but(page_size=1, v_place="apart"),
         "split, e4m3": FP8.but(key_lengths=(700, 9000, 1, 64, 9, 0), page_size=32),
     }
 )
@@ -482,6 +483,8 @@ APART = MLA.but(v_place="apart")
         "pages of 64": APART,
         "step edges, pages of 1": APART.but(q_lengths=(1,) * len(EDGES), key_lengths=EDGES, page_size=1),
         "split": SPLIT.but(v_place="apart"),
+        "e4m3, pages of 3": FP8.but(v_place="apart", page_size=3, views="strided"),
+        "extend, pages of 1": SPLIT.but(v_place="apart", page_size=1, fresh_lengths=SPLIT.q_lengths, dim=512),
         "extend, ragged, window": APART.but(fresh_lengths=MLA.q_lengths, key_form="ragged", window_left=70),
         "e4m3, tails, fresh keys": FP8.but(v_place="apart", tail_dim=64, fresh_lengths=MLA.q_lengths),
         "V wider than K": APART.but(dim=272, dtype=torch.float16),

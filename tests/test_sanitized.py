@@ -87,6 +87,7 @@ CALLS = [
         for kernel in ("decode", "prefill")
         for dim, v_dim in ((72, 72), (96, 96), (192, 128))
     ),
+    ("latent", "V apart in pages of 1", Call(APART.but(page_size=1), is_split=True, planned=True)),
     ("latent", "FP8 with V apart", Call(APART.but(kv_dtype=E4M3), is_split=True, planned=True)),
     ("latent", "a narrower last tile of heads", Call(ODD_HEADS, is_split=False, planned=True)),
     ("prefill", "FP8 in pages of 1", Call(SHORT.but(kv_dtype=E4M3, dim=64, page_size=1), is_split=False, planned=True)),

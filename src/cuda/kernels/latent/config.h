@@ -47,8 +47,9 @@ struct TensorMaps {
   CUtensorMap q_tail;
   CUtensorMap main;
   CUtensorMap tail;
-  CUtensorMap values;  // if V is apart
-  bool has_keys;       // if not, threads copy the cached rows
+  CUtensorMap values;        // if V is apart
+  bool has_keys;             // if not, threads copy the cached rows
+  bool streams_cached_rows;  // and those are paged, fill both halves, and are copied as they are
 };
 
 }  // namespace rapt::gpu::latent

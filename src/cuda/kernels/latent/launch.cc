@@ -74,15 +74,19 @@ TensorMaps make_maps(const Start& start) {
     map_packed(problem, problem.q_tail, tail_dim / per_channel, tiling.tile_heads, tiling.tile_tokens)
         .encode(maps.q_tail);
   const int per_key_channel = core::is_fp8(start.instance.kv_dtype) ? 2 : 1;
-  if (problem.dims.listed_keys > 0 || form.page_size % kPageRun != 0 || !start.instance.copies_as_stored(problem.dims))
+  if (problem.dims.listed_keys > 0 || !start.instance.copies_as_stored(problem.dims)) return maps;
+  const bool has_own_values = core::has_own_values(problem);
+  if (form.page_size % kPageRun != 0) {
+    maps.streams_cached_rows =
+        form.is_paged && problem.main_dim == kMainChannels && (!has_own_values || problem.dims.v_dim == kMainChannels);
     return maps;
+  }
   const auto mapping = [&](const core::RowsView& rows, int channels) {
     return map_pages(rows, channels / per_key_channel, form.page_size, problem.dims.kv_heads, problem.cached.pages,
                      kPageRun);
   };
   const Mapping main = mapping(problem.cached.k, problem.main_dim);
   const Mapping tail = tail_dim > 0 ? mapping(problem.cached.k_tail, tail_dim) : main;
-  const bool has_own_values = core::has_own_values(problem);
   const Mapping values = has_own_values ? mapping(problem.cached.v, problem.dims.v_dim) : main;
   maps.has_keys = main.is_possible() && tail.is_possible() && values.is_possible();
   if (maps.has_keys) main.encode(maps.main), tail.encode(maps.tail);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/common/key_lists.cuh"
-#include "cuda/common/kv_tile.cuh"
+#include "cuda/kernels/latent/run_chunks.cuh"
 #include "cuda/kernels/latent/shared.cuh"
 #include "cuda/kernels/latent/unpack.cuh"
 
@@ -27,7 +27,7 @@ class ListedKeys {
     }
     first_lane_ = step % 2 * kPageRun;
     listed_ = __ballot_sync(kAllLanes, main_ != nullptr) >> first_lane_;
-    find_chunks(mains_, main_);
+    mains_ = {main_, first_lane_};
     if (C::kIsPacked) scales_ = shuffled(tail_, first_lane_ + lane() % kPageRun);
   }
 
@@ -52,36 +52,22 @@ class ListedKeys {
     } else {
       copy<C::kPanels>(to, mains_, kHalf * C::kPanels * kPanelRowBytes, true);
       if (kHalf == kRight) return;
-      Chunks tails;  // for which there were no registers
-      find_chunks(tails, tail_);
+      const RunChunks tails(tail_, first_lane_);  // for which there were no registers
       copy<1>(to_tail, tails, 0, lane() % 8 < tail_chunks);
     }
   }
 
  private:
-  using Chunks = const char * [kPageRun / 4];  // the lane's, of every fourth row
-
   static __device__ uint32_t lane() { return ptx::thread_index() % kWarpSize; }
 
   static __device__ __forceinline__ const char* shuffled(const char* row, int from) {
     return reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(row), from));
   }
 
-  __device__ __forceinline__ void find_chunks(Chunks& chunks, const char* own_row) const {
-#pragma unroll
-    for (int row = 0; row < kPageRun; row += 4) chunks[row / 4] = chunk_source<16>(own_row, first_lane_ + row, lane());
-  }
-
   // Zeros, unless the lane's chunks are wanted and the row has a key.
   template <int kPanels>
-  __device__ __forceinline__ void copy(uint32_t to, const Chunks& from, int offset, bool is_wanted) const {
-    const uint32_t rows = is_wanted ? listed_ >> lane() / 8 : 0, own_to = own_chunk(to, lane());
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-#pragma unroll
-      for (int row = 0; row < kPageRun; row += 4)
-        copy_chunk<16, kPanelBytes>(own_to, row, panel, from[row / 4] + offset, (rows & 1U << row) != 0);
-    }
+  __device__ __forceinline__ void copy(uint32_t to, const RunChunks& from, int offset, bool is_wanted) const {
+    from.copy<kPanels>(to, offset, is_wanted ? listed_ : 0);
   }
 
   const char* main_ = nullptr;  // null without a key
@@ -89,7 +75,7 @@ class ListedKeys {
   core::ListEntry entry_;
   // The rest is of the present step.
   int first_lane_;
-  Chunks mains_;
+  RunChunks mains_;
   const char* scales_;
   uint32_t listed_;
 };

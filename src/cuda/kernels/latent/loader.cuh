@@ -54,6 +54,8 @@ class Loader {
   static constexpr int kLeftPanels = C::kSwapsScores ? 0 : kPanels;  // of Q, which go to registers
   // A job's steps that find room while the job before still needs its Q.
   static constexpr int kStepsBeforeQueries = C::kHasOwnValues ? 1 : (kHalfSlots - 2 - !C::kSwapsScores) / 2;
+  // FP8 with V apart has no registers for it.
+  static constexpr bool kMayStream = !C::kHasLists && !(C::kHasOwnValues && C::kHasFp8Cache);
 
   struct Row {
     const char* main;
@@ -73,12 +75,49 @@ class Loader {
     if (C::kSwapsScores && !is_first(job)) prefetch_queries(job);
     // Until the scorer has finished the job before, there is no place for the rest.
     if (is_first(job)) load_rest_of_queries(job);
+    int step = 0;
+    if constexpr (kMayStream) {
 #pragma unroll 1
-    for (int step = 0; step < job.steps(); ++step) {
-      load_step(job, step, ahead);
-      tail_.advance(1, C::kTailSlots);
-      if (step + 1 == min(kStepsBeforeQueries, job.steps()) && !is_first(job)) load_rest_of_queries(job);
+      for (; maps_.streams_cached_rows && stream_step(job, step, ahead); ++step) end_step(job, step);
     }
+#pragma unroll 1
+    for (; step < job.steps(); ++step) load_step(job, step, ahead), end_step(job, step);
+  }
+
+  __device__ __forceinline__ void end_step(const Job& job, int step) {
+    tail_.advance(1, C::kTailSlots);
+    if (step + 1 == min(kStepsBeforeQueries, job.steps()) && !is_first(job)) load_rest_of_queries(job);
+  }
+
+  // A step of whole rows from small pages, all of which may be read. Returns false for any other. A lone warp takes
+  // some seven clocks for an instruction, so with the code that serves every case, it would set the pace.
+  __device__ __forceinline__ bool stream_step(const Job& job, int step, core::IndexArray::Fetched& id) {
+    const core::SourceView& cache = params_.problem.cached;
+    const Segment& segment = job.segments[kCached];
+    const int first = segment.key_of_step_0 + step * kKvBlockKeys + first_row_, key = first + own_lane() % kPageRun;
+    __builtin_assume(lookup().page_ids.data != nullptr);
+    const core::KeyPlace place = core::locate_key(lookup(), 0, key, id);
+    const bool is_usual =
+        (key < segment.end) & (step < job.first_masked_step) & core::is_in_pool(place.page, cache.pages);
+    if (!__all_sync(kAllLanes, is_usual | (own_lane() >= kPageRun))) return false;
+    id = fetch_page_id(job, step + 1);
+    const auto chunks_of = [&](const core::RowsView& rows) { return RunChunks(rows.row(place, job.item.kv_head), 0); };
+#pragma unroll 1
+    for (int side = kKeys; side <= (C::kHasOwnValues ? kValues : kKeys); ++side) {
+      const RunChunks mains = chunks_of(side == kKeys ? cache.k : cache.v);
+#pragma unroll
+      for (int half = kLeft; half <= kRight; ++half) {
+        const PipelineState at = take_slot();
+        mains.copy<kPanels>(own_part(shared_.tiles.halves[at.stage]), half * kPanels * kPanelRowBytes, ~0U);
+        if (side == kKeys && half == kLeft) {
+          chunks_of(cache.k_tail)
+              .template copy<1>(own_part(shared_.tiles.tails[tail_.stage]), 0,
+                                own_lane() % 8 * 8 < tail_channels() ? ~0U : 0);
+        }
+        shared_.halves.publish_after_copies(at);
+      }
+    }
+    return true;
   }
 
   // What the first step needs from memory to find its keys.
