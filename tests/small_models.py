@@ -39,9 +39,9 @@ _IMAGE_TOKENS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token
 IMAGE, IMAGE_ROWS = VOCABULARY, 70  # the first of those, and the most that it stands for: more than the window
 
 
-def save_model(shape, folder):
+def save_model(shape, folder, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(shape, **_SIZES | (SHAPES | SPARSE_SHAPES)[shape])
+    config = AutoConfig.for_model(shape, **_SIZES | (SHAPES | SPARSE_SHAPES)[shape] | changes)
     _save(AutoModelForCausalLM.from_config(config), folder)
 
 

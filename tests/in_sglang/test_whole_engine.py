@@ -45,7 +45,8 @@ def generate(tmp_path, platform):
 
 
 def saved(shape, tmp_path):
-    save_model(shape, tmp_path / shape)
+    # SGLang's GPU kernel for an MTP layer's input takes no narrower model.
+    save_model(shape, tmp_path / shape, **{"hidden_size": 512} if shape == "deepseek_v3" else {})
     return tmp_path / shape
 
 

@@ -106,7 +106,10 @@ def test_gemma_4_with_images(generate, tmp_path, fault):
 def test_it_is_as_close_to_vllms_back_ends_as_they_are_to_each_other(generate, tmp_path, shape, cache):
     model, backend = saved(shape, tmp_path), backend_for(shape)
     peers = ("FLASHMLA", "TRITON_MLA") if backend == "RAPT_MLA" else ("FLASH_ATTN", "TRITON_ATTN")
-    rapt, usual, other = (generate(model, name, kv_cache_dtype=cache, **UNCOMPILED) for name in (backend, *peers))
+    settings = UNCOMPILED | {"kv_cache_dtype": cache}
+    if shape == "llama4_text":  # FlashAttention-4, vLLM's choice over FP8, fails on the lengths of its chunks
+        settings["attention_config"] = {"flash_attn_version": 3}
+    rapt, usual, other = (generate(model, name, **settings) for name in (backend, *peers))
     print(f"Rapt is {gap(rapt, usual):.4f} from {peers[0]}, and {peers[1]} is {gap(other, usual):.4f}")
     assert gap(rapt, usual) < 1.5 * gap(other, usual)
 
