@@ -40,6 +40,7 @@ add_library(rapt STATIC
   src/api/tuning.cc
   src/core/check_append.cc
   src/core/check_batch.cc
+  src/core/check_chores.cc
   src/core/check_memory.cc
   src/core/check_merge.cc
   src/core/check_operands.cc

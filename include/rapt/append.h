@@ -1,22 +1,8 @@
 #pragma once
 
-#include <variant>
-
 #include "rapt/attention.h"
 
 namespace rapt {
-
-// Row t becomes key positions[t] of request requests[t]. Request -1 skips the row.
-struct Positions {
-  Tensor requests;
-  Tensor positions;
-  Tensor indptr;  // with `indices`, the pages of each request, as in PageList
-  Tensor indices;
-};
-
-// A tensor gives each row's slot, page * page size + slot in the page. Slot -1 skips the row. Rows past the
-// last of the slots, or of the positions, are padding and skipped too.
-using Slots = std::variant<Tensor, Positions>;
 
 struct Cache {
   Tensor k;  // as in KeySource

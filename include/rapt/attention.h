@@ -9,6 +9,7 @@
 #include "rapt/batch.h"
 #include "rapt/context.h"
 #include "rapt/fault.h"
+#include "rapt/new_rows.h"
 #include "rapt/sparse.h"
 #include "rapt/tensor.h"
 
@@ -101,6 +102,12 @@ struct Operands {
   KeyLists second_lists;
   Tensor max_logits;  // [rows, query heads] float32, optional: the largest logit of a key, in the LSE's unit
   bool lse_without_sinks = false;
+
+  // These are for any call again.
+  std::optional<Append> append;
+  // What the caller reads next, such as the output projection's weights. A decode brings its first bytes into L2
+  // while memory would be idle.
+  Tensor prefetch;
 };
 
 // Tensors that one run uses in place of those that its plan keeps by reference, for callers whose tensors move. Each is

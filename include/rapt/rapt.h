@@ -9,6 +9,7 @@
 #include "rapt/error.h"
 #include "rapt/fault.h"
 #include "rapt/merge.h"
+#include "rapt/new_rows.h"
 #include "rapt/rotary.h"
 #include "rapt/tensor.h"
 #include "rapt/tuning.h"

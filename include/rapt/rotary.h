@@ -6,22 +6,6 @@
 
 namespace rapt {
 
-// A rotary embedding by a table. Of row t, the i-th pair (a, b) becomes (a cos - b sin, b cos + a sin), with the
-// table's entries [positions[t], i]. Channels outside the pairs stay as they are.
-struct Rotary {
-  Tensor cos;  // [positions, pairs]
-  Tensor sin;
-  Tensor positions;          // [rows]
-  bool interleaved = false;  // a pair is two neighbours, and not channels that are `pairs` apart
-  std::int64_t first_channel = 0;
-};
-
-// A head is divided by sqrt(mean square + epsilon), and multiplied by any `weight`, which is [dim].
-struct Norm {
-  Tensor weight;
-  float epsilon = 1e-6F;
-};
-
 // What `rotate` reads and writes. The result is rounded to the type of `x`, and then stored as `append` would.
 struct Rotation {
   Tensor x;    // [rows, heads, dim]

@@ -27,6 +27,7 @@ struct Vocabulary {
   nb::handle rotary = member("Rotary");
   nb::handle norm = member("Norm");
   nb::handle positions = member("Positions");
+  nb::handle append = member("Append");
   nb::handle indptr = interned("indptr");
   nb::handle indices = interned("indices");
   nb::handle lengths = interned("lengths");
@@ -38,6 +39,14 @@ struct Vocabulary {
   nb::handle length = interned("length");
   nb::handle block_size = interned("block_size");
   nb::handle skip_invalid = interned("skip_invalid");
+  nb::handle k = interned("k");
+  nb::handle v = interned("v");
+  nb::handle slots = interned("slots");
+  nb::handle rotary_field = interned("rotary");
+  nb::handle q_norm = interned("q_norm");
+  nb::handle k_norm = interned("k_norm");
+  nb::handle v_norm = interned("v_norm");
+  nb::handle k_tail = interned("k_tail");
 
   nb::handle member(const char* name) const { return nb::getattr(module, name).release(); }
 };
@@ -63,6 +72,20 @@ Rope to_rope(nb::handle rope) {
   if (!is_a(rope, words().rope)) fail_type("rope", "a rapt.Rope", rope);
   return {to_value<double>(rope.attr("theta"), "rope.theta", "a number"),
           to_value<double>(rope.attr("scale"), "rope.scale", "a number")};
+}
+
+Append to_append(nb::handle append, AutogradNotes& autograd) {
+  if (!is_a(append, words().append)) fail_type("append", "a rapt.Append", append);
+  const auto field = [&](nb::handle name) { return nb::getattr(append, name); };
+  const Vocabulary& w = words();
+  return {autograd.read(field(w.k), "append.k"),
+          autograd.read(field(w.v), "append.v"),
+          to_slots(field(w.slots)),
+          to_rotary(field(w.rotary_field), autograd),
+          to_norm(field(w.q_norm), "append.q_norm", autograd),
+          to_norm(field(w.k_norm), "append.k_norm", autograd),
+          to_norm(field(w.v_norm), "append.v_norm", autograd),
+          autograd.read(field(w.k_tail), "append.k_tail")};
 }
 
 struct Option {
@@ -128,7 +151,7 @@ const OptionTable<RunArguments>& run_options() {
       {"k_scale", [](To to, Option o) { to.operands.cached.k_scale = o.scale(to); }},
       {"v_scale", [](To to, Option o) { to.operands.cached.v_scale = o.scale(to); }},
       {"q_tail", [](To to, Option o) { to.operands.q_tail = o.tensor(to); }},
-      {"k_tail", [](To to, Option o) { to.operands.cached.k_tail = o.tensor(to); }},
+      {"k_tail", [](To to, Option o) { to.operands.cached.k_tail = o.tensor(to), to.caches[2] = o.value; }},
       {"fresh_k", [](To to, Option o) { to.operands.fresh.k = o.tensor(to); }},
       {"fresh_v", [](To to, Option o) { to.operands.fresh.v = o.tensor(to); }},
       {"fresh_k_tail", [](To to, Option o) { to.operands.fresh.k_tail = o.tensor(to); }},
@@ -140,6 +163,8 @@ const OptionTable<RunArguments>& run_options() {
       {"second_lists", [](To to, Option o) { to.operands.second_lists = o.lists(); }},
       {"max_logits", [](To to, Option o) { to.operands.max_logits = to.autograd.write(o.value, o.name); }},
       {"lse_without_sinks", [](To to, Option o) { to.operands.lse_without_sinks = to_flag(o.value); }},
+      {"append", [](To to, Option o) { to.operands.append = to_append(o.value, to.autograd); }},
+      {"prefetch", [](To to, Option o) { to.operands.prefetch = to_tensor(o.value, o.name); }},
   };
   return table;
 }
@@ -208,7 +233,8 @@ Spans BatchArguments::to_spans(nb::handle spans) {
 }
 
 RunArguments::RunArguments(nb::handle q, nb::handle k, nb::handle v)
-    : operands{.q = autograd.read(q, "q"), .cached = {.k = autograd.read(k, "k"), .v = autograd.read(v, "v")}} {}
+    : operands{.q = autograd.read(q, "q"), .cached = {.k = autograd.read(k, "k"), .v = autograd.read(v, "v")}},
+      caches{k, v, nb::none()} {}
 
 void RunArguments::allocate_results(const ResultShape& sizes) {
   const Tensor& q = operands.q;
@@ -233,7 +259,10 @@ void RunArguments::allocate_results(const ResultShape& sizes) {
   }
 }
 
-nb::object RunArguments::finish() const {
+nb::object RunArguments::finish() {
+  for (const nb::handle cache : caches) {
+    if (operands.append && !cache.is_none()) autograd.add_written(cache);
+  }
   autograd.commit();
   return return_lse ? nb::make_tuple(out, lse) : out;
 }

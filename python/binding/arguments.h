@@ -25,6 +25,7 @@ struct BatchArguments {
 struct RunArguments {
   AutogradNotes autograd;
   Operands operands;
+  std::array<nb::handle, 3> caches;  // k, v and k_tail, or None
   nb::object out;
   nb::object lse;
   std::optional<DType> out_dtype;
@@ -34,7 +35,7 @@ struct RunArguments {
   // Makes the output and the LSE, unless the caller gave them.
   void allocate_results(const ResultShape& sizes);
   // After the call. Returns its results.
-  nb::object finish() const;
+  nb::object finish();
 };
 
 // Applies keyword options. Those that belong to a null destination are unknown.

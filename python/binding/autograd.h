@@ -14,13 +14,14 @@ class AutogradNotes {
   Tensor read(nb::handle object, const char* name);
   Tensor write(nb::handle object, const char* name);
   void add_new(nb::handle result) { new_.add(result); }
+  void add_written(nb::handle read_before) { written_.add(read_before); }
 
   // After the call: counts up the versions of what it wrote, and makes a backward pass through it fail.
   void commit() const;
 
  private:
   struct Few {
-    std::array<nb::handle, 4> tensors;
+    std::array<nb::handle, 7> tensors;
     size_t count = 0;
 
     void add(nb::handle tensor) { tensors.at(count++) = tensor; }

@@ -2,6 +2,7 @@
 
 from rapt._attention import Plan, attention
 from rapt._batch import (
+    Append,
     BlockTable,
     KeyLists,
     Mask,
@@ -23,6 +24,7 @@ from rapt._trace import export_trace
 from rapt._tuning import load_tuning
 
 __all__ = [
+    "Append",
     "BlockTable",
     "Fault",
     "KeyLists",

@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from rapt import _core
-from rapt._batch import KeyLists, Keys, Mask, Rope, Rows, Spans
+from rapt._batch import Append, KeyLists, Keys, Mask, Rope, Rows, Spans
 from rapt._plan_numbers import Lease
 from rapt._tracing import is_traced
 
@@ -58,6 +58,8 @@ class RunOptions(TypedDict, total=False):
     fresh_k_tail: Tensor | None
     fresh_k_scale: float | Tensor | None
     fresh_v_scale: float | Tensor | None
+    append: Append | None  # new rows, which are stored in `k` and `v` first
+    prefetch: Tensor | None  # what the model reads next, whose first bytes a decode brings into L2
     lists: KeyLists | None  # for sparse attention, as is the rest
     kv_format: str | None  # of a packed cache, which is then `k` alone: see docs/sparse.md
     second_k: Tensor | None  # another cache like `k`, with V in K, in the same softmax

@@ -143,5 +143,24 @@ class Positions:
     indices: Tensor
 
 
+@dataclass(slots=True)
+class Append:
+    """New rows that attention stores in its cache before it reads that, with the results of `rotate_and_append`.
+
+    The batch's lengths count these keys too, and Q stays as it is. Where V is a part of K, `v` is None, and `k_tail`
+    may hold the channels that follow those of `k`. `rotary` numbers channels on through a tail, and the norms leave
+    tails out.
+    """
+
+    k: Tensor
+    v: Tensor | None
+    slots: Tensor | Positions
+    rotary: Rotary | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
+    k_tail: Tensor | None = None
+
+
 Rows = Tensor | Ragged | Uniform  # a tensor is an indptr
 Keys = PageList | BlockTable | Ragged | Uniform | Pool

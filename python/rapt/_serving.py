@@ -1,5 +1,6 @@
 """What the engines' back ends share: plans that last as long as the engine, and so follow it from step to step."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,22 @@ class StepPlan:
         if batch is not self._batch:
             self.update(batch)
         return self._plan.run(q, k, v, **options)
+
+
+class OutputProjection:
+    """Finds what a model reads after an attention layer, given the module that holds the layer."""
+
+    _TYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8, torch.uint8, torch.int32)
+
+    def __init__(self, holder: torch.nn.Module) -> None:
+        self._holder = weakref.ref(holder)
+
+    def weights(self, device: torch.device) -> Tensor | None:
+        """Anew each time, since engines replace a weight when they quantise, reload or offload it."""
+        weight = getattr(getattr(self._holder(), "o_proj", None), "weight", None)
+        return (
+            weight if isinstance(weight, Tensor) and weight.device == device and weight.dtype in self._TYPES else None
+        )
 
 
 def listed_spans(of_requests: list[list[tuple[int, int]]]) -> tuple[Tensor, Tensor] | None:

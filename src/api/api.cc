@@ -5,6 +5,7 @@
 
 #include "api/internal.h"
 #include "core/check_append.h"
+#include "core/check_chores.h"
 #include "core/check_memory.h"
 #include "core/check_merge.h"
 #include "core/check_operands.h"
@@ -35,13 +36,29 @@ core::Policy check_policy(const Resources& resources) {
   return {resources.max_sms, resources.batch_invariant || setting == "1"};
 }
 
-void run_rotation(Device device, const core::RotationProblem& problem, Stream stream) {
-  if (device.is_cpu()) {
-    cpu::rotate(problem);
-  } else {
-    gpu::rotate(device, problem, stream);
-  }
+void store_new_rows(Device device, const core::NewRows& new_rows, Stream stream) {
+  if (!device.is_cpu()) return gpu::store_new_rows(device, new_rows, stream);
+  for (const core::RotationProblem& rotation : new_rows.rotations) cpu::rotate(rotation);
+  if (new_rows.append) cpu::append(*new_rows.append);
+  if (new_rows.packing) cpu::append_packed(*new_rows.packing);
 }
+
+// A call's chores with their temporaries, from which `problem` then reads any rotated queries.
+struct HeldChores {
+  std::vector<std::shared_ptr<void>> temporaries;
+  core::Chores chores;
+
+  template <class Allocate>
+  HeldChores(const Operands& operands, const core::KeyForm& form, core::Problem& problem, Allocate allocate) {
+    if (!operands.append && !operands.prefetch) return;
+    const auto take = [&](size_t bytes) {
+      return bytes > 0 ? temporaries.emplace_back(allocate(bytes)).get() : nullptr;
+    };
+    chores = core::check_chores(operands, form.is_paged, take, problem);
+  }
+};
+
+std::shared_ptr<void> on_heap(size_t bytes) { return std::make_shared_for_overwrite<char[]>(bytes); }
 
 }  // namespace
 
@@ -125,11 +142,15 @@ void Plan::run(const Operands& operands, Stream stream) const { run(operands, st
 
 void Plan::run(const Operands& operands, Stream stream, const StandIns& stand_ins) const {
   const std::shared_lock lock(state_->in_use);
-  const core::Problem problem = state_->check(operands, stand_ins);
+  core::Problem problem = state_->check(operands, stand_ins);
+  const HeldChores held(operands, state_->batch.form, problem, [&](size_t bytes) {
+    return state_->gpu_plan ? state_->gpu_plan->temporary(bytes, stream) : on_heap(bytes);
+  });
   const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
   if (state_->gpu_plan) {
-    state_->gpu_plan->run(state_->batch, problem, choice, stream);
+    state_->gpu_plan->run(state_->batch, problem, held.chores, choice, stream);
   } else {
+    store_new_rows(state_->device, held.chores.new_rows, stream);
     cpu::attend(state_->cpu_schedule, problem, choice);
   }
 }
@@ -140,9 +161,10 @@ bool Plan::is_captured() const { return state_->gpu_plan && state_->gpu_plan->is
 
 std::string Plan::describe(const Operands& operands, Stream stream) const {
   const std::shared_lock lock(state_->in_use);
-  const core::Problem problem = core::check_operands(operands, state_->dims, state_->batch, state_->device);
+  core::Problem problem = core::check_operands(operands, state_->dims, state_->batch, state_->device);
+  const HeldChores held(operands, state_->batch.form, problem, on_heap);  // nothing runs on them
   const tuning::Choice* choice = state_->tuning.find(state_->batch, problem);
-  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, choice, stream)
+  return state_->gpu_plan ? state_->gpu_plan->describe(state_->batch, problem, held.chores, choice, stream)
                           : cpu::describe(state_->cpu_schedule, problem, choice);
 }
 
@@ -151,16 +173,21 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
   const Shape shape = core::shape_of(operands, core::form_of(batch));
   const core::Dims dims = core::check_shape(shape);
   const core::CheckedBatch checked = core::check_batch(batch, visibility, shape.device);
-  const core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
+  core::Problem problem = core::check_operands(operands, dims, checked, shape.device);
   core::check_scratch(resources.scratch, shape.device);
   core::require_apart(core::check_writes(operands, resources.scratch), batch);
   const core::Policy policy = check_policy(resources);
+  const HeldChores held(operands, checked.form, problem, [&](size_t bytes) {
+    return shape.device.is_cpu() ? on_heap(bytes) : gpu::temporary(shape.device, resources.allocate, bytes, stream);
+  });
   const api::Tuning tuning(shape.device, policy);
   const tuning::Choice* choice = tuning.find(checked, problem);
   if (shape.device.is_cpu()) {
-    cpu::attend(cpu::plan(dims, checked.view, policy), problem, choice);
+    const cpu::Schedule schedule = cpu::plan(dims, checked.view, policy);
+    store_new_rows(shape.device, held.chores.new_rows, stream);
+    cpu::attend(schedule, problem, choice);
   } else {
-    gpu::attend(shape.device, checked, problem, policy, choice, resources, stream);
+    gpu::attend(shape.device, checked, problem, held.chores, policy, choice, resources, stream);
   }
 }
 
@@ -169,30 +196,20 @@ ResultShape result_shape(const Batch& batch, const Operands& operands) {
 }
 
 void append(const Tensor& k, const Tensor& v, const Cache& cache, const Slots& slots, Stream stream) {
-  const core::AppendProblem problem = core::check_append(k, v, cache, slots);
-  if (k.device.is_cpu()) {
-    cpu::append(problem);
-  } else {
-    gpu::append(k.device, problem, stream);
-  }
+  store_new_rows(k.device, {.append = core::check_append(k, v, cache, slots)}, stream);
 }
 
 void append_packed(const Tensor& k, const Tensor& k_tail, const PackedCache& cache, const Slots& slots, Stream stream) {
-  const core::PackingProblem problem = core::check_packing(k, k_tail, cache, slots);
-  if (k.device.is_cpu()) {
-    cpu::append_packed(problem);
-  } else {
-    gpu::append_packed(k.device, problem, stream);
-  }
+  store_new_rows(k.device, {.packing = core::check_packing(k, k_tail, cache, slots)}, stream);
 }
 
 void rotate(const Rotation& rotation, const std::optional<Rotary>& rotary, Stream stream) {
-  run_rotation(rotation.x.device, core::check_rotation(rotation, rotary), stream);
+  store_new_rows(rotation.x.device, {{core::check_rotation(rotation, rotary)}}, stream);
 }
 
 void rotate_and_append(const Rotation& queries, const NewKeys& keys, const std::optional<Rotary>& rotary,
                        const Cache& cache, const Slots& slots, Stream stream) {
-  run_rotation(queries.x.device, core::check_rotation(queries, keys, rotary, cache, slots), stream);
+  store_new_rows(queries.x.device, {{core::check_rotation(queries, keys, rotary, cache, slots)}}, stream);
 }
 
 void merge(std::span<const Partial> partials, const Partial& result, const MergeOptions& options, Stream stream) {

@@ -18,6 +18,24 @@ void* check_stand_in(const Named& stand_in, const Tensor& planned) {
   return tensor.data;
 }
 
+void require_apart(const Writes& writes, const Append& append) {
+  const auto check = [&](const char* name, const auto&... tensors) {
+    (writes.require_apart_from({name, tensors}), ...);
+  };
+  check("append.k", append.k);
+  check("append.v", append.v);
+  check("append.k_tail", append.k_tail);
+  if (const auto* places = std::get_if<Positions>(&append.slots)) {
+    check("append.slots", places->requests, places->positions, places->indptr, places->indices);
+  } else {
+    check("append.slots", std::get<Tensor>(append.slots));
+  }
+  if (append.rotary) check("append.rotary", append.rotary->cos, append.rotary->sin, append.rotary->positions);
+  for (const auto* norm : {&append.q_norm, &append.k_norm, &append.v_norm}) {
+    if (norm->has_value()) check("a norm of append", (*norm)->weight);
+  }
+}
+
 }  // namespace
 
 void check_scratch(const Tensor& scratch, Device device) {
@@ -39,17 +57,20 @@ Writes check_writes(const Operands& operands, const Tensor& scratch) {
   writes.add({"max_logits", operands.max_logits});
   writes.add({"trace", operands.trace});
   writes.add({"scratch", scratch});
+  const KeySource &cached = operands.cached, &fresh = operands.fresh;
+  const std::array<Named, 3> caches = {{{"k", cached.k}, {"v", cached.v}, {"k_tail", cached.k_tail}}};
+  for (const Named& cache : caches) writes.require_apart_from(cache);
+  if (operands.append) {
+    for (const Named& cache : caches) writes.add_unchecked(cache);  // V may be a part of K
+    require_apart(writes, *operands.append);
+  }
   // Whoever writes a row has read that row's query before.
   for (const Named& query : {Named{"q", operands.q}, Named{"q_tail", operands.q_tail}}) {
     const bool is_in_place =
         query.tensor && overlap(operands.out, query.tensor) && lie_row_for_row(operands.out, query.tensor);
     writes.require_apart_from(query, is_in_place ? &operands.out : nullptr);
   }
-  const KeySource &cached = operands.cached, &fresh = operands.fresh;
-  for (const Named& read : std::initializer_list<Named>{{"k", cached.k},
-                                                        {"v", cached.v},
-                                                        {"k_tail", cached.k_tail},
-                                                        {"q_scale", operands.q_scale.per_head},
+  for (const Named& read : std::initializer_list<Named>{{"q_scale", operands.q_scale.per_head},
                                                         {"k_scale", cached.k_scale.per_head},
                                                         {"v_scale", cached.v_scale.per_head},
                                                         {"fresh_k", fresh.k},

@@ -39,7 +39,8 @@ class Checker {
     read(x, names, first.out);
   }
 
-  void add_keys(const NewKeys& keys, const AppendProblem& stored) {
+  void add_keys(const NewKeys& keys, const AppendProblem& stored, std::optional<int64_t> first_channel) {
+    if (first_channel) pairing_.first_channel = static_cast<int>(*first_channel);
     const auto cached = [&](const AppendSide& rows, const SideNames& names, const auto& norm, Pairing pairing) {
       RotationSide checked = side(rows, stored.heads, stored.to_dtype, names, norm, pairing);
       checked.is_cached = true;
@@ -128,7 +129,7 @@ RotationProblem check_rotation(const Rotation& rotation, const std::optional<Rot
 }
 
 RotationProblem check_rotation(const Rotation& queries, const NewKeys& keys, const std::optional<Rotary>& rotary,
-                               const Cache& cache, const Slots& slots) {
+                               const Cache& cache, const Slots& slots, std::optional<int64_t> k_first_channel) {
   Writes writes;
   writes.add(checked_out(queries, kQ));
   const AppendProblem stored = check_append(keys.k, keys.v, cache, slots);
@@ -148,7 +149,7 @@ RotationProblem check_rotation(const Rotation& queries, const NewKeys& keys, con
     writes.require_apart_from({"slots", std::get<Tensor>(slots)});
   }
   Checker checker(writes, queries, kQ, rotary);
-  checker.add_keys(keys, stored);
+  checker.add_keys(keys, stored, k_first_channel);
   return checker.problem();
 }
 

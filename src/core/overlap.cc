@@ -15,24 +15,6 @@ constexpr int kMostSearchSteps = 1 << 20;
 
 int64_t address_of(const Tensor& tensor) { return reinterpret_cast<std::intptr_t>(tensor.data); }
 
-struct ByteRange {
-  int64_t begin;
-  int64_t end;
-
-  bool meets(const ByteRange& other) const { return std::max(begin, other.begin) < std::min(end, other.end); }
-};
-
-ByteRange range_of(const Tensor& tensor) {
-  int64_t below = 0, above = 1;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] == 0) return {};
-    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
-    (reach < 0 ? below : above) += reach;
-  }
-  const int size = size_of(tensor.dtype);
-  return {address_of(tensor) + below * size, address_of(tensor) + above * size};
-}
-
 // Stands for 0 to `most` times `stride`.
 struct Term {
   int64_t stride;
@@ -100,6 +82,17 @@ bool has_nested_axes(const Tensor& tensor) {
 
 }  // namespace
 
+ByteRange range_of(const Tensor& tensor) {
+  int64_t below = 0, above = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return {};
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
+    (reach < 0 ? below : above) += reach;
+  }
+  const int size = size_of(tensor.dtype);
+  return {address_of(tensor) + below * size, address_of(tensor) + above * size};
+}
+
 // A byte of `a`, counted up from its lowest, is one of `b`, counted down from its highest, if the two counts add up to
 // the distance between those ends.
 bool overlap(const Tensor& a, const Tensor& b) {
@@ -146,6 +139,11 @@ void Writes::add(const Named& written) {
   require(!overlaps_itself(written.tensor), written.name,
           ": cannot be written, since some of its elements share memory");
   require_apart_from(written);
+  add_unchecked(written);
+}
+
+void Writes::add_unchecked(const Named& written) {
+  if (!written.tensor) return;
   const auto [begin, end] = range_of(written.tensor);
   entries_.at(count_++) = {written.name, &written.tensor, begin, end};
 }

@@ -1,11 +1,22 @@
 // Whether strided tensors share memory. The answer is exact, so views that interleave without meeting pass.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "core/require.h"
 
 namespace rapt::core {
+
+struct ByteRange {
+  int64_t begin;
+  int64_t end;
+
+  bool meets(const ByteRange& other) const { return std::max(begin, other.begin) < std::min(end, other.end); }
+};
+
+// From the first byte of its lowest element to the last of its highest.
+ByteRange range_of(const Tensor& tensor);
 
 // Layouts so tangled that a million steps do not decide count as overlapping.
 bool overlap(const Tensor& a, const Tensor& b);
@@ -19,6 +30,8 @@ class Writes {
  public:
   // It keeps a reference to the tensor.
   void add(const Named& written);
+  // For one that is already known to be safe against itself and all those before.
+  void add_unchecked(const Named& written);
   // `except` is a written tensor that the caller has found to be safe against this one.
   void require_apart_from(const Named& other, const Tensor* except = nullptr) const {
     if (other.tensor) require_apart_from_present(other, except);
@@ -34,7 +47,7 @@ class Writes {
     int64_t end;
   };
 
-  std::array<Entry, 5> entries_;
+  std::array<Entry, 8> entries_;
   int count_ = 0;
 };
 

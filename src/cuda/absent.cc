@@ -14,13 +14,12 @@ std::unique_ptr<Plan> make_plan(Device, const core::Dims&, core::Policy, const s
                                 const Resources&, Stream) {
   refuse();
 }
-void attend(Device, const core::CheckedBatch&, const core::Problem&, core::Policy, const tuning::Choice*,
-            const Resources&, Stream) {
+void attend(Device, const core::CheckedBatch&, const core::Problem&, const core::Chores&, core::Policy,
+            const tuning::Choice*, const Resources&, Stream) {
   refuse();
 }
-void append(Device, const core::AppendProblem&, Stream) { refuse(); }
-void append_packed(Device, const core::PackingProblem&, Stream) { refuse(); }
-void rotate(Device, const core::RotationProblem&, Stream) { refuse(); }
+std::shared_ptr<void> temporary(Device, const Allocator&, std::size_t, Stream) { refuse(); }
+void store_new_rows(Device, const core::NewRows&, Stream) { refuse(); }
 void merge(Device, const core::MergeProblem&, Stream) { refuse(); }
 void check() {}
 std::optional<Fault> take_fault() { return std::nullopt; }

@@ -6,11 +6,10 @@
 #include <string_view>
 #include <vector>
 
-#include "core/append_problem.h"
 #include "core/check_batch.h"
+#include "core/chores.h"
 #include "core/merge_problem.h"
 #include "core/policy.h"
-#include "core/rotation.h"
 #include "tuning/choice.h"
 
 namespace rapt::gpu {
@@ -20,20 +19,21 @@ class Plan {
  public:
   virtual ~Plan() = default;
   virtual void update(const core::CheckedBatch& batch, Stream stream) = 0;
-  virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
-                   Stream stream) const = 0;
+  virtual void run(const core::CheckedBatch& batch, const core::Problem& problem, const core::Chores& chores,
+                   const tuning::Choice* choice, Stream stream) const = 0;
+  // For one run, and to be held until that has been made.
+  virtual std::shared_ptr<void> temporary(std::size_t bytes, Stream stream) const = 0;
   virtual bool is_captured() const = 0;
   virtual std::string describe(const core::CheckedBatch& batch, const core::Problem& problem,
-                               const tuning::Choice* choice, Stream stream) const = 0;
+                               const core::Chores& chores, const tuning::Choice* choice, Stream stream) const = 0;
 };
 
 std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Policy policy,
                                 const std::vector<tuning::Choice>& choices, const Resources& resources, Stream stream);
-void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
-            const tuning::Choice* choice, const Resources& resources, Stream stream);
-void append(Device device, const core::AppendProblem& problem, Stream stream);
-void append_packed(Device device, const core::PackingProblem& problem, Stream stream);
-void rotate(Device device, const core::RotationProblem& problem, Stream stream);
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const core::Chores& chores,
+            core::Policy policy, const tuning::Choice* choice, const Resources& resources, Stream stream);
+std::shared_ptr<void> temporary(Device device, const Allocator& allocate, std::size_t bytes, Stream stream);
+void store_new_rows(Device device, const core::NewRows& new_rows, Stream stream);
 void merge(Device device, const core::MergeProblem& problem, Stream stream);
 void check();
 std::optional<Fault> take_fault();

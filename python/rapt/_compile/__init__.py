@@ -35,13 +35,19 @@ def attention(
     *resources: object,
 ) -> Any:
     options, result = _with_result(q, k, v, options)
-    call("attention", q, k, v, *batch, options, visibility, Written(scratch), *resources)
+    call("attention", q, *_caches(options, k, v), *batch, options, visibility, Written(scratch), *resources)
     return result
 
 
 def run(plan: NumberedPlan, q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> Any:
     options, result = _with_result(q, k, v, options)
-    call("run", plan.ticket.shape[0] if is_dynamo_compiling() else plan.number_for_trace(), q, k, v, options)
+    call(
+        "run",
+        plan.ticket.shape[0] if is_dynamo_compiling() else plan.number_for_trace(),
+        q,
+        *_caches(options, k, v),
+        options,
+    )
     return result
 
 
@@ -89,6 +95,10 @@ def _plan_unless_traced(step: Callable[..., Any], *arguments: object) -> Any:
 plan_eagerly: Callable[..., Any] = torch.compiler.disable(_plan_unless_traced, reason=_PLAN_OUTSIDE)
 
 
+def _caches(options: Mapping[str, Any], *tensors: Tensor | None) -> list[object]:
+    return [tensor if options.get("append") is None else Written(tensor) for tensor in tensors]
+
+
 def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     """The options with all that the call writes, and what it returns."""
     out, lse, return_lse = options.get("out"), options.get("lse"), options.get("return_lse")
@@ -103,4 +113,6 @@ def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, A
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     written = {"out": Written(out), "lse": Written(lse)}
     written |= {name: Written(options.get(name)) for name in ("trace", "max_logits")}
+    if "k_tail" in options:
+        [options["k_tail"]] = _caches(options, options["k_tail"])
     return {**options, **written}, (out, lse) if return_lse else out

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import rapt
-from rapt._serving import StepPlan, decline
+from rapt._serving import OutputProjection, StepPlan, decline
 from rapt.sglang._steps import Sight, Slots, Step
 from rapt.sglang._trees import Tree
 
@@ -41,6 +41,12 @@ class Layers:
         self._windows_bound_images = runner.model_config.hf_config.architectures[0].startswith("Gemma4")
         self._is_invariant = get_exec().deterministic.enable_deterministic_inference
         self._kind_of, self._plan = cache(self._find_kind), cache(self._make_plan)
+        self._output_projections = {
+            layer: OutputProjection(holder)
+            for holder in runner.model.modules()
+            for layer in holder.children()
+            if isinstance(layer, RadixAttention)
+        }
 
     def _find_kind(self, layer: RadixAttention) -> _Kind:
         window = -1 if layer.is_cross_attention or layer.sliding_window_size is None else layer.sliding_window_size
@@ -141,7 +147,13 @@ class Layers:
             slots = batch.encoder_out_cache_loc if sight.is_cross else batch.out_cache_loc
             if sight.in_window_pool:
                 slots = step.once("window slots", lambda: self._slots.to_window_pool(batch.out_cache_loc))
-            rapt.append(k, v, k_cache, v_cache, slots[: len(k)], **scales)
+            # Larger pages overlap in the view that attention gets, which therefore cannot be written.
+            if self._slots.page_size == 1 and tree is None and not step.is_eager_prompt:
+                options["append"] = rapt.Append(k, v, slots[: len(k)])
+            else:
+                rapt.append(k, v, k_cache, v_cache, slots[: len(k)], **scales)
+        if tree is None and (projection := self._output_projections.get(layer)):
+            options["prefetch"] = projection.weights(q.device)
         # A prompt's own keys come by TMA from their tensors, and not from small pages.
         if step.is_eager_prompt and k is not None and not (is_fp8 or self._is_invariant or sight.is_cross):
             if not step.has_prefix:

@@ -53,7 +53,6 @@ class _Backend(AttentionBackend):
 
 class RaptBackend(_Backend):
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
-    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:

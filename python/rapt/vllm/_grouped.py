@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed.parallel_state import get_dcp_world_size_and_rank
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionImpl,
@@ -19,7 +21,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
-from rapt._serving import Batch, StepPlan, decline, listed_spans
+from rapt._serving import Batch, OutputProjection, StepPlan, decline, listed_spans
 from rapt.vllm._context_parallel import ContextShard
 from rapt.vllm._settings import FP8_TYPES, step_plan, takes_fp8_queries
 
@@ -178,10 +180,13 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
         self._has_cache = attn_type not in _WITHOUT_CACHE
         # Above 256 channels, only the general kernel takes them.
         self.supports_quant_query_input = self._has_cache and head_size <= 256 and takes_fp8_queries(kv_cache_dtype)
+        self.output_projection: OutputProjection | None = None
+        self._has_weights_on_host = get_current_vllm_config().offload_config.uva.cpu_offload_gb > 0
 
     def do_kv_cache_update(
         self, layer: Attention, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
+        """For models that store keys without attending, as some drafts do."""
         if self._has_cache and kv_cache.numel() > 0:
             k_cache, v_cache, storage = self._open(layer, kv_cache)
             rapt.append(key, value, k_cache, v_cache, slot_mapping, **storage)
@@ -212,8 +217,11 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
         k_cache, v_cache, storage = self._open(layer, kv_cache)
         if self.supports_quant_query_input:
             storage["q_scale"] = layer._q_scale
+        storage["append"] = _new_rows(layer, key, value, attn_metadata)
         shard, shard_batch = attn_metadata.shard, attn_metadata.shard_batch
         if not (shard and shard_batch and of_shard):
+            if self.output_projection and not self._has_weights_on_host:
+                options["prefetch"] = self.output_projection.weights(query.device)
             own.run(attn_metadata.batch, query, k_cache, v_cache, **score, **options, **storage)
             return output
         context = shard.attend(of_shard, shard_batch, query, k_cache, v_cache, **score, **storage)
@@ -230,3 +238,20 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
             storage |= {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
         k_cache, v_cache = kv_cache.split_with_sizes((layer.head_size, layer.head_size_v), dim=-1)
         return k_cache, v_cache, storage
+
+
+def _new_rows(layer: Attention, key: Tensor | None, value: Tensor | None, step: GroupedMetadata) -> rapt.Append | None:
+    if key is None or value is None or layer.kv_sharing_target_layer_name is not None:
+        return None
+    is_cross = layer.attn_type == AttentionType.ENCODER_DECODER
+    slots = step.slot_mapping if is_cross else get_attention_context(layer.layer_name)[3]
+    return None if slots is None else rapt.Append(key, value, slots)
+
+
+def _note_holder(holder: torch.nn.Module, _name: str, module: torch.nn.Module | None) -> None:
+    if isinstance(module, Attention) and isinstance(module.impl, GroupedImpl):
+        module.impl.output_projection = OutputProjection(holder)
+
+
+# vLLM shows a back end its attention layers, but not the model around them.
+register_module_module_registration_hook(_note_holder)

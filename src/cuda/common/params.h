@@ -159,6 +159,8 @@ struct AttentionParams {
   const char* nan_row;      // stands in for a key whose page is outside the pool; a row of zeros follows, for its value
   bool inputs_are_aligned;  // every row of Q, K and V to 16 bytes
   bool output_is_aligned;   // likewise, and of 16-bit numbers
+  bool stores_new_rows;     // these two: see decode/chores.cuh
+  bool prefetches;
   float simple_scale;       // to base 2, if one positive scale serves all scores and one factor all values; else 0
   bool is_plain;            // see decode's Form
   bool has_linear_scores;   // then a logit in base 2 is the dot product, times Q's and K's scales and `linear_scale`

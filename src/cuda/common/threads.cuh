@@ -16,7 +16,9 @@ enum NamedBarrier {
   kLatentCombine,
   kStripedMath,
   kPrefillGroup,  // and one more for each further warpgroup
-  kBlockStart = kPrefillGroup + 3
+  kBlockStart = kPrefillGroup + 3,
+  kDecodeStores = kDecodeTeam + 8,
+  kDecodeLastKeys,
 };
 
 using ptx::lane_index;
@@ -58,6 +60,14 @@ struct Starters {
     if (uniform(index()) < kWarpSize) ptx::bar_arrive(kWholeBlock, kFirst + kWarpSize);
   }
   static __device__ void wait_for_release() { ptx::bar_sync(kWholeBlock, kFirst + kWarpSize); }
+};
+
+// Or the first so many.
+template <int kMost>
+struct LeadingStarters {
+  static __device__ uint32_t index() { return ptx::thread_index(); }
+  static __device__ uint32_t count() { return min(blockDim.x, kMost); }
+  static __device__ void sync() { ptx::bar_sync(kWholeBlock, count()); }
 };
 
 // Reduces over the lanes whose indices differ only in the bits from kFirst to kLast.

@@ -4,15 +4,19 @@
 #include <algorithm>
 
 #include "core/capacity.h"
+#include "core/chores.h"
 #include "cuda/dispatch/features.h"
 
 namespace rapt::gpu {
+
+inline const core::Chores kNoChores;
 
 struct Call {
   const core::CheckedBatch& batch;
   const core::Problem& problem;
   bool has_plan;
   bool is_captured;  // and so may have to serve other lengths
+  const core::Chores& chores = kNoChores;
   CacheNumbering numbering = number_cache(batch, problem);
   Features features = features_of(batch, problem, numbering);
 

@@ -2,46 +2,17 @@
 #include "cuda/gpu.h"
 
 #include "cuda/dispatch/instances.h"
-#include "cuda/kernels/rotate.h"
+#include "cuda/dispatch/row_kernels.h"
 #include "cuda/runtime/memory.h"
 
 namespace rapt::gpu {
-namespace {
 
-// For a kernel whose blocks each keep their share of a row, and walk the rows.
-int blocks_for_rows(const DeviceState& state, int rows, int blocks_per_row) {
-  return core::clamped(rows, 1, core::ceil_div(32 * state.limits().sms, blocks_per_row)) * blocks_per_row;
+std::shared_ptr<void> temporary(Device device, const Allocator& allocate, size_t bytes, Stream stream) {
+  return allocate_for_call(allocate, CudaStream(DeviceState::of(device), stream), bytes);
 }
 
-}  // namespace
-
-void append(Device device, const core::AppendProblem& problem, Stream stream) {
-  DeviceState& state = DeviceState::of(device);
-  const FaultSlot* fault_slot = state.fault_slot();
-  AppendRuns runs{.channels = 16 / core::size_of(problem.from_dtype)};
-  runs.of_keys = core::ceil_div(problem.k.dim, runs.channels);
-  runs.of_head = std::max(runs.of_keys + core::ceil_div(problem.v.dim, runs.channels), 1);
-  runs.blocks_per_row = core::ceil_div(problem.heads * runs.of_head, kRowKernelThreads);
-  const int blocks = blocks_for_rows(state, problem.placing.rows, runs.blocks_per_row);
-  CudaStream(state, stream)
-      .launch_with_pdl(append_kernel(), {blocks, kRowKernelThreads, 0}, {&problem, &runs, &fault_slot});
-}
-
-void append_packed(Device device, const core::PackingProblem& problem, Stream stream) {
-  DeviceState& state = DeviceState::of(device);
-  const FaultSlot* fault_slot = state.fault_slot();
-  const int blocks = blocks_for_rows(state, problem.placing.rows, 1);
-  CudaStream(state, stream).launch_with_pdl(packing_kernel(), {blocks, kPackingThreads, 0}, {&problem, &fault_slot});
-}
-
-void rotate(Device device, const core::RotationProblem& problem, Stream stream) {
-  DeviceState& state = DeviceState::of(device);
-  const FaultSlot* fault_slot = state.fault_slot();
-  const RotationGrid grid = RotationGrid::of(problem);
-  const int blocks = blocks_for_rows(state, problem.rows, grid.blocks_per_row);
-  CudaStream(state, stream)
-      .launch_with_pdl(rotation_kernel(grid, problem.dtype), {blocks, kRowKernelThreads, 0},
-                       {&problem, &grid, &fault_slot});
+void store_new_rows(Device device, const core::NewRows& new_rows, Stream stream) {
+  store_new_rows(new_rows, CudaStream(DeviceState::of(device), stream));
 }
 
 void merge(Device device, const core::MergeProblem& problem, Stream stream) {

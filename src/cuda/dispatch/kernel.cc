@@ -16,6 +16,10 @@ void Launch::limit_scratch(size_t bytes) {
     program.tiling.splitting_parts = static_cast<int>(program.tiling.splitting_parts * bytes / wanted);
 }
 
+bool Launch::stores_new_rows(const Call& call) const {
+  return kernel->stores_new_rows != nullptr && kernel->stores_new_rows(tiling(), call.chores.new_rows);
+}
+
 const Instance& Launch::instance_for(const core::Problem& problem) const {
   return kernel->instance_for != nullptr ? kernel->instance_for(*instance, problem) : *instance;
 }

@@ -55,6 +55,7 @@ struct Launch {
   bool is_batch_invariant() const { return tiling().has_chunks(); }
 
   void limit_scratch(size_t bytes);
+  bool stores_new_rows(const Call& call) const;
   const Instance& instance_for(const core::Problem& problem) const;
   std::string describe(const core::Problem& problem) const;
 };
@@ -81,7 +82,7 @@ struct Start {
   const CudaStream& stream;
   const Instance& instance;
   LaunchShape shape;
-  const core::KeyForm& form;
+  const Call& call;
   AttentionParams& params;
   const AttentionParams* second_params;
 
@@ -99,6 +100,8 @@ struct Kernel {
   void (*start)(const Start& start);
   // If some problems need another instantiation than `configure` has found.
   const Instance& (*instance_for)(const Instance& found, const core::Problem& problem) = nullptr;
+  // If it may spare a call's new rows their own launch.
+  bool (*stores_new_rows)(const core::Tiling& tiling, const core::NewRows& new_rows) = nullptr;
 };
 
 // Defined in kernels/registry.cc. Of two with the same estimate, the earlier wins.

@@ -31,12 +31,12 @@ class StoredPlan final : public Plan {
     schedules_.plan(batch, stream);
   }
 
-  void run(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
-           Stream given) const override {
+  void run(const core::CheckedBatch& batch, const core::Problem& problem, const core::Chores& chores,
+           const tuning::Choice* choice, Stream given) const override {
     const CudaStream stream(schedules_.device(), given);
     join(stream);
     const std::vector<Launch>& launches = schedules_.launches();
-    const Call call{batch, problem, true, stream.is_capturing()};
+    const Call call{batch, problem, true, stream.is_capturing(), chores};
     const Pick pick = pick_launch(launches, tuned_, call, choice);
     fill_survey(launches, call, pick);
     const Launch& launch = launches[pick.index];
@@ -45,17 +45,23 @@ class StoredPlan final : public Plan {
     schedules_.run(pick.index, call, stream, sequence, other_scratch.get());
   }
 
+  std::shared_ptr<void> temporary(size_t bytes, Stream given) const override {
+    return scratch_.temporary(CudaStream(schedules_.device(), given), bytes);
+  }
+
   bool is_captured() const override {
     release_shares_of_dead_graphs();
     return arena_.use_count() > 1;
   }
 
-  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, const tuning::Choice* choice,
-                       Stream given) const override {
+  std::string describe(const core::CheckedBatch& batch, const core::Problem& problem, const core::Chores& chores,
+                       const tuning::Choice* choice, Stream given) const override {
     const CudaStream stream(schedules_.device(), given);
-    const Pick pick = pick_launch(schedules_.launches(), tuned_, {batch, problem, true, stream.is_capturing()}, choice);
+    const Call call{batch, problem, true, stream.is_capturing(), chores};
+    const Pick pick = pick_launch(schedules_.launches(), tuned_, call, choice);
     const Launch& launch = schedules_.launches()[pick.index];
-    return core::text(launch.describe(problem), tuning::describe_use(pick.choice), "; ",
+    return core::text(launch.describe(problem), tuning::describe_use(pick.choice),
+                      launch.stores_new_rows(call) ? ", storing the new rows" : "", "; ",
                       count_items(schedules_.schedules_of(pick.index), launch, problem, stream).describe());
   }
 
@@ -83,13 +89,13 @@ std::unique_ptr<Plan> make_plan(Device device, const core::Dims& dims, core::Pol
   return std::make_unique<StoredPlan>(dims, std::move(launches), std::move(tuned), resources, stream);
 }
 
-void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, core::Policy policy,
-            const tuning::Choice* choice, const Resources& resources, Stream given) {
+void attend(Device device, const core::CheckedBatch& batch, const core::Problem& problem, const core::Chores& chores,
+            core::Policy policy, const tuning::Choice* choice, const Resources& resources, Stream given) {
   const CudaStream stream(DeviceState::of(device), given);
   std::vector<Launch> launches = launches_on(stream, problem.dims, policy);
   std::vector<TunedLaunch> tuned;
   if (choice != nullptr) tuned = add_tuned(launches, {*choice});
-  const Call call{batch, problem, false, stream.is_capturing()};
+  const Call call{batch, problem, false, stream.is_capturing(), chores};
   const Pick pick = pick_launch(launches, tuned, call, choice);
   fill_survey(launches, call, pick);
   const Launch& launch = launches[pick.index];

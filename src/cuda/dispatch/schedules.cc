@@ -2,6 +2,7 @@
 
 #include "core/score.h"
 #include "cuda/dispatch/plan_cache.h"
+#include "cuda/dispatch/row_kernels.h"
 #include "cuda/runtime/upload.h"
 
 namespace rapt::gpu {
@@ -162,6 +163,7 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
     check_status(cudaMemsetAsync(trace.words, 0, trace.size * sizeof *trace.words, stream.handle()),
                  "clearing a trace");
   }
+  if (!launch.stores_new_rows(call)) store_new_rows(call.chores.new_rows, stream);
   void* scratch = has_own_scratch_ || problem.stand_ins.scratch == nullptr ? scratch_ : problem.stand_ins.scratch;
   const Instance& instance = launch.instance_for(problem);
   AttentionParams params = params_for(call, instance, planner_.batch, *device_);
@@ -177,13 +179,13 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
   };
   set_program(params, 0);
   if (schedules_.empty()) params.plan_cache = plan_cache_for(*device_, params, instance.function);
-  if (!launch.is_mixed()) return launch.kernel->start({stream, instance, launch.shape, call.batch.form, params});
+  if (!launch.is_mixed()) return launch.kernel->start({stream, instance, launch.shape, call, params});
   // Its scratch and counters follow the first one's.
   AttentionParams second = params;
   set_program(second, 1);
   second.partials.slots += launch.all_programs[0].scratch_bytes() / sizeof(float);
   second.counters.first = CounterSet::kPerSm * device_->limits().sms;
-  launch.kernel->start({stream, instance, launch.shape, call.batch.form, params, &second});
+  launch.kernel->start({stream, instance, launch.shape, call, params, &second});
 }
 
 }  // namespace rapt::gpu

@@ -19,6 +19,9 @@ class ScratchPerStream {
   // Empty where the plan's scratch serves. Otherwise it must be held until the launch has been made.
   std::shared_ptr<void> for_launch(const CudaStream& stream, Sequence sequence, size_t bytes);
 
+  // For anything else that one launch needs. It too must be held until then.
+  std::shared_ptr<void> temporary(const CudaStream& stream, size_t bytes) const;
+
  private:
   struct OfGraph {
     Sequence sequence;

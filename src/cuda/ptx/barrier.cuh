@@ -34,6 +34,11 @@ __device__ __forceinline__ void wait_for_value(uint32_t value) {
   asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p nanosleep.u32 1; }" ::"r"(value) : "memory");
 }
 
+__device__ __forceinline__ void exit() {
+  asm volatile("exit;" ::: "memory");
+  __builtin_unreachable();
+}
+
 // ptxas moves no instruction across this one, which only raises an event that profilers may count.
 __device__ __forceinline__ void keep_order() { asm volatile("pmevent 1;" ::: "memory"); }
 

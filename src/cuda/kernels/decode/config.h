@@ -1,6 +1,7 @@
 // The decode program's tiles and forms. Its shared memory is a control block, the warps' results, and their stages.
 #pragma once
 
+#include "core/append_problem.h"
 #include "cuda/common/params.h"
 
 namespace rapt::gpu::decode {
@@ -10,6 +11,33 @@ inline constexpr int kTileRows = 32;
 inline constexpr int kMaxMathWarps = 8;
 inline constexpr int kStagesPerWarp = 2;  // one is read while the other arrives
 inline constexpr int kControlBytes = 6144;
+// For new rows. Registers are handed out by four warps, so three beside the scheduler cost none.
+inline constexpr int kStoringThreads = 3 * kWarpSize;
+
+// A storing thread takes a run of eight channels of K, and the same of V.
+struct NewRowParams {
+  int threads;
+  int members;  // a block takes every so many KV heads
+  core::Divisor threads_of_row;
+  core::Divisor runs;  // of a head
+  core::IndexArray slots;
+  uint32_t slot_count;
+  core::Divisor page_size;
+  DType dtype;
+  core::AppendSide sides[2];
+};
+
+struct PrefetchParams {
+  static constexpr int kPieceBytes = 2048;
+
+  const char* data;
+  int pieces;
+};
+
+struct ChoreParams {
+  NewRowParams new_rows;
+  PrefetchParams prefetch;
+};
 
 // The K or V rows of a stage, whose 16-byte chunks are swizzled.
 struct Rows {
@@ -41,6 +69,7 @@ struct Layout {
 
   // Above dim 128 a warp needs more registers than eight could have. A GPU with little shared memory runs fewer.
   RAPT_HOST_DEVICE constexpr int most_math_warps() const { return v_dim <= 128 ? kMaxMathWarps : kMaxMathWarps / 2; }
+  RAPT_HOST_DEVICE constexpr int most_usual_threads() const { return (most_math_warps() + 1) * kWarpSize; }
   // So that a block has 64 KB in flight or more, as far as a key per lane allows.
   RAPT_HOST_DEVICE constexpr int kv_block_keys() const {
     return core::lesser(kWarpSize, (32 << 10) / most_math_warps() / values().bytes);

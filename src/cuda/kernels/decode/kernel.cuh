@@ -2,6 +2,7 @@
 // to memory. The way from the plan to the result is therefore short, and the same code for every warp.
 //
 // Warps    up to 8 math warps, which load their own KV blocks, and a scheduler for the items after the first.
+//          A launch that stores new rows has three more for that: see chores.cuh.
 // Teams    an item's blocks of 8 rows go to the warps of a team, which read each other's stages. Teams take turns on
 //          the keys. So one token of a small group has every warp on other keys, and a draft reads its keys only once.
 // Memory   see config.h. At head dim 128: 33 KB for the warps' results, and 128 KB of stages.
@@ -11,8 +12,11 @@
 // job empty     one per math warp  those warps                          the scheduler
 // team (named)  the team's warps   each, once its own stage has landed  the same, before they reuse their other stage
 // math (named)  the math warps     before and after they store results  the same
+// stores (named)     the storing warps, once the new rows are in the cache  the math warps, before their first copies
+// last keys (named)  the first math warp, after its last keys               the scheduler, before it prefetches
 #pragma once
 
+#include "cuda/kernels/decode/chores.cuh"
 #include "cuda/kernels/decode/loader.cuh"
 #include "cuda/kernels/decode/mainloop.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
@@ -32,7 +36,7 @@ class MathWarp {
         warp_(warp),
         threads_{static_cast<int>(ptx::thread_index()), params.math_warps * kWarpSize} {}
 
-  __device__ __forceinline__ void run(uint32_t key_note) {
+  __device__ __forceinline__ void run(uint32_t key_note, bool has_chores) {
     const core::WorkItem* item = &control_.scheduler.walk.item;
     WarpKeys<C> keys(params_, lookup_);
     WarpAttention<C> attention;
@@ -43,6 +47,7 @@ class MathWarp {
     keys.turn_to(*item, own_key(lead.begin));
     if (!C::kHasLists) keys.look_up(*item, own_key(lead.begin), round_keys());
     attention.load_queries(params_, *item, first_row(*item));
+    if (has_chores) wait_for_new_rows(params_);
     if (C::kHasLists) keys.look_up(*item, own_key(lead.begin), round_keys());  // it waits for the first entries
 #pragma unroll 1
     for (int number = 0;; ++number) {
@@ -50,6 +55,7 @@ class MathWarp {
       attend(*item, number > 0, lead, keys, attention);
       item = next_item(*item, number);
       if (item == nullptr) ptx::griddepcontrol_launch_dependents();
+      if (item == nullptr && has_chores) allow_prefetch(params_, warp_);
       if (!C::kHasOneItem) threads_.sync();  // the results of the item before have been read, and so have the stages
       attention.store(results_ + warp_ * kWarpRows * kRowFloats);
       if (item != nullptr) attention.load_queries(params_, *item, first_row(*item));
@@ -191,49 +197,57 @@ class MathWarp {
   Threads<kDecodeMath> threads_;
 };
 
-template <class C, bool kMovesRegisters>
+template <class C, bool kMovesRegisters, bool kHasChores>
 __device__ __forceinline__ void run_math(const AttentionParams& params, char* memory, int warp, uint32_t key_note) {
   if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kVDim == 64 ? 152 : (C::kVDim == 128 ? 168 : 232)>();
   if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item))
-    MathWarp<C>(params, memory, warp).run(key_note);
+    MathWarp<C>(params, memory, warp).run(key_note, kHasChores);
   if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
-// By the whole block. Unless the program `kIsAlone` in its kernel, the block is the prefill program's: it may have more
-// warps, and the math warps, which then are whole warpgroups, take from the other two what registers they lack.
+// By the whole block. Unless the program `kIsAlone` in its kernel, it has no `chores`, and the block is the prefill
+// program's: it may have more warps, and the math warps, which then are whole warpgroups, take from the other two what
+// registers they lack.
 template <DType kCache, int kDim, int kVDim, bool kIsAlone = false, Sparsity kSparsity = Sparsity::kDense>
-__device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory) {
+__device__ __forceinline__ void run(const AttentionParams& params, int worker, char* memory,
+                                    const ChoreParams* chores = nullptr) {
   constexpr bool kMovesRegisters = !kIsAlone && (kVDim != 128 || core::is_fp8(kCache));
+  constexpr int kUsualThreads = Layout{kDim, kVDim}.most_usual_threads();
+  using Group = std::conditional_t<kIsAlone, LeadingStarters<kUsualThreads>, Starters<0>>;
   Control& control = *reinterpret_cast<Control*>(memory);
   const int warp = uniform(ptx::thread_index() / kWarpSize);
   const SchedulerState& scheduler = control.scheduler;
   const uint32_t key_note = fetch_key_note(params.key_notes, ptx::thread_index());
-  start_block<Starters<0>, 1, kIsAlone>(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes),
-                                        control.scheduler, [&] {
-                                          if (kIsAlone) prefetch_code();  // here, it does not hold up the plan
-                                          if (warp == params.math_warps) init(params, control, worker);
-                                        });
+  const auto while_plan_comes = [&] {
+    if (kIsAlone) prefetch_code();
+    if (warp == params.math_warps) init(params, control, worker);
+    if (!kIsAlone || warp * kWarpSize < kUsualThreads) return;
+    store_new_rows<kCache>(params, chores->new_rows, ptx::thread_index() - kUsualThreads);
+    ptx::exit();
+  };
+  start_block<Group, 1, kIsAlone>(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes),
+                                  control.scheduler, while_plan_comes);
+  const auto in_form = [&]<Form kForm>() {
+    run_math<Config<kCache, kDim, kVDim, kForm, kSparsity>, kMovesRegisters, kIsAlone>(params, memory, warp, key_note);
+  };
   const bool is_plain = params.is_plain & (scheduler.assignment.lookup.mask == nullptr),
              does_math = warp < params.math_warps;
   if (kIsAlone && uniform(does_math & is_plain & scheduler.walk.item.is_final) != 0)
-    return run_math<Config<kCache, kDim, kVDim, Form::kOneItem, kSparsity>, kMovesRegisters>(params, memory, warp,
-                                                                                             key_note);
-  if (uniform(does_math & is_plain) != 0)
-    return run_math<Config<kCache, kDim, kVDim, Form::kPlain, kSparsity>, kMovesRegisters>(params, memory, warp,
-                                                                                           key_note);
-  if (does_math)
-    return run_math<Config<kCache, kDim, kVDim, Form::kAny, kSparsity>, kMovesRegisters>(params, memory, warp,
-                                                                                         key_note);
+    return in_form.template operator()<Form::kOneItem>();
+  if (uniform(does_math & is_plain) != 0) return in_form.template operator()<Form::kPlain>();
+  if (does_math) return in_form.template operator()<Form::kAny>();
   if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kVDim == 64 ? 104 : (kVDim == 128 ? 88 : 136)>();
-  if (warp == params.math_warps) run_scheduler<kSparsity != Sparsity::kDense>(params, memory, worker);
+  if (warp != params.math_warps) return;
+  run_scheduler<kSparsity != Sparsity::kDense>(params, memory, worker);
+  if (kIsAlone && params.prefetches) prefetch_what_follows(chores->prefetch, scheduler.has_first_item);
 }
 
 template <DType kType, int kDim, int kVDim, DType kCache, Sparsity kSparsity>
-__global__ void __launch_bounds__((Layout{kDim, kVDim}.most_math_warps() + 1) * kWarpSize, 1)
-    kernel(const __grid_constant__ AttentionParams params) {
+__global__ void __launch_bounds__((Layout{kDim, kVDim}.most_usual_threads()) + kStoringThreads, 1)
+    kernel(const __grid_constant__ AttentionParams params, const __grid_constant__ ChoreParams chores) {
   static_assert(kVDim <= kDim && (kType == kCache || core::is_fp8(kCache)));
   extern __shared__ __align__(128) char memory[];
-  run<kCache, kDim, kVDim, true, kSparsity>(params, blockIdx.x, memory);
+  run<kCache, kDim, kVDim, true, kSparsity>(params, blockIdx.x, memory, &chores);
 }
 
 }  // namespace rapt::gpu::decode

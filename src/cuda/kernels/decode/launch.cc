@@ -50,8 +50,61 @@ Estimate estimate(const Launch& launch, const Call& call) {
   return {rows <= int64_t{8} * launch.tiling().tile_rows() ? Estimate::kPoor : Estimate::kHopeless};
 }
 
+// Every block stores every row, so only a few are faster that way than in a launch of their own. Nor is a rotation: in
+// its own launch, it runs while attention starts.
+std::optional<NewRowParams> new_row_params(const core::Tiling& tiling, const core::NewRows& new_rows) {
+  constexpr int kMostThreads = 3 * kStoringThreads;
+  if (!new_rows.append || new_rows.steps() > 1) return std::nullopt;
+  const core::AppendProblem& problem = *new_rows.append;
+  const core::Placing& placing = problem.placing;
+  const auto has_whole_runs = [&](const core::AppendSide& side) {
+    return (core::is_fp8(problem.to_dtype) || problem.copies_bits(side)) && side.dim % 8 == 0 &&
+           side.from.is_aligned_to(16) && side.to.is_aligned_to(16);
+  };
+  const int members = tiling.head_tiles_per_kv_head == 1 ? tiling.team : 1;
+  const int runs = std::max(problem.k.dim, problem.v.dim) / 8, threads_of_row = problem.heads / members * runs;
+  const int64_t threads = int64_t{placing.rows} * threads_of_row, slots = placing.pages * placing.page_size;
+  if (!core::is_16_bit(problem.from_dtype) || !has_whole_runs(problem.k) || !has_whole_runs(problem.v) ||
+      placing.requests || threads == 0 || threads > kMostThreads || slots > INT32_MAX)
+    return std::nullopt;
+  return NewRowParams{static_cast<int>(threads),
+                      members,
+                      core::Divisor::of(threads_of_row),
+                      core::Divisor::of(runs),
+                      placing.slots,
+                      static_cast<uint32_t>(slots),
+                      core::Divisor::of(static_cast<int>(placing.page_size)),
+                      problem.from_dtype,
+                      {problem.k, problem.v}};
+}
+
+bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) {
+  return new_row_params(tiling, new_rows).has_value();
+}
+
+// What memory delivers between a call's last keys and the start of a product. More would be in that product's way.
+PrefetchParams prefetch_params(core::ByteRange range) {
+  constexpr int64_t kMostBytes = 8 << 20;
+  const int64_t begin = core::round_up<int64_t>(range.begin, 16),
+                bytes = core::clamped<int64_t>(range.end - begin, 0, kMostBytes);
+  return {reinterpret_cast<const char*>(begin),  // NOLINT(performance-no-int-to-ptr): only the GPU follows it
+          static_cast<int>(bytes / PrefetchParams::kPieceBytes)};
+}
+
+void start_with_chores(const Start& usual) {
+  Start start = usual;
+  const core::Chores& chores = start.call.chores;
+  const std::optional<NewRowParams> new_rows = new_row_params(start.params.tiling, chores.new_rows);
+  const PrefetchParams prefetch = prefetch_params(chores.prefetch);
+  if (new_rows)
+    start.shape.threads = Layout{start.instance.qk_dim, start.instance.v_dim}.most_usual_threads() + kStoringThreads;
+  start.params.stores_new_rows = new_rows.has_value();
+  start.params.prefetches = prefetch.pieces > 0;
+  start(ChoreParams{new_rows.value_or(NewRowParams{}), prefetch});
+}
+
 }  // namespace
 
-constinit const Kernel kKernel{"decode", kAccepts, configure, estimate, [](const Start& start) { start(); }};
+constinit const Kernel kKernel{"decode", kAccepts, configure, estimate, start_with_chores, nullptr, stores_new_rows};
 
 }  // namespace rapt::gpu::decode

@@ -64,7 +64,7 @@ Estimate estimate(const Launch& launch, const Call& call) {
 TensorMaps make_maps(const Start& start) {
   const core::Problem& problem = start.params.problem;
   const core::Tiling& tiling = start.params.tiling;
-  const core::KeyForm& form = start.form;
+  const core::KeyForm& form = start.call.batch.form;
   TensorMaps maps{};
   const int tail_dim = problem.dims.head_dim - problem.main_dim;
   const int per_channel = core::is_fp8(problem.dims.dtype) ? 2 : 1;  // of a map

@@ -88,7 +88,7 @@ std::optional<Launch> launch_of(const Instance* instance, const Target& target, 
 TensorMaps make_maps(const Start& start) {
   const core::Problem& problem = start.params.problem;
   const core::Tiling& tiling = start.params.tiling;
-  const core::KeyForm& form = start.form;
+  const core::KeyForm& form = start.call.batch.form;
   TensorMaps maps{};
   const core::Dims& dims = problem.dims;
   map_packed(problem, problem.q, dims.head_dim * core::size_of(dims.dtype) / 2, tiling.tile_heads, tiling.tile_tokens)
