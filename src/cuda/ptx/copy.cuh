@@ -61,12 +61,17 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool 
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_valid ? 16 : 0) : "memory");
 }
 
+// Through L1.
 template <int kBytes>
-__device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool is_valid) {
-  if constexpr (kBytes == 16) return cp_async_16(to, from, is_valid);
+__device__ __forceinline__ void cp_async_ca(uint32_t to, const void* from, bool is_valid) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
                "r"(is_valid ? kBytes : 0)
                : "memory");
+}
+
+template <int kBytes>
+__device__ __forceinline__ void cp_async(uint32_t to, const void* from, bool is_valid) {
+  kBytes == 16 ? cp_async_16(to, from, is_valid) : cp_async_ca<kBytes>(to, from, is_valid);
 }
 
 // If ptxas 13.0 finds a warp-uniform term in the shared address of a copy with a policy, it emits an illegal

@@ -1,4 +1,5 @@
-// The decode program's tiles and forms. Its shared memory is a control block, the warps' results, and their stages.
+// The decode program's tiles and forms. Its shared memory is a control block, the warps' results, their queries
+// and their stages.
 #pragma once
 
 #include "core/append_problem.h"
@@ -81,8 +82,10 @@ struct Layout {
   RAPT_HOST_DEVICE constexpr int results_bytes(int math_warps) const {
     return math_warps * kWarpRows * partial_row_floats(v_dim) * 4;
   }
+  // Padded, so that reading fragments meets no bank twice.
+  RAPT_HOST_DEVICE constexpr int query_pitch() const { return 2 * dim + 32 / channel_bytes; }
   RAPT_HOST_DEVICE constexpr int stages_offset(int math_warps) const {
-    return kControlBytes + results_bytes(math_warps);
+    return kControlBytes + results_bytes(math_warps) + math_warps * kWarpRows * query_pitch();
   }
   constexpr int total_bytes(int math_warps) const {
     return stages_offset(math_warps) + math_warps * kStagesPerWarp * stage_bytes();

@@ -5,7 +5,7 @@
 //          A launch that stores new rows has three more for that: see chores.cuh.
 // Teams    an item's blocks of 8 rows go to the warps of a team, which read each other's stages. Teams take turns on
 //          the keys. So one token of a small group has every warp on other keys, and a draft reads its keys only once.
-// Memory   see config.h. At head dim 128: 33 KB for the warps' results, and 128 KB of stages.
+// Memory   see config.h. At head dim 128: 33 KB for the warps' results, 17 for their queries, and 128 KB of stages.
 //
 // Barrier       arrivals           from                                 awaited by
 // job full      1                  the scheduler                        the math warps
@@ -46,7 +46,8 @@ class MathWarp {
     lead.begin = uniform(item->keys.begin);
     keys.turn_to(*item, own_key(lead.begin));
     if (!C::kHasLists) keys.look_up(*item, own_key(lead.begin), round_keys());
-    attention.load_queries(params_, *item, first_row(*item));
+    ptx::keep_order();  // the way to the queries is found while the page ids come
+    attention.request_queries(params_, *item, first_row(*item), own_queries());
     if (has_chores) wait_for_new_rows(params_);
     if (C::kHasLists) keys.look_up(*item, own_key(lead.begin), round_keys());  // it waits for the first entries
 #pragma unroll 1
@@ -58,7 +59,7 @@ class MathWarp {
       if (item == nullptr && has_chores) allow_prefetch(params_, warp_);
       if (!C::kHasOneItem) threads_.sync();  // the results of the item before have been read, and so have the stages
       attention.store(results_ + warp_ * kWarpRows * kRowFloats);
-      if (item != nullptr) attention.load_queries(params_, *item, first_row(*item));
+      if (item != nullptr) attention.request_queries(params_, *item, first_row(*item), own_queries());
       complete(number);
       if (item == nullptr) return;
     }
@@ -87,6 +88,10 @@ class MathWarp {
   __device__ __forceinline__ int round_keys() const { return params_.math_warps * C::kKvBlockKeys; }
   __device__ __forceinline__ uint32_t stage(int warp, int parity) const {
     return stages_ + (warp * kStagesPerWarp + parity) * kStageBytes;
+  }
+
+  __device__ __forceinline__ uint32_t own_queries() const {
+    return stages_ - (warp_ + 1) * kWarpRows * C::layout().query_pitch();
   }
 
   __device__ __forceinline__ bool keeps_trace() const { return !C::kIsPlain && threads_.index == 0; }
@@ -127,15 +132,18 @@ class MathWarp {
                                          WarpKeys<C>& keys, WarpAttention<C>& attention) const {
     const int end = uniform(item.keys.end), team_size = 1 << uniform(log2_team_size(item));
     const int first_warp = warp_ & -team_size;
-    attention.wait_for_queries();
+    attention.wait_for_scales();
 #pragma unroll 1
     for (int begin = uniform(item.keys.begin), is_first = true;; is_first = false) {
-      ptx::cp_async_wait_all();
+      if (has_keys_on_way || !is_first) ptx::cp_async_wait_all();
       ptx::bar_sync(kDecodeTeam + first_warp, team_size * kWarpSize);
       if (C::kHasOneItem || lead.item != nullptr) request_keys(lead, keys);
       lead.parity ^= 1;
       if (is_first) {
-        attention.start(params_, lookup_, item, first_row(item));  // no sooner, or the copies would wait for its code
+        // No sooner, or the copies of keys would wait for the queries, and for this code.
+        ptx::cp_async_commit_and_wait<1>();
+        __syncwarp();
+        attention.start(params_, lookup_, item, first_row(item), own_queries());
         if (!has_keys_on_way) continue;
       }
 #pragma unroll 1

@@ -7,7 +7,7 @@
 #include "cuda/common/query_scaling.cuh"
 #include "cuda/common/rows.cuh"
 #include "cuda/common/threads.cuh"
-#include "cuda/kernels/decode/config.h"
+#include "cuda/kernels/decode/queries.cuh"
 #include "cuda/ptx/matrix.cuh"
 
 namespace rapt::gpu::decode {
@@ -40,42 +40,19 @@ __device__ __forceinline__ float4 apply_rare_rules(const AttentionParams& params
 template <class C>
 class WarpAttention {
  public:
-  // ldmatrix hands a lane channels 4c to 4c + 3 of an FP8 key. A dot product ignores order, so Q simply follows.
-  __device__ __forceinline__ void load_queries(const AttentionParams& params, const core::WorkItem& item,
-                                               int first_row) {
-    const int row = min(first_row + lane_index() / 4, item.rows() - 1), c = lane_index() % 4;
-    const RowIndex index = RowIndex::of(params.tiling, item, row);
-    const char* from = index.in(params.problem.q, item);
-    const int dim = C::kIsPlain ? 0 : ptx::unhoisted_value(params.problem.dims.head_dim);
-    const auto load = [&]<class T>(int channel, const T* channels) {
-      return C::has_channel(channel, dim) ? __ldca(channels) : T{};
-    };
-    if (has_fp8_queries(params)) {
-#pragma unroll
-      for (int block = 0; block < kQueryBlocks; ++block)
-        q_[block] = {0, load(16 * block, reinterpret_cast<const uint32_t*>(from) + 4 * block + c)};
-      dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head) *
-                       core::scale_of_query(params.problem, item.request.index, item.kv_head, index.head);
-      return;
-    }
-#pragma unroll
-    for (int block = 0; block < kQueryBlocks; ++block) {
-      if constexpr (C::kIsFp8) {
-        q_[block] = load(16 * block, reinterpret_cast<const uint2*>(from) + 4 * block + c);
-      } else {
-        const auto* pairs = reinterpret_cast<const uint32_t*>(from) + 8 * block + c;
-        q_[block] = {load(16 * block, pairs), load(16 * block + 8, pairs + 4)};
-      }
-    }
-    dot_scales_[0] = params.problem.cached.k_scale.at(item.request.index, item.kv_head);
+  __device__ __forceinline__ void request_queries(const AttentionParams& params, const core::WorkItem& item,
+                                                  int first_row, uint32_t rows) {
+    dot_scales_[0] = copy_queries<C>(params, item, first_row, rows);
   }
 
-  // ptxas gives the loads of Q and of page ids one scoreboard. Were Q first awaited in the main loop, every round's
+  // ptxas gives the loads of scales and of page ids one scoreboard. Were a scale first awaited in the main loop, the
   // products would wait for the next page id, and so for the copies before that.
-  __device__ __forceinline__ void wait_for_queries() const { ptx::wait_for_value(q_[kQueryBlocks - 1].y); }
+  __device__ __forceinline__ void wait_for_scales() const { ptx::wait_for_value(__float_as_uint(dot_scales_[0])); }
 
+  // Once the queries have landed in `rows`.
   __device__ __forceinline__ void start(const AttentionParams& params, const core::Lookup& lookup,
-                                        const core::WorkItem& item, int first_row) {
+                                        const core::WorkItem& item, int first_row, uint32_t rows) {
+    read_queries<C>(q_, params, rows);
     has_rare_rules_ = !C::kIsPlain && uniform(!params.has_linear_scores || lookup.mask != nullptr) != 0;
     dot_scales_[0] = dot_scales_[1] = dot_scales_[0] * (has_rare_rules_ ? 1 : params.linear_scale);
     first_row_ = first_row + 2 * (lane_index() % 4);
@@ -90,9 +67,7 @@ class WarpAttention {
 #pragma unroll
     for (auto& block : o_) block[0] = block[1] = block[2] = block[3] = 0;
     if (C::kIsFp8 && params.problem.dims.dtype == DType::kBFloat16) convert_queries_to_float16();
-    if (has_fp8_queries(params)) {
-#pragma unroll
-      for (uint2& pairs : q_) pairs = ptx::dequantise<DType::kE4M3>(pairs.y);
+    if (has_fp8_queries<C>(params)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) dot_scales_[r] = of_query_row(dot_scales_[r], r);
     }
@@ -190,10 +165,6 @@ class WarpAttention {
   // From the lanes that have loaded the query of one of this lane's two columns of scores.
   static __device__ float of_query_row(float value, int r) {
     return __shfl_sync(kAllLanes, value, 4 * (2 * (lane_index() % 4) + r));
-  }
-
-  static __device__ bool has_fp8_queries(const AttentionParams& params) {
-    return C::kCache == DType::kE4M3 && params.problem.dims.dtype == DType::kE4M3;
   }
 
   __device__ __forceinline__ void convert_queries_to_float16() {
