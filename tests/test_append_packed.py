@@ -78,6 +78,7 @@ def test_a_bad_slot_is_reported(device):
         (lambda k, cache: {"v": k}, "k_tail: expected shape"),
         (lambda k, cache: {"v_cache": cache}, "v_cache, k_scale"),
         (lambda k, cache: {"k_scale": 2.0}, "v_cache, k_scale"),
+        (lambda k, cache: {"v_scale": torch.ones(2)}, "v_cache, k_scale"),
         (lambda k, cache: {"kv_format": "v41"}, "k_cache: expected shape"),
         (lambda k, cache: {"k_cache": cache.float()}, "k_cache: expected dtype"),
     ],

@@ -10,6 +10,7 @@ import rapt
 from cases import E4M3, E5M2, captured, forcing, is_poisoned, offsets_of, over, poisoned
 from compiling import compiled
 from compiling import fresh_compiler as fresh_compiler
+from rapt._serving import OutputProjection
 from records import FORMATS, Records
 from reference import assert_rows_close, assert_same_bits, attend
 from rotation import POSITIONS, new_rotary, rotated
@@ -212,8 +213,8 @@ def test_mla(device, apart, changes, cache_type):
 
 
 @pytest.mark.parametrize("rotates", [False, True])
-@pytest.mark.parametrize("name", ["v32", "v4"])
-def test_a_packed_cache(device, name, rotates):
+@pytest.mark.parametrize("name, layout", [("v32", "NHD"), ("v32", "HND"), ("v4", "NHD")])
+def test_a_packed_cache(device, name, layout, rotates):
     dim = FORMATS[name].dim
     cache = Records.drawn(name, 128, torch.Generator().manual_seed(0)).laid_out(name, 64).to(device)
     q, k, slots = normal(device, 2, 16, dim), normal(device, 2, 1, dim), torch.tensor([70, 3], device=device)
@@ -221,9 +222,23 @@ def test_a_packed_cache(device, name, rotates):
     lists = rapt.KeyLists(torch.tensor([[70, 1, 2, 3], [3, 90, -1, 70]], device=device))
     want = cache.clone()
     rapt.append(rapt.rotate(k, rotary), None, want, None, slots, kv_format=name)
-    out = rapt.attention(q, cache, kv_format=name, lists=lists, append=rapt.Append(k, None, slots, rotary))
+    view = cache.transpose(1, 2) if layout == "HND" else cache
+    out = rapt.attention(
+        q, view, kv_format=name, kv_layout=layout, lists=lists, append=rapt.Append(k, None, slots, rotary)
+    )
     assert_same_bits(out, rapt.attention(rapt.rotate(q, rotary), want, kv_format=name, lists=lists))
     assert_same_bits(cache, want)
+
+
+def test_lists_may_name_the_new_keys(device):
+    step = Step(device)
+    lists = rapt.KeyLists(torch.tensor([[700, 3, 650], [15, -1, 0], [0, -1, -1]], device=device))
+    plan, caches = step.plan(listed_keys=3), [cache.clone() for cache in step.caches]
+    rapt.append(step.append.k, step.append.v, *caches, step.append.slots)
+    assert device == "cpu" or IN_LAUNCH in plan.describe(step.q, *step.caches, lists=lists, append=step.append)
+    assert_same_bits(
+        plan.run(step.q, *step.caches, lists=lists, append=step.append), plan.run(step.q, *caches, lists=lists)
+    )
 
 
 def test_the_rotation_against_float64(device):
@@ -246,6 +261,14 @@ def test_a_bad_slot_or_position_is_reported(device):
         step.plan().run(step.q, *step.caches, append=step.append)
         rapt.check()
     assert_same_bits(step.caches[0], before)
+
+
+def test_on_the_cpu_a_bad_page_id_stops_the_store_too():
+    step = Step("cpu")
+    step.table[0, 1] = 10_000
+    with pytest.raises(ValueError, match="10000"):
+        step.attention(step.q, *step.caches, append=step.append)
+    assert is_poisoned(step.caches[0].flatten(0, 1)[step.append.slots])
 
 
 def with_append(**changes):
@@ -309,9 +332,10 @@ def test_autograd_learns_that_the_cache_has_changed(device):
 @pytest.mark.parametrize("is_planned", [False, True])
 def test_compiled_code_stores_the_rows(device, is_planned, backend_name):
     step = Step(device).rotating()
-    run, weights = step.plan().run if is_planned else step.attention, normal(device, 64, 4096)
+    run, weights = step.plan().run if is_planned else step.attention, normal(device, 64, 4096).requires_grad_()
     layer = compiled(lambda q, k, v, new: run(q * 1, k, v, append=new, prefetch=weights), backend_name)
     step.verify(run, lambda: layer(step.q, *step.caches, step.append))
+    assert not step.caches[0].requires_grad
 
 
 @pytest.mark.gpu
@@ -342,3 +366,22 @@ def test_a_prefetch_changes_no_bit(device, old):
     odd = weights.view(torch.uint8)[1:, 3:-2]
     for matrix in (weights, weights.T, weights[::7, 8:16], odd, odd[:, ::3], weights[:0], weights[:1].expand(9, -1)):
         assert_same_bits(plan.run(step.q, *step.caches, prefetch=matrix), want)
+
+
+class Wrapped(torch.Tensor):
+    """Like torchao's weights, it has a type and a device, but no memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+def test_the_engines_prefetch_only_weights_in_plain_memory_on_the_device():
+    holder = torch.nn.ModuleDict()
+    projection, cpu = OutputProjection(holder), torch.device("cpu")
+    assert projection.weights(cpu) is None
+    holder["o_proj"] = linear = torch.nn.Linear(8, 8, dtype=BF16)
+    assert projection.weights(cpu) is linear.weight and projection.weights(torch.device("cuda")) is None
+    del linear.weight
+    for linear.weight in (torch.Tensor._make_wrapper_subclass(Wrapped, (8, 8), dtype=BF16), torch.ones(8).short()):
+        assert projection.weights(cpu) is None

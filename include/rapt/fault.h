@@ -13,7 +13,7 @@ struct Fault {
   std::string message;
   Device device;
   std::optional<int> request;  // its place in the batch of the call that met it
-  std::optional<int> row;      // of `append`
+  std::optional<int> row;      // that was to be appended or rotated
 };
 
 // Waits for the GPUs that Rapt has used, and throws the first fault that a kernel met, if any.

@@ -7,8 +7,6 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/problem.h"
-
 namespace rapt::binding {
 namespace {
 
@@ -248,7 +246,7 @@ void RunArguments::allocate_results(const ResultShape& sizes) {
     operands.out = autograd.write(out, "out");
     if (out_dtype) core::Named{"out", operands.out}.typed({*out_dtype});
   } else {
-    operands.out = allocate(out, {rows, heads, v_dim}, out_dtype.value_or(core::default_out_dtype(q.dtype)));
+    operands.out = allocate(out, {rows, heads, v_dim}, out_dtype.value_or(api::default_out_dtype(q.dtype)));
     operands.fill_out_padding = true;
   }
   if (lse.is_valid()) {

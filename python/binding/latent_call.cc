@@ -35,7 +35,7 @@ nb::tuple attend_to_latents(nb::handle q, nb::handle k_cache, nb::handle block_t
                                               {kAnySize, kAnySize, kAnySize, kAnySize});
   const auto [requests, tokens, heads, dim, unused] = queries.shape;
   // Before anything is allocated.
-  core::Named{"q", queries}.typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
+  core::Named{"q", queries}.typed(core::kWideTypes);
   core::require_range("q: the number of rows", requests * tokens, 0, core::kMaxRows);
   core::require_range("num_q_heads", heads, 1, core::kMaxHeads);
   core::require_range("head_dim", dim, 1, core::kMaxDim);

@@ -11,7 +11,7 @@ class Fault(NamedTuple):
     message: str
     device: torch.device
     request: int | None  # its place in the batch of the call that met it
-    row: int | None  # of `append`
+    row: int | None  # of `append` or `rotate`
 
 
 def take_fault() -> Fault | None:

@@ -64,10 +64,11 @@ class OutputProjection:
 
     def weights(self, device: torch.device) -> Tensor | None:
         """Anew each time, since engines replace a weight when they quantise, reload or offload it."""
-        weight = getattr(getattr(self._holder(), "o_proj", None), "weight", None)
-        return (
-            weight if isinstance(weight, Tensor) and weight.device == device and weight.dtype in self._TYPES else None
-        )
+        weight: Any = getattr(getattr(self._holder(), "o_proj", None), "weight", None)
+        is_plain = (
+            isinstance(weight, Tensor) and weight.dtype in self._TYPES and weight.data_ptr()
+        )  # torchao's have none
+        return weight if is_plain and weight.device == device else None
 
 
 def listed_spans(of_requests: list[list[tuple[int, int]]]) -> tuple[Tensor, Tensor] | None:

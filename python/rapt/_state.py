@@ -31,7 +31,8 @@ def append(
     that follow `k`'s, such as MLA's rotary ones.
     """
     if kv_format is not None:
-        if v_cache is not None or (k_scale, v_scale, kv_layout) != (1.0, 1.0, "NHD"):
+        has_scale = any(isinstance(scale, Tensor) or scale != 1 for scale in (k_scale, v_scale))
+        if v_cache is not None or has_scale or kv_layout != "NHD":
             raise ValueError("v_cache, k_scale, v_scale and kv_layout: expected none, since there is a kv_format")
         if is_traced():
             from rapt import _compile

@@ -37,10 +37,7 @@ core::Policy check_policy(const Resources& resources) {
 }
 
 void store_new_rows(Device device, const core::NewRows& new_rows, Stream stream) {
-  if (!device.is_cpu()) return gpu::store_new_rows(device, new_rows, stream);
-  for (const core::RotationProblem& rotation : new_rows.rotations) cpu::rotate(rotation);
-  if (new_rows.append) cpu::append(*new_rows.append);
-  if (new_rows.packing) cpu::append_packed(*new_rows.packing);
+  device.is_cpu() ? cpu::store_new_rows(new_rows) : gpu::store_new_rows(device, new_rows, stream);
 }
 
 // A call's chores with their temporaries, from which `problem` then reads any rotated queries.
@@ -150,8 +147,7 @@ void Plan::run(const Operands& operands, Stream stream, const StandIns& stand_in
   if (state_->gpu_plan) {
     state_->gpu_plan->run(state_->batch, problem, held.chores, choice, stream);
   } else {
-    store_new_rows(state_->device, held.chores.new_rows, stream);
-    cpu::attend(state_->cpu_schedule, problem, choice);
+    cpu::attend(state_->cpu_schedule, problem, held.chores.new_rows, choice);
   }
 }
 
@@ -183,9 +179,7 @@ void attention(const Batch& batch, const Operands& operands, const Visibility& v
   const api::Tuning tuning(shape.device, policy);
   const tuning::Choice* choice = tuning.find(checked, problem);
   if (shape.device.is_cpu()) {
-    const cpu::Schedule schedule = cpu::plan(dims, checked.view, policy);
-    store_new_rows(shape.device, held.chores.new_rows, stream);
-    cpu::attend(schedule, problem, choice);
+    cpu::attend(cpu::plan(dims, checked.view, policy), problem, held.chores.new_rows, choice);
   } else {
     gpu::attend(shape.device, checked, problem, held.chores, policy, choice, resources, stream);
   }

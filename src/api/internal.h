@@ -4,11 +4,15 @@
 
 #include "api/tuning.h"
 #include "core/limits.h"
+#include "core/number.h"
 #include "core/require.h"
 #include "rapt/rapt.h"
 #include "tuning/survey.h"
 
 namespace rapt::api {
+
+// Of a result whose type the caller has not chosen.
+inline DType default_out_dtype(DType queries) { return core::is_fp8(queries) ? DType::kBFloat16 : queries; }
 
 // Of ragged keys, in any layout.
 std::int64_t count_keys(const KeySource& source);

@@ -134,9 +134,10 @@ int Tuning::workers() const {
 }
 
 const tuning::Choice* Tuning::find(const core::CheckedBatch& batch, const core::Problem& problem) const {
+  if (problem.dims.listed_keys > 0) return nullptr;  // a table's keys are of dense calls
   tuning::Survey* survey = tuning::active_survey;
   if (survey != nullptr) survey->bucket = {name_of(device_), tuning::Key::of(batch, problem, workers())};
-  if (!choices_ || problem.dims.listed_keys > 0) return nullptr;  // a table's keys are of dense calls
+  if (!choices_) return nullptr;
   const auto found = choices_->find(tuning::Key::of(batch, problem, workers()));
   return found == choices_->end() ? nullptr : &found->second;
 }

@@ -19,7 +19,7 @@ class Tuning {
   // Null if the table has none. It lives as long as this does.
   const tuning::Choice* find(const core::CheckedBatch& batch, const core::Problem& problem) const;
 
-  // All that `find` may return for a plan that begins with this batch, each once.
+  // All that `find` may return for a plan with this batch's shape and window, each once.
   std::vector<tuning::Choice> choices_for_plan(const core::Dims& dims, const core::CheckedBatch& batch) const;
 
  private:

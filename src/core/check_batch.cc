@@ -4,6 +4,7 @@
 
 #include "core/host_plan.h"
 #include "core/number.h"
+#include "core/overlap.h"
 #include "core/planned_request.h"
 
 namespace rapt::core {
@@ -23,15 +24,6 @@ IndexArray view_indices(const Named& named) {
   const int last = tensor.rank - 1;
   return {address_of(tensor), tensor.shape[last], static_cast<int>(tensor.strides[last]),
           tensor.dtype == DType::kInt64};
-}
-
-size_t bytes_spanned(const Tensor& tensor) {
-  int64_t elements = 1;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] == 0) return 0;
-    elements += (tensor.shape[axis] - 1) * tensor.strides[axis];
-  }
-  return elements * size_of(tensor.dtype);
 }
 
 class BatchChecker {
@@ -90,8 +82,8 @@ class BatchChecker {
   void place(const Named& named) {
     if (device_.is_cpu() || !named.tensor.device.is_cpu()) {
       named.on(device_);
-    } else if (const size_t bytes = bytes_spanned(named.tensor); bytes > 0) {
-      checked_.to_upload.push_back({named.tensor.data, bytes});
+    } else if (const auto [begin, end] = range_of(named.tensor); end > begin) {
+      checked_.to_upload.push_back({named.tensor.data, static_cast<size_t>(end - begin)});
     }
   }
 

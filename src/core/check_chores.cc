@@ -49,8 +49,8 @@ class NewRowChecker {
               "k_scale: expected none, since records find their own scales");
       if (q.changes()) problem_.q = view_rows(rotated(q), 1);
       if (q_tail.changes()) problem_.q_tail = view_rows(rotated(q_tail), 1);
-      steps_.packing =
-          check_packing(rotated(k), rotated(k_tail), {operands_.cached.k, operands_.kv_format}, append_.slots);
+      const Tensor records = as_pages({"k", operands_.cached.k}, operands_.cached.layout, true);
+      steps_.packing = check_packing(rotated(k), rotated(k_tail), {records, operands_.kv_format}, append_.slots);
       return std::move(steps_);
     }
     Cache cache = cache_of_parts();

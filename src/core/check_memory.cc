@@ -19,20 +19,14 @@ void* check_stand_in(const Named& stand_in, const Tensor& planned) {
 }
 
 void require_apart(const Writes& writes, const Append& append) {
-  const auto check = [&](const char* name, const auto&... tensors) {
-    (writes.require_apart_from({name, tensors}), ...);
-  };
-  check("append.k", append.k);
-  check("append.v", append.v);
-  check("append.k_tail", append.k_tail);
-  if (const auto* places = std::get_if<Positions>(&append.slots)) {
-    check("append.slots", places->requests, places->positions, places->indptr, places->indices);
-  } else {
-    check("append.slots", std::get<Tensor>(append.slots));
-  }
-  if (append.rotary) check("append.rotary", append.rotary->cos, append.rotary->sin, append.rotary->positions);
+  writes.require_apart_from_each("append.k", append.k);
+  writes.require_apart_from_each("append.v", append.v);
+  writes.require_apart_from_each("append.k_tail", append.k_tail);
+  writes.require_apart_from_slots("append.slots", append.slots);
+  if (append.rotary)
+    writes.require_apart_from_each("append.rotary", append.rotary->cos, append.rotary->sin, append.rotary->positions);
   for (const auto* norm : {&append.q_norm, &append.k_norm, &append.v_norm}) {
-    if (norm->has_value()) check("a norm of append", (*norm)->weight);
+    if (norm->has_value()) writes.require_apart_from_each("a norm of append", (*norm)->weight);
   }
 }
 
@@ -92,26 +86,25 @@ Writes check_writes(const Operands& operands, const Tensor& scratch) {
 }
 
 void require_apart(const Writes& writes, const Batch& batch) {
-  const auto check = [&](const char* name, const auto&... tensors) {
-    (writes.require_apart_from({name, tensors}), ...);
-  };
   const auto check_rows = [&](const char* name, const auto& rows) {
-    if (const auto* ragged = std::get_if<Ragged>(&rows)) check(name, ragged->indptr, ragged->lengths);
+    if (const auto* ragged = std::get_if<Ragged>(&rows))
+      writes.require_apart_from_each(name, ragged->indptr, ragged->lengths);
   };
   check_rows("queries", batch.queries);
   check_rows("keys", batch.keys);
   if (batch.fresh) check_rows("fresh", *batch.fresh);
   if (const auto* list = std::get_if<PageList>(&batch.keys))
-    check("keys", list->indptr, list->indices, list->lengths, list->last_page_lengths);
+    writes.require_apart_from_each("keys", list->indptr, list->indices, list->lengths, list->last_page_lengths);
   if (const auto* blocks = std::get_if<BlockTable>(&batch.keys))
-    check("keys", blocks->table, blocks->lengths, blocks->rows);
-  check("first_keys", batch.first_keys);
-  check("end_keys", batch.end_keys);
-  check("causal_flags", batch.causal_flags);
-  check("left_windows", batch.left_windows);
-  check("right_windows", batch.right_windows);
-  if (batch.mask) check("mask", batch.mask->data, batch.mask->offsets, batch.mask->column_offsets);
-  if (batch.spans) check("spans", batch.spans->bounds, batch.spans->indptr);
+    writes.require_apart_from_each("keys", blocks->table, blocks->lengths, blocks->rows);
+  writes.require_apart_from_each("first_keys", batch.first_keys);
+  writes.require_apart_from_each("end_keys", batch.end_keys);
+  writes.require_apart_from_each("causal_flags", batch.causal_flags);
+  writes.require_apart_from_each("left_windows", batch.left_windows);
+  writes.require_apart_from_each("right_windows", batch.right_windows);
+  if (batch.mask)
+    writes.require_apart_from_each("mask", batch.mask->data, batch.mask->offsets, batch.mask->column_offsets);
+  if (batch.spans) writes.require_apart_from_each("spans", batch.spans->bounds, batch.spans->indptr);
 }
 
 StandInView check_stand_ins(const StandIns& stand_ins, const CheckedBatch& batch, const Tensor& scratch) {

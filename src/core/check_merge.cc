@@ -61,7 +61,7 @@ MergeProblem check_merge(std::span<const Partial> partials, const Partial& resul
           "lse_factor: expected a positive, finite number, got ", options.lse_factor);
 
   const auto view = [&](const Named& out, const Named& lse, bool is_stack) {
-    out.on(device).typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
+    out.on(device).typed(kWideTypes);
     lse.on(device).typed({DType::kFloat32});
     const int64_t parts = is_stack ? out.tensor.shape[1] : 1;
     if (is_stack) {

@@ -148,8 +148,7 @@ class OperandChecker {
   BiasView bias(const Named& named, int64_t rows) const {
     if (!named.tensor) return {};
     named.on(device_).shaped("[rows, query heads, distances]", {rows, dims_.q_heads, kAnySize}).with_dense_rows();
-    device_.is_cpu() ? named.typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32})
-                     : named.typed({DType::kFloat16, DType::kBFloat16});
+    device_.is_cpu() ? named.typed(kWideTypes) : named.typed({DType::kFloat16, DType::kBFloat16});
     return {view_rows(named.tensor, 1), static_cast<int>(std::min<int64_t>(named.tensor.shape[2], kMaxKeys)),
             named.tensor.dtype};
   }
@@ -189,7 +188,7 @@ class OperandChecker {
   OutputView output(const Operands& operands) const {
     const int64_t rows = operands.q.shape[0];
     const Named out{"out", operands.out};
-    out.on(device_).typed({DType::kFloat16, DType::kBFloat16, DType::kFloat32});
+    out.on(device_).typed(kWideTypes);
     out.shaped(kRowAxes, {rows, dims_.q_heads, dims_.v_dim}).with_dense_rows();
     require_finite("lse_factor", operands.lse_factor);
     OutputView view{.rows = view_rows(operands.out, 1),

@@ -142,12 +142,7 @@ RotationProblem check_rotation(const Rotation& queries, const NewKeys& keys, con
   writes.add({"v_cache", pages.v});
   writes.require_apart_from({kK.scale, cache.k_head_scales});
   writes.require_apart_from({kV.scale, cache.v_head_scales});
-  if (const auto* places = std::get_if<Positions>(&slots)) {
-    for (const Tensor* tensor : {&places->requests, &places->positions, &places->indptr, &places->indices})
-      writes.require_apart_from({"slots", *tensor});
-  } else {
-    writes.require_apart_from({"slots", std::get<Tensor>(slots)});
-  }
+  writes.require_apart_from_slots("slots", slots);
   Checker checker(writes, queries, kQ, rotary);
   checker.add_keys(keys, stored, k_first_channel);
   return checker.problem();

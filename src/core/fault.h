@@ -49,9 +49,6 @@ struct Fault {
   }
 
   RAPT_HOST_DEVICE explicit operator bool() const { return what != 0; }
-  RAPT_HOST_DEVICE bool is_same_as(const Fault& other) const {
-    return what == other.what && value_low == other.value_low && value_high == other.value_high;
-  }
   RAPT_HOST_DEVICE FaultKind kind() const { return static_cast<FaultKind>(what & 0xFF); }
   int subject() const { return static_cast<int>(what >> 8); }
   int64_t value() const { return static_cast<int64_t>(uint64_t{value_high} << 32 | value_low); }

@@ -17,8 +17,7 @@ struct WorkItem {
   // With several splits, each leaves a partial result. They merge in order, and then the rows are finished.
   int splits;
   int split;
-  int arrivals;  // how many finished splits to count after this one. Those of chunks count together, with a worker's
-                 // last
+  int arrivals;      // finished splits to count after this one; a worker's chunks count with its last
   int first_worker;  // where the unit begins, which names it among those that several workers share
   int first_slot;
   bool is_final;  // the worker has no item after this one

@@ -144,14 +144,19 @@ void Writes::add(const Named& written) {
 
 void Writes::add_unchecked(const Named& written) {
   if (!written.tensor) return;
-  const auto [begin, end] = range_of(written.tensor);
-  entries_.at(count_++) = {written.name, &written.tensor, begin, end};
+  entries_.at(count_++) = {written.name, &written.tensor, range_of(written.tensor)};
+}
+
+void Writes::require_apart_from_slots(const char* name, const Slots& slots) const {
+  if (const auto* places = std::get_if<Positions>(&slots))
+    return require_apart_from_each(name, places->requests, places->positions, places->indptr, places->indices);
+  require_apart_from({name, std::get<Tensor>(slots)});
 }
 
 void Writes::require_apart_from_present(const Named& other, const Tensor* except) const {
   const ByteRange range = range_of(other.tensor);
   for (const Entry& entry : std::span(entries_).first(count_)) {
-    if (entry.tensor != except && range.meets({entry.begin, entry.end}) && overlap(*entry.tensor, other.tensor)) {
+    if (entry.tensor != except && range.meets(entry.range) && overlap(*entry.tensor, other.tensor)) {
       fail(entry.name, ": cannot be written, since it shares memory with ", other.name);
     }
   }

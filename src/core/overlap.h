@@ -5,6 +5,7 @@
 #include <array>
 
 #include "core/require.h"
+#include "rapt/new_rows.h"
 
 namespace rapt::core {
 
@@ -36,6 +37,11 @@ class Writes {
   void require_apart_from(const Named& other, const Tensor* except = nullptr) const {
     if (other.tensor) require_apart_from_present(other, except);
   }
+  template <class... Tensors>
+  void require_apart_from_each(const char* name, const Tensors&... tensors) const {
+    (require_apart_from({name, tensors}), ...);
+  }
+  void require_apart_from_slots(const char* name, const Slots& slots) const;
 
  private:
   void require_apart_from_present(const Named& other, const Tensor* except) const;
@@ -43,8 +49,7 @@ class Writes {
   struct Entry {
     const char* name;
     const Tensor* tensor;
-    int64_t begin;
-    int64_t end;
+    ByteRange range;
   };
 
   std::array<Entry, 8> entries_;

@@ -22,9 +22,6 @@ struct Dims {
   int listed_keys = 0;
 };
 
-// Of a result whose type the caller has not chosen.
-inline DType default_out_dtype(DType queries) { return is_fp8(queries) ? DType::kBFloat16 : queries; }
-
 // Rows of channels at [page][slot][head], with strides in bytes. Q, the output and ragged keys have a row per page.
 struct RowsView {
   char* data;
@@ -173,6 +170,11 @@ struct Problem {
 inline bool has_own_values(const Problem& problem) {
   return problem.cached.v != problem.cached.k || problem.fresh.v != problem.fresh.k ||
          problem.dims.v_dim > problem.main_dim;
+}
+
+inline bool has_like_sources(const Problem& problem) {
+  const SourceView &cached = problem.cached, &fresh = problem.fresh;
+  return !problem.has_fresh || (fresh.k_scale == cached.k_scale && fresh.v_scale == cached.v_scale);
 }
 
 // All of a run's tensors that decides what its items are.

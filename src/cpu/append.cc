@@ -73,4 +73,10 @@ void append_packed(const core::PackingProblem& problem) {
                        [&](int row, core::KeyPlace place) { pack_row(problem, row, place); });
 }
 
+void store_new_rows(const core::NewRows& new_rows) {
+  for (const core::RotationProblem& rotation : new_rows.rotations) rotate(rotation);
+  if (new_rows.append) append(*new_rows.append);
+  if (new_rows.packing) append_packed(*new_rows.packing);
+}
+
 }  // namespace rapt::cpu

@@ -151,12 +151,6 @@ class WorkspacePool {
   Arrays<float> k_or_v_;
 };
 
-int most_rows_of_an_item(const Schedule& schedule) {
-  int tokens = 0;
-  for (const core::Request& request : schedule.requests) tokens = std::max(tokens, request.q_count);
-  return std::min(tokens, schedule.tiling.tile_tokens) * schedule.tiling.tile_heads;
-}
-
 // Parts past the end of the batch are empty.
 int parts_in_use(const Schedule& schedule) {
   return static_cast<int>(std::ranges::count_if(
@@ -180,8 +174,8 @@ class Run {
         kernel_(*active_kernel()),
         rope_frequencies_(rope_frequencies(problem)),
         parts_(parts_in_use(schedule)),
-        threads_(parts_ > 1 ? schedule.policy.workers_of(omp_get_max_threads()) : 1),
-        most_rows_(most_rows_of_an_item(schedule)),
+        threads_(parts_ > 1 ? schedule.policy.workers_of(thread_count()) : 1),
+        most_rows_(schedule.most_tokens_of_an_item() * schedule.tiling.tile_heads),
         workspaces_(threads_, most_rows_, problem.dims),
         pass_sums_(threads_, most_rows_, problem.dims.v_dim),
         unit_sums_(threads_, most_rows_, problem.dims.v_dim),
@@ -316,7 +310,7 @@ class Run {
 }  // namespace
 
 Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy policy) {
-  const int parts = kPartsPerThread * policy.workers_of(omp_get_max_threads());
+  const int parts = kPartsPerThread * policy.workers_of(thread_count());
   const auto spans = std::make_shared<std::vector<core::KeyRange>>();
   Schedule schedule{core::Tiling::of(dims, kTileRows, kBlockKeys, parts, 1, costs_for(dims)),
                     batch.lookup,
@@ -329,10 +323,12 @@ Schedule plan(const core::Dims& dims, const core::BatchView& batch, core::Policy
   return schedule;
 }
 
-void attend(const Schedule& planned, const core::Problem& problem, const tuning::Choice* choice) {
+void attend(const Schedule& planned, const core::Problem& problem, const core::NewRows& new_rows,
+            const tuning::Choice* choice) {
   const std::optional<Schedule> redirected = with_stand_ins(planned, problem.stand_ins);
   const Schedule& usual = redirected ? *redirected : planned;
   raise_faults(usual, problem);
+  store_new_rows(new_rows);
   const std::optional<Schedule> tuned = tuned_schedule(usual, problem.dims, choice);
   if (tuning::Survey* survey = tuning::active_survey) {
     survey->candidates = candidates(usual, problem.dims);

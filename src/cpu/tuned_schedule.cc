@@ -11,10 +11,7 @@ namespace {
 
 // Schedules with the same outline have the same items, in the same parts.
 std::vector<int> outline_of(const Schedule& schedule) {
-  const core::Tiling& tiling = schedule.tiling;
-  int tokens = 0;
-  for (const core::Request& request : schedule.requests) tokens = std::max(tokens, request.q_count);
-  std::vector<int> outline = {tiling.tile_heads, std::min(tiling.tile_tokens, tokens)};
+  std::vector<int> outline = {schedule.tiling.tile_heads, schedule.most_tokens_of_an_item()};
   for (const core::Part& part : schedule.parts)
     outline.insert(outline.end(), {part.end.request, part.end.round, part.end.tile, part.end.step});
   return outline;

@@ -12,7 +12,7 @@ using core::int64_t;
 
 enum class Masked : core::uint8_t { kNone, kAllKeys, kFreshKeys };
 
-// What stays the same for the life of a plan.
+// What a plan is made for. Only the window can change later.
 struct PlanKey {
   int workers;  // the SMs or threads that the call may use
   DType dtype;

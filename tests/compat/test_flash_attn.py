@@ -201,9 +201,9 @@ def test_ragged_append_to_pages(device, dtype):
 
 def test_append_never_spills_into_the_next_request():
     q, caches = normal("cpu", 2, 1, 1, 64), poisoned((2, 2, 8, 1, 64), BF16, "cpu")
-    with pytest.raises(ValueError, match="positions"):
+    with pytest.raises(ValueError, match="request 0 has 9"):
         flash_attn.flash_attn_with_kvcache(q, *caches, q, q, cache_seqlens=ints("cpu", [8, 3]))
-    assert (bits_of(caches[:, 1, 0]) == -1).all()
+    assert (bits_of(caches) == -1).all()
 
 
 @pytest.mark.gpu

@@ -171,6 +171,16 @@ def test_run_without_a_good_plan(call):
         wrapper.run(*call.operands(problem))
 
 
+@pytest.mark.parametrize("call", [decode, paged, ragged], ids=name_of)
+def test_a_refused_option_leaves_no_plan_either(call):
+    problem, wrapper = draw(call, "cpu"), call.new("cpu")
+    call.plan(wrapper, problem)
+    with pytest.raises(TypeError, match="unheard_of"):
+        call.plan(wrapper, problem, unheard_of=1)
+    with pytest.raises(RuntimeError, match="call plan first"):
+        wrapper.run(*call.operands(problem))
+
+
 def test_unaligned_workspace(device):
     with pytest.raises(ValueError, match="16"):
         decode.plan(decode.wrapper(workspace(device)[1:]), draw(decode, device))

@@ -79,6 +79,13 @@ def test_flashinfer_wrappers(device, kind):
         wrapper.run(q, *cache, q_scale, k_scale, v_scale, v_scale)
 
 
+def test_flashinfer_refuses_an_fp8_output():
+    wrapper, q = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(torch.empty(1 << 20).byte()), draw("cpu", 5, 2, 64)
+    wrapper.plan(torch.tensor([0, 5]), torch.tensor([0, 5]), 2, 2, 64, q_data_type=E4M3, o_data_type=E4M3)
+    with pytest.raises(ValueError, match="out: expected dtype"):
+        wrapper.run(q, q, q)
+
+
 def test_flash_mla(device):
     q, cache = draw(device, 2, 2, 16, 576), draw(device, 4, 64, 1, 576)
     table = torch.arange(4, dtype=torch.int32, device=device).view(2, 2)

@@ -87,6 +87,12 @@ def test_xqa_over_fp8_with_a_window_and_sinks(device):
     verify(problem, xqa(problem, **scales, window_left=30, sinks=options["sinks"]))
 
 
+def test_xqa_needs_the_most_drafts_beside_their_offsets():
+    problem = Problem(XQA.but(q_lengths=(3, 18, 0, 9)), "cpu")
+    with pytest.raises(ValueError, match="q_cu_seq_lens needs q_len_per_req"):
+        xqa(problem, q_cu_seq_lens=problem.queries)
+
+
 @pytest.mark.parametrize("counts", [(18,) * 4, (3, 18, 0, 9)], ids=["uniform", "ragged"])
 def test_xqa_with_trees_of_drafts(device, counts):
     problem = Problem(XQA.but(q_lengths=counts), device)

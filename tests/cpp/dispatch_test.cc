@@ -7,8 +7,8 @@
 namespace rapt::gpu {
 namespace {
 
-constexpr GpuLimits kH100{true, 132, 232'448, 233'472};
-constexpr GpuLimits kA100{false, 108, 166'912, 167'936};
+constexpr GpuLimits kH100{true, 132, 232'448, 233'472, 13.5F};
+constexpr GpuLimits kA100{false, 108, 166'912, 167'936, 14.1F};
 constexpr std::int64_t kPageSize = 64, kLongestContext = 1 << 17;
 
 Tensor on_gpu(DType dtype, std::initializer_list<std::int64_t> shape) {

@@ -113,6 +113,8 @@ def _with_result(q: Tensor, k: Tensor, v: Tensor | None, options: Mapping[str, A
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     written = {"out": Written(out), "lse": Written(lse)}
     written |= {name: Written(options.get(name)) for name in ("trace", "max_logits")}
+    if isinstance(weights := options.get("prefetch"), Tensor):
+        options["prefetch"] = weights.detach()  # no result depends on them
     if "k_tail" in options:
         [options["k_tail"]] = _caches(options, options["k_tail"])
     return {**options, **written}, (out, lse) if return_lse else out

@@ -40,7 +40,7 @@ def to_mask(
     window_kv_offsets: Tensor | None,
 ) -> rapt.Mask | None:
     require_flags(skip_prefix_custom_mask=skip_prefix_custom_mask)
-    if isinstance(mask_indptr, int):  # the oldest calls have no `is_causal`, and `max_len_extend` in this place
+    if isinstance(mask_indptr, int):  # an order without `is_causal` has `max_len_extend` here
         refuse_misplaced("mask_indptr", "a tensor or None", mask_indptr)
     if custom_mask is None:
         return None
@@ -92,7 +92,7 @@ def extend(
 
 def _factor(name: str, scale: Scale, q: Tensor) -> Scale:
     if not isinstance(scale, Tensor):
-        if scale == 0:  # SGLang had `logit_cap` in these places before it had scales
+        if scale == 0:  # an order without scales has `logit_cap` here
             refuse_misplaced(name, "a nonzero factor", scale)
         return scale
     if scale.is_cpu and scale.numel() == 1:  # whatever device the call is for

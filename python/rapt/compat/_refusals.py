@@ -1,6 +1,6 @@
 """Saying by name what a door does not have, and what a caller has put in the wrong place."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import NoReturn
 
@@ -48,3 +48,13 @@ def require_numbers(**numbers: object) -> None:
     for name, value in numbers.items():
         if isinstance(value, bool):
             refuse_misplaced(name, "a number", value)
+
+
+def require_axes(name: str, tensor: Tensor, *axes: str) -> None:
+    if tensor.ndim != len(axes):
+        raise ValueError(f"{name} must have the shape [{', '.join(axes)}], not {list(tensor.shape)}")
+
+
+def require_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")

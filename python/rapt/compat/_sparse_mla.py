@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rapt import KeyLists, Pool, attention
-from rapt.compat._refusals import HINT, screen
+from rapt.compat._refusals import HINT, refuse, require_axes, require_shape, screen
 
 _FORMATS = {656: "v32", 584: "v4", 528: "v41"}  # by the bytes of a record
 _FORK_FORMATS = {"V32": "v32", "V32_NO_ROPE": "v32_no_rope", "V4": "v4", "V41": "v41"}
@@ -32,8 +32,8 @@ def flash_mla_sparse_fwd(
     are skipped. A row without keys gets 0, -inf and +inf.
     """
     screen("FlashMLA", fork, {"use_legacy": HINT})
-    _require_axes("q", q, "rows", "heads", "dim")
-    _require_axes("kv", kv, "keys", "KV heads", "dim")
+    require_axes("q", q, "rows", "heads", "dim")
+    require_axes("kv", kv, "keys", "KV heads", "dim")
     _require_value_dim("d_v", d_v, kv)
     has_statistics = return_log2_lse is not False
     maxima, lse = (q.new_empty(q.shape[:2], dtype=torch.float32) if has_statistics else None for _ in range(2))
@@ -72,11 +72,10 @@ def decode_sparse(
 ) -> tuple[Tensor, Tensor]:
     screen("FlashMLA", fork, {"heads_per_group": 0, "descale_q": None, "descale_k": None})
     k, second_k = caches
-    _require_axes("q", q, "requests", "tokens", "heads", "dim")
-    _require_axes("k_cache", k, "pages", "slots", "KV heads", "dim")
+    require_axes("q", q, "requests", "tokens", "heads", "dim")
+    require_axes("k_cache", k, "pages", "slots", "KV heads", "dim")
     requests, tokens, heads, dim = q.shape
-    if q.element_size() == 1:  # `attention` would take them, without their scale
-        raise TypeError(f"q: expected float16, bfloat16 or float32, got {q.dtype}")
+    require_wide_queries(q)
     is_packed = kv_format is not None or (k.element_size() == 1 and k.shape[3] != dim)
     if is_packed and head_dim_v != 512:
         raise ValueError(f"head_dim_v must be 512 with a packed cache, not {head_dim_v}")
@@ -120,8 +119,7 @@ def _as_lists(
     if indices.ndim != 3 or indices.shape[:2] != (requests, tokens):
         raise ValueError(f"{names[0]} must have the shape [{requests}, {tokens}, topk], not {list(indices.shape)}")
     if lengths is not None:
-        if lengths.shape != (requests,):
-            raise ValueError(f"{names[1]} must have the shape [{requests}], not {list(lengths.shape)}")
+        require_shape(names[1], lengths, (requests,))
         lengths = lengths[:, None].expand(requests, tokens).flatten()
     return KeyLists(indices.flatten(0, 1), lengths)
 
@@ -130,13 +128,13 @@ def _format_of(record_bytes: int, fork_name: str | None, use_legacy: bool) -> st
     name = _FORMATS.get(record_bytes) if fork_name is None else _FORK_FORMATS.get(fork_name)
     if name is None:
         what = f"records of {record_bytes} bytes" if fork_name is None else f"kv_format={fork_name!r}"
-        raise ValueError(f"Rapt's FlashMLA door does not support {what}")
+        refuse("FlashMLA", what)
     return "v41_scales_last" if name == "v41" and use_legacy else name  # as SGLang's legacy kernels have them
 
 
-def _require_axes(name: str, tensor: Tensor, *axes: str) -> None:
-    if tensor.ndim != len(axes):
-        raise ValueError(f"{name} must have the shape [{', '.join(axes)}], not {list(tensor.shape)}")
+def require_wide_queries(q: Tensor) -> None:
+    if q.element_size() == 1:  # `attention` would take them, without their scale
+        raise TypeError(f"q: expected float16, bfloat16 or float32, got {q.dtype}")
 
 
 def _require_value_dim(name: str, dim: int, cache: Tensor) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from rapt import BlockTable, Ragged, Uniform, _core, attention
 from rapt._tracing import is_traced
 from rapt.compat._indices import as_hint
-from rapt.compat._refusals import HINT, refuse_given, require_flags, screen
-from rapt.compat._sparse_mla import decode_sparse, flash_mla_sparse_fwd
+from rapt.compat._refusals import HINT, refuse_given, require_axes, require_flags, screen
+from rapt.compat._sparse_mla import decode_sparse, flash_mla_sparse_fwd, require_wide_queries
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -108,8 +108,7 @@ def flash_mla_with_kvcache(
     if is_all_fp8:
         return _attend_through_views(*arguments, batch_invariant, *scales)
     if batch_invariant or is_traced():
-        if q.element_size() == 1:  # `attention` would take them, without their scale
-            raise TypeError(f"q: expected float16, bfloat16 or float32, got {q.dtype}")
+        require_wide_queries(q)
         return _attend_through_views(*arguments, batch_invariant)
     return _core.attend_to_latents(*arguments)
 
@@ -168,8 +167,7 @@ def flash_attn_varlen_func(
     require_flags(causal=causal)
     if dropout_p:
         refuse_given("FlashMLA", dropout_p=dropout_p)
-    if q.ndim != 3:
-        raise ValueError(f"q must have the shape [rows, heads, dim], not {list(q.shape)}")
+    require_axes("q", q, "rows", "heads", "dim")
     rows, heads, _ = q.shape
     lse = q.new_full((heads, rows), -math.inf, dtype=torch.float32).t()  # rows of no request are not written
     keys = Ragged(cu_seqlens_kv)

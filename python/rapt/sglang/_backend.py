@@ -7,14 +7,14 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend, SharedReadEnds
 from sglang.srt.layers.attention.verify_mask import VerifyMask, maybe_create_verify_mask
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_spec
 from torch import Tensor
 
 import rapt
 from _rapt_plugins._sglang_options import has_bidirectional_images
 from rapt._serving import decline, listed_spans
 from rapt.sglang._layers import Layers
-from rapt.sglang._steps import Slots, Step
+from rapt.sglang._steps import Slots, Step, is_invariant
 from rapt.sglang._trees import Tree, ancestors_in, to_draft, to_verify
 
 
@@ -35,7 +35,7 @@ class RaptBackend(AttentionBackend):
             runner.req_to_token_pool.req_to_token,
             runner.page_size,
             partial(runner.runner_ids.ids_in, IdSpaceKind.SLIDING_WINDOW),
-            keeps_positions=get_exec().deterministic.enable_deterministic_inference,
+            keeps_positions=is_invariant(),
         )
         self._layers = Layers(runner, self._slots)
         self._step: tuple[Step, Tree | None] | None = None

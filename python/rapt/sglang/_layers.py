@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
-from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import rapt
 from rapt._serving import OutputProjection, StepPlan, decline
-from rapt.sglang._steps import Sight, Slots, Step
+from rapt.sglang._steps import Sight, Slots, Step, is_invariant
 from rapt.sglang._trees import Tree
 
 _TMA_PAGE_KEYS = 16
@@ -39,7 +38,7 @@ class Layers:
         self._dtype, self._kv_dtype, self._is_mla = runner.dtype, runner.kv_cache_dtype, runner.use_mla_backend
         self._chunk = runner.attention_chunk_size or 0
         self._windows_bound_images = runner.model_config.hf_config.architectures[0].startswith("Gemma4")
-        self._is_invariant = get_exec().deterministic.enable_deterministic_inference
+        self._is_invariant = is_invariant()
         self._kind_of, self._plan = cache(self._find_kind), cache(self._make_plan)
         self._output_projections = {
             layer: OutputProjection(holder)

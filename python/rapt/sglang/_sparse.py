@@ -3,21 +3,17 @@
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import rapt
-
-
-def _is_invariant() -> bool:
-    return bool(get_exec().deterministic.enable_deterministic_inference)
+from rapt.sglang._steps import is_invariant
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor | None, lists: rapt.KeyLists, **options: Any) -> Any:
     """Entries are slots. Queries without a list are padding."""
     rows = min(len(tensor) for tensor in (q, lists.indices, lists.lengths) if tensor is not None)
     queries = rapt.Uniform(rows, 1)
-    return rapt.attention(q, k, v, queries, rapt.Pool(), lists=lists, batch_invariant=_is_invariant(), **options)
+    return rapt.attention(q, k, v, queries, rapt.Pool(), lists=lists, batch_invariant=is_invariant(), **options)
 
 
 def _over_tails(
@@ -87,7 +83,7 @@ def _over_expanded_keys(
         causal=True,
         scale=layer.scaling,
         max_q_len=metadata.max_seq_len_q,
-        batch_invariant=_is_invariant(),
+        batch_invariant=is_invariant(),
     )
 
 

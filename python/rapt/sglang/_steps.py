@@ -1,4 +1,4 @@
-"""From one of SGLang's forward batches to Rapt's batches. Only a prompt's host lengths are read, and only eagerly."""
+"""From one of SGLang's forward batches to Rapt's batches. No value on the GPU is read here."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 from torch.nn.functional import pad
 
 import rapt
 from rapt._serving import Batch
+
+
+def is_invariant() -> bool:
+    return bool(get_exec().deterministic.enable_deterministic_inference)
 
 
 class Sight(NamedTuple):

@@ -181,7 +181,6 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
         # Above 256 channels, only the general kernel takes them.
         self.supports_quant_query_input = self._has_cache and head_size <= 256 and takes_fp8_queries(kv_cache_dtype)
         self.output_projection: OutputProjection | None = None
-        self._has_weights_on_host = get_current_vllm_config().offload_config.uva.cpu_offload_gb > 0
 
     def do_kv_cache_update(
         self, layer: Attention, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -220,7 +219,7 @@ class GroupedImpl(AttentionImpl[GroupedMetadata]):
         storage["append"] = _new_rows(layer, key, value, attn_metadata)
         shard, shard_batch = attn_metadata.shard, attn_metadata.shard_batch
         if not (shard and shard_batch and of_shard):
-            if self.output_projection and not self._has_weights_on_host:
+            if self.output_projection:
                 options["prefetch"] = self.output_projection.weights(query.device)
             own.run(attn_metadata.batch, query, k_cache, v_cache, **score, **options, **storage)
             return output
@@ -249,7 +248,9 @@ def _new_rows(layer: Attention, key: Tensor | None, value: Tensor | None, step: 
 
 
 def _note_holder(holder: torch.nn.Module, _name: str, module: torch.nn.Module | None) -> None:
-    if isinstance(module, Attention) and isinstance(module.impl, GroupedImpl):
+    if not (isinstance(module, Attention) and isinstance(module.impl, GroupedImpl)):
+        return
+    if get_current_vllm_config().offload_config.uva.cpu_offload_gb == 0:  # or they may be in the host's memory
         module.impl.output_projection = OutputProjection(holder)
 
 

@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
 from rapt._serving import Batch, StepPlan
-from rapt.vllm._latent_cache import LatentCacheImpl, plan_for
+from rapt.vllm._latent_cache import MOST_LATENT_QUERIES, LatentCacheImpl, plan_for
 from rapt.vllm._latent_prefill import LatentPrefill
 
 
@@ -32,8 +32,7 @@ class LatentMetadata(MLACommonMetadata[MLACommonDecodeMetadata]):
 class LatentBuilder(MLACommonMetadataBuilder[LatentMetadata]):
     query_len_support: ClassVar = QueryLenSupport.VARLEN
     supports_non_causal_multi_token_decode: ClassVar = True
-    # Up to about here, a request's wider products cost less than expanding its cached keys.
-    reorder_batch_threshold = 128
+    reorder_batch_threshold = MOST_LATENT_QUERIES
 
     def __init__(
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device

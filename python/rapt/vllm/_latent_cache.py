@@ -13,6 +13,9 @@ from rapt.vllm._settings import FP8_TYPES, step_plan, takes_fp8_queries
 
 _RECORDS = {576: ("v32", 656), 512: ("v32_no_rope", 528)}  # of fp8_ds_mla, by the channels: a format and its bytes
 
+# Up to about here, a request's wider products cost less than expanding its cached keys.
+MOST_LATENT_QUERIES = 128
+
 
 def plan_for(layer: MLAAttention, page_size: int, device: torch.device, **options: Any) -> StepPlan:
     return step_plan(

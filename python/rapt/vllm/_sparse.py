@@ -19,7 +19,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rapt
 from rapt._serving import Batch, StepPlan
-from rapt.vllm._latent_cache import LatentCacheImpl, plan_for
+from rapt.vllm._latent_cache import MOST_LATENT_QUERIES, LatentCacheImpl, plan_for
 from rapt.vllm._latent_prefill import LatentPrefill
 
 
@@ -37,7 +37,7 @@ class SparseBuilder(SparseMLACommonMetadataBuilder[SparseMetadata]):
         self, kv_cache_spec: AttentionSpec, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._init_reorder_batch_threshold(128, supports_spec_as_decode=True)
+        self._init_reorder_batch_threshold(MOST_LATENT_QUERIES, supports_spec_as_decode=True)
         self.supports_draft_decode_metadata_update = True
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         widest = max(layer.impl.topk_indices_buffer.shape[1] for layer in layers)

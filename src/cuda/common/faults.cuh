@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/params.h"
+#include "cuda/ptx/barrier.cuh"
 
 namespace rapt::gpu {
 
@@ -10,6 +11,11 @@ namespace rapt::gpu {
 __device__ __forceinline__ void report(FaultSlot* slot, core::Fault fault) {
   if (__ldcv(&slot->fault.what) == 0)
     __stwt(reinterpret_cast<uint4*>(slot), {fault.what, fault.value_low, fault.value_high, 0});
+}
+
+// Only with RAPT_BOUNDED_WAITS.
+__device__ __forceinline__ void report_any_time_out(FaultSlot* slot) {
+  if (ptx::timed_out()) report(slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
 }
 
 // That of some lane, if any has one. Unlike a report under a branch, it lets ptxas see that the lanes stay together.

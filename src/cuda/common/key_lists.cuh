@@ -68,6 +68,14 @@ __device__ __forceinline__ void prefetch_short_lists(const core::Problem& proble
                                         int64_t{line % row_lines * kLineEntries} * list.indices.stride));
 }
 
+// The nth key of a block's first item, or the nth line of its entries. Safe before griddepcontrol_wait.
+template <bool kHasLists>
+__device__ __forceinline__ void prefetch_first_keys(const AttentionParams& params, const core::Lookup& lookup,
+                                                    const core::WorkItem& item, int nth) {
+  if constexpr (kHasLists) return Lists(params, lookup, item).prefetch_line(nth);
+  prefetch_key(params.problem, lookup, item, item.keys.begin + nth);
+}
+
 // By a scheduler, after griddepcontrol_wait. A block's first item is under way by then, and keeps its empty steps.
 __device__ __forceinline__ void trim_to_lists(const AttentionParams& params, const core::Lookup& lookup,
                                               core::WorkItem& item) {

@@ -17,8 +17,7 @@ struct RowIndex {
     return {item.first_token + token, item.first_head + static_cast<int>(clamped) - token * item.heads};
   }
 
-  // Quicker, since an item with fewer heads than a tile has a single token. Rows past its last get places past its
-  // last.
+  // Quicker, since an item with fewer heads than a tile has a single token. Surplus rows get surplus places.
   static __device__ RowIndex of(const core::Tiling& tiling, const core::WorkItem& item, int row) {
     const int token = tiling.by_tile_heads.quotient(row);
     return {item.first_token + token, item.first_head + row - token * tiling.tile_heads};

@@ -11,7 +11,7 @@ inline constexpr uint32_t kAllLanes = ~0U;
 enum NamedBarrier {
   kWholeBlock,
   kDecodeMath,
-  kDecodeTeam,  // and the next seven, in a block that uses none of the others
+  kDecodeTeam,  // and the next seven, since a decode block uses none of the other kernels'
   kLatentScores,
   kLatentCombine,
   kStripedMath,

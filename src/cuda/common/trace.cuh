@@ -13,7 +13,7 @@ class BasicTracer {
 
   __device__ __forceinline__ void begin(const AttentionParams& params, bool is_keeper, core::Event event) {
     if (!is_on(params) || !is_keeper) return;
-    ptx::griddepcontrol_wait();  // which may be the one that clears the buffer
+    ptx::griddepcontrol_wait();  // the work before may be clearing the buffer
     update([&](core::TraceWriter& writer) { writer.begin(ptx::unhoisted(params).problem.trace, now(), event); });
   }
 

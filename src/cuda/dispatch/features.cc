@@ -87,8 +87,7 @@ Features features_of(const core::CheckedBatch& batch, const core::Problem& probl
   features.add_if(!numbering.fits(), kLargePool);
   if (has_fresh) {
     features.add_if(true, kFreshKeys);
-    features.add_if(dims.kv_dtype != dims.dtype || fresh.k_scale != cached.k_scale || fresh.v_scale != cached.v_scale,
-                    kUnlikeSources);
+    features.add_if(dims.kv_dtype != dims.dtype || !core::has_like_sources(problem), kUnlikeSources);
   }
   if (main_dim < dims.head_dim) {
     features.add_if(true, kTail);

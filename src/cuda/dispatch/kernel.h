@@ -46,6 +46,7 @@ struct Launch {
   std::array<Program, 2> all_programs;  // the second is a mixed launch's for decodes
   const Kernel* kernel;
   Features declines;  // although its kernel accepts them
+  GpuLimits gpu;
 
   bool is_mixed() const { return all_programs[1].tiling.parts > 0; }
   std::span<const Program> programs() const { return std::span(all_programs).first(is_mixed() ? 2 : 1); }

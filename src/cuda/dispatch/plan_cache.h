@@ -1,4 +1,4 @@
-// The host's side of the plan cache of plans. See common/scheduler.cuh.
+// The host's side of the plan cache. See common/plan_cache.cuh.
 #pragma once
 
 #include "cuda/runtime/device.h"

@@ -1,7 +1,7 @@
 #include "cuda/dispatch/row_kernels.h"
 
 #include "cuda/dispatch/instances.h"
-#include "cuda/kernels/rotate.h"
+#include "cuda/dispatch/rotation_grid.h"
 
 namespace rapt::gpu {
 namespace {

@@ -15,22 +15,20 @@ size_t bytes_of(const Tensor& tensor) {
   return bytes;
 }
 
-core::Mix mix_of(const Launch& launch, const core::Dims& dims, int sms) {
-  constexpr float kBytesPerClockAndSm = 13.6F;  // what an H100's memory delivers
+core::Mix mix_of(const Launch& launch, const core::Dims& dims) {
   return {launch.all_programs[0].tiling, launch.all_programs[1].tiling, dims.group,
-          static_cast<int>(static_cast<float>(key_bytes(dims)) / kBytesPerClockAndSm), sms};
+          static_cast<int>(static_cast<float>(key_bytes(dims)) / launch.gpu.bytes_per_clock), launch.gpu.sms};
 }
 
-bool has_like_sources(const core::Problem& problem) {
-  const core::SourceView &cached = problem.cached, &fresh = problem.fresh;
-  return !problem.has_fresh || (fresh.k_scale == cached.k_scale && fresh.v_scale == cached.v_scale);
+bool has_linear_scores(const core::ScoreView& score) {
+  return core::RowScore::is_linear(score) && score.temperature_length == 0;
 }
 
 float simple_scale(const core::Problem& problem) {
   const core::SourceView& cached = problem.cached;
   const bool has_one_scale = cached.k_scale.per_head == nullptr && cached.v_scale.per_head == nullptr &&
-                             has_like_sources(problem) && !core::is_fp8(problem.dims.dtype);
-  if (!has_one_scale || !core::RowScore::is_linear(problem.score) || problem.score.temperature_length > 0) return 0;
+                             core::has_like_sources(problem) && !core::is_fp8(problem.dims.dtype);
+  if (!has_one_scale || !has_linear_scores(problem.score)) return 0;
   return std::max(problem.score.scale * cached.k_scale.value * core::kLog2E, 0.F);
 }
 
@@ -55,7 +53,7 @@ AttentionParams params_for(const Call& call, const Instance& instance, const cor
                            const DeviceState& device) {
   const core::Problem& problem = call.problem;
   const core::OutputView& out = problem.out;
-  const bool has_linear_scores = core::RowScore::is_linear(problem.score) && problem.score.temperature_length == 0;
+  const bool is_linear = has_linear_scores(problem.score);
   const bool output_is_aligned =
       core::is_16_bit(out.dtype) && out.rows.is_aligned_to(16) && problem.dims.v_dim % 8 == 0;
   return {.cached_rows = call.numbering,
@@ -64,10 +62,10 @@ AttentionParams params_for(const Call& call, const Instance& instance, const cor
           .inputs_are_aligned = !call.features.has(Feature::kUnalignedRows),
           .output_is_aligned = output_is_aligned,
           .simple_scale = simple_scale(problem),
-          .is_plain = has_linear_scores && output_is_aligned && !call.batch.form.has_fresh && !problem.trace &&
+          .is_plain = is_linear && output_is_aligned && !call.batch.form.has_fresh && !problem.trace &&
                       instance.has_dims(problem.dims.head_dim, problem.dims.v_dim),
-          .has_linear_scores = has_linear_scores,
-          .has_scales_by_head = has_linear_scores && has_like_sources(problem) &&
+          .has_linear_scores = is_linear,
+          .has_scales_by_head = is_linear && core::has_like_sources(problem) &&
                                 problem.cached.k_scale.request_stride == 0 && problem.q_scale.request_stride == 0,
           .linear_scale = problem.score.scale * core::kLog2E,
           .extents = core::Extents::of(problem),
@@ -84,7 +82,7 @@ Schedules::Schedules(const core::Dims& dims, std::vector<Launch> launches, const
   size_t wanted = 0;
   for (Launch& launch : launches_) {
     if (scratch && !launch.is_batch_invariant()) launch.limit_scratch(bytes_of(scratch));
-    if (launch.is_mixed()) planner_.mix = mix_of(launch, dims, device_->limits().sms);
+    if (launch.is_mixed()) planner_.mix = mix_of(launch, dims);
     wanted = std::max(wanted, launch.scratch_bytes());
   }
   has_own_scratch_ = wanted > bytes_of(scratch);
@@ -163,10 +161,11 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
     check_status(cudaMemsetAsync(trace.words, 0, trace.size * sizeof *trace.words, stream.handle()),
                  "clearing a trace");
   }
-  if (!launch.stores_new_rows(call)) store_new_rows(call.chores.new_rows, stream);
   void* scratch = has_own_scratch_ || problem.stand_ins.scratch == nullptr ? scratch_ : problem.stand_ins.scratch;
   const Instance& instance = launch.instance_for(problem);
   AttentionParams params = params_for(call, instance, planner_.batch, *device_);
+  params.stores_new_rows = launch.stores_new_rows(call);
+  if (!params.stores_new_rows) store_new_rows(call.chores.new_rows, stream);
   params.partials.slots = static_cast<float*>(other_scratch != nullptr ? other_scratch : scratch);
   params.counters = device_->counters_for(sequence, stream.handle());
   const auto set_program = [&](AttentionParams& own, size_t nth) {

@@ -27,7 +27,7 @@ std::vector<Launch> possible_launches(const GpuLimits& gpu, const core::Dims& di
   for (const Kernel* kernel : all_kernels()) {
     std::optional<Launch> launch = kernel->configure(target);
     if (!launch) continue;
-    launch->kernel = kernel;
+    launch->kernel = kernel, launch->gpu = gpu;
     // The blocks of an early launch would wait on the SMs that are meant to stay free.
     launch->shape.allows_pdl = target.sms == gpu.sms;
     launches.push_back(*launch);

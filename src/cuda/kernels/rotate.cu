@@ -3,7 +3,7 @@
 #include "cuda/common/code.cuh"
 #include "cuda/common/faults.cuh"
 #include "cuda/common/quantise.cuh"
-#include "cuda/kernels/rotate.h"
+#include "cuda/dispatch/rotation_grid.h"
 
 namespace rapt::gpu {
 namespace {

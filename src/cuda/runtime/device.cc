@@ -42,8 +42,13 @@ DeviceState::DeviceState(int index) : index_(index) {
     core::fail<Error::Kind::kRuntime>("device: expected compute capability 8.0 or later, got ", major, ".",
                                       attribute(cudaDevAttrComputeCapabilityMinor));
   }
-  limits_ = {major == 9, attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-             attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+  const int sms = attribute(cudaDevAttrMultiProcessorCount);
+  // Reads reach 94% of the nominal rate, while the SMs run at 89% of theirs. An H100 so gets 13.5, and an H200 19.5.
+  const double bits_per_memory_clock = 2.0 * attribute(cudaDevAttrGlobalMemoryBusWidth);
+  const double clock_ratio = 0.94 * attribute(cudaDevAttrMemoryClockRate) / (0.89 * attribute(cudaDevAttrClockRate));
+  limits_ = {major == 9, sms, attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+             attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+             static_cast<float>(bits_per_memory_clock / 8 * clock_ratio / sms)};
   void* slot = nullptr;
   check_status(cudaHostAlloc(&slot, sizeof(FaultSlot), cudaHostAllocMapped), "mapping host memory");
   fault_slot_ = new (slot) FaultSlot{};

@@ -19,6 +19,7 @@ struct GpuLimits {
   int sms;
   int max_shared_bytes;  // of a block
   int shared_bytes_per_sm;
+  float bytes_per_clock;  // that memory delivers to each SM while all read
 
   int shared_bytes_for_blocks_per_sm(int blocks) const;
 };

@@ -13,7 +13,8 @@ struct LaunchShape {
   bool allows_pdl = true;
 };
 
-// For the length of one call. Unless it is being captured, making one throws what an earlier kernel reported.
+// For the length of one call. Unless it is being captured or faults are deferred, making one throws what an earlier
+// kernel reported.
 class CudaStream {
  public:
   CudaStream(DeviceState& device, Stream stream);

@@ -11,6 +11,7 @@ from rapt._attention import AttentionOptions
 from rapt._batch import Keys, Rows
 from rapt._tracing import is_traced
 from rapt.compat._indices import as_hint
+from rapt.compat._refusals import require_shape
 from rapt.compat.flash_attn._cache import can_merge_rows
 from rapt.compat.flash_attn._keywords import Descales, ForkOptions, either, is_fp8
 
@@ -39,6 +40,7 @@ def attend(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     first_keys: Tensor | None = None,
+    new: rapt.Append | None = None,
 ) -> Result:
     """`q` is [requests, tokens, heads, dim] for uniform queries, and [rows, heads, dim] for ragged ones."""
     empty_lse = -math.inf if k.numel() else math.inf
@@ -67,12 +69,13 @@ def attend(
     shape = (*q.shape[:-1], v.shape[-1])
     qv = either("qv", qv, "q_v", fork.get("q_v"))
     if qv is not None:
-        _require_shape("qv", qv, shape)
+        require_shape("qv", qv, shape)
         options["q_tail"], options["k_tail"] = q.flatten(0, -3), k
-        q, k = qv, v
+        q, k, new = qv, v, None if new is None else _with_keys_as_tails(new, v.shape[-1])
+    options["append"] = new
     out = fork.get("out")
     if out is not None:
-        _require_shape("out", out, shape)
+        require_shape("out", out, shape)
         options["out"] = out.flatten(0, -3)
     q_rows, lse = q.flatten(0, -3), None
     if return_lse:
@@ -108,6 +111,14 @@ def attend(
     return out, lse.unflatten(1, shape[:2]).transpose(0, 1) if out.ndim == 4 else lse
 
 
+def _with_keys_as_tails(new: rapt.Append, width: int) -> rapt.Append:
+    """Under `qv`, the values are the leading channels of the keys."""
+    assert new.v is not None
+    old = new.rotary
+    rotary = None if old is None else rapt.Rotary(old.cos, old.sin, old.positions, old.interleaved, width)
+    return rapt.Append(new.v, None, new.slots, rotary, k_tail=new.k)
+
+
 def has_window(window: Window) -> bool:
     return max(_bounds(window)) >= 0
 
@@ -117,11 +128,6 @@ def _bounds(window: Window) -> list[int]:
         return window.tolist()
     bounds = [-1 if bound is None else bound for bound in window or (-1, -1)]
     return [int(bound) if isinstance(bound, Tensor) else bound for bound in bounds]
-
-
-def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
 
 
 def _max_sms(q: Tensor, sm_margin: int) -> int | None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.compat.flash_attn._keywords import is_fp8, require_axes
+from rapt.compat._refusals import require_axes, require_shape
+from rapt.compat.flash_attn._keywords import is_fp8
 
 
 def can_merge_rows(tensor: Tensor) -> bool:
@@ -63,39 +64,41 @@ def check_new_keys(k: Tensor, v: Tensor, offsets: Tensor | None, keys: rapt.Bloc
         require_axes("k", k, "requests", "tokens", "heads", "dim")
         if len(k) != requests or v.shape[:2] != k.shape[:2]:
             raise ValueError(f"k and v must both have {requests} requests, not {list(k.shape)} and {list(v.shape)}")
-    elif offsets.shape != (requests + 1,):
-        raise ValueError(f"cu_seqlens_k_new must have the shape [{requests + 1}], not {list(offsets.shape)}")
     else:
+        require_shape("cu_seqlens_k_new", offsets, (requests + 1,))
         require_axes("k", k, "rows", "heads", "dim")
 
 
-def append(
-    new: tuple[Tensor, Tensor],
-    tokens: Tokens,
-    caches: tuple[Tensor, Tensor],
-    descales: tuple[Tensor | None, Tensor | None],
-    keys: rapt.BlockTable,
-) -> rapt.BlockTable:
-    """Stores the rows in `new` after each request's keys, and returns the keys that include them."""
-    device, requests = caches[0].device, len(keys.table)
+def places_after(keys: rapt.BlockTable, tokens: Tokens) -> tuple[rapt.Positions, rapt.BlockTable]:
+    """Where new rows go to follow each request's keys, and the keys that include them."""
+    device = tokens.owners.device
     lengths, table = keys.lengths.to(device), keys.table.to(device)
     places = rapt.Positions(
         tokens.owners.masked_fill(tokens.is_padding, -1),
         tokens.places + lengths[tokens.owners],
-        torch.arange(requests + 1, device=device) * table.shape[1],
+        torch.arange(len(table) + 1, device=device) * table.shape[1],
         table.flatten(),
     )
-    k = _as_stored(new[0], caches[0], descales[0], tokens.owners, requests)
-    v = _as_stored(new[1], caches[1], descales[1], tokens.owners, requests)
+    return places, rapt.BlockTable(table, lengths + tokens.offsets.diff(), keys.page_size)
+
+
+def append_descaled(
+    new: tuple[Tensor, Tensor],
+    tokens: Tokens,
+    caches: tuple[Tensor, Tensor],
+    descales: tuple[Tensor | None, Tensor | None],
+    places: rapt.Positions,
+) -> None:
+    """Rapt stores under no scale per request, so the descales are applied here."""
+    k = _as_stored(new[0], caches[0], descales[0], tokens)
+    v = _as_stored(new[1], caches[1], descales[1], tokens)
     rapt.append(k, v, *caches, places)
-    return rapt.BlockTable(table, lengths + tokens.offsets.diff(), keys.page_size)
 
 
-def _as_stored(rows: Tensor, cache: Tensor, descale: Tensor | None, owners: Tensor, requests: int) -> Tensor:
-    """`rapt.append` takes no scale per request, so the descales are applied here."""
-    if not is_fp8(cache) or is_fp8(rows) or descale is None:
+def _as_stored(rows: Tensor, cache: Tensor, descale: Tensor | None, tokens: Tokens) -> Tensor:
+    if is_fp8(rows) or descale is None:
         return rows
     limit = torch.finfo(cache.dtype).max
-    stored = rows.float() / descale.expand(requests, rows.shape[1])[owners, :, None]
+    stored = rows.float() / descale.expand(len(tokens.offsets) - 1, rows.shape[1])[tokens.owners, :, None]
     # Rounded once, to FP8. Widening that again is exact, and lets K and V share a type if only one has a descale.
     return stored.clamp(-limit, limit).to(cache.dtype).to(rows.dtype)

@@ -9,14 +9,21 @@ from typing_extensions import Unpack
 
 import rapt
 from rapt._batch import Keys, Rows
+from rapt.compat._refusals import require_axes
 from rapt.compat.flash_attn._attend import Result, Window, attend, has_window
-from rapt.compat.flash_attn._cache import Tokens, append, block_table_of, can_merge_rows, check_new_keys
+from rapt.compat.flash_attn._cache import (
+    Tokens,
+    append_descaled,
+    block_table_of,
+    can_merge_rows,
+    check_new_keys,
+    places_after,
+)
 from rapt.compat.flash_attn._keywords import (
     ForkOptions,
     check_bias,
     either,
     is_fp8,
-    require_axes,
     require_upstream_order,
     screen,
 )
@@ -207,7 +214,7 @@ def flash_attn_with_kvcache(
         queries, requests = cu_seqlens_q, cu_seqlens_q.shape[0] - 1
     table = either("page_table", page_table, "block_table", block_table)
     keys = block_table_of(k_cache, requests, cache_seqlens, table, cache_batch_idx)
-    rotary = None
+    rotary = new = None
     if rotary_cos is not None or rotary_sin is not None:
         if k is None or is_fp8(q) or is_fp8(k):
             raise ValueError("rotary_cos and rotary_sin need new keys in k, and neither those nor q in FP8")
@@ -220,14 +227,20 @@ def flash_attn_with_kvcache(
             raise ValueError(f"an FP8 q and its k_cache must both be in e4m3, not {q.dtype} and {k_cache.dtype}")
         check_new_keys(k, v, cu_seqlens_k_new, keys, requests)
         if requests > 0:
+            advances = bool(causal) or (attention_chunk or 0) > 0 or has_window(window_size)
+            is_descaled = is_fp8(k_cache) and any(descale is not None for descale in descales)
+            has_same_rows = cu_seqlens_q is cu_seqlens_k_new and q.shape[:-2] == k.shape[:-2]
+            has_same_positions = has_same_rows and (advances or (q.ndim == 4 and q.shape[1] == 1))
             tokens = Tokens.of(k, cu_seqlens_k_new)
-            if cu_seqlens_k_new is None:
-                k, v = k.flatten(0, 1), v.flatten(0, 1)
-            if rotary is not None:
-                advances = bool(causal) or (attention_chunk or 0) > 0 or has_window(window_size)
-                q = rotary.rotate(q.flatten(0, -3), Tokens.of(q, cu_seqlens_q), advances=advances).view(q.shape)
-                k = rotary.rotate(k, tokens)
-            keys = append((k, v), tokens, (k_cache, v_cache), (k_descale, v_descale), keys)
+            k, v, angles = k.flatten(0, -3), v.flatten(0, -3), None if rotary is None else rotary.at(tokens)
+            if rotary is not None and (is_descaled or not has_same_positions):
+                of_queries = rotary.at(Tokens.of(q, cu_seqlens_q), advances=advances)
+                q, k, angles = rapt.rotate(q.flatten(0, -3), of_queries).view(q.shape), rapt.rotate(k, angles), None
+            places, keys = places_after(keys, tokens)
+            if is_descaled:
+                append_descaled((k, v), tokens, (k_cache, v_cache), (k_descale, v_descale), places)
+            else:
+                new = rapt.Append(k, v, places, angles)
     return attend(
         q,
         k_cache,
@@ -248,6 +261,7 @@ def flash_attn_with_kvcache(
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
         first_keys=cache_leftpad,
+        new=new,
     )
 
 

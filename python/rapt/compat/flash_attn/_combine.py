@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt.compat.flash_attn._keywords import require_axes
+from rapt.compat._refusals import require_axes, require_shape
 
 
 def flash_attn_combine(
@@ -16,9 +16,8 @@ def flash_attn_combine(
     shape = out_partial.shape[1:]
     if out is None:
         out = out_partial.new_empty(shape, dtype=out_dtype)
-    for name, got, want in (("lse_partial", lse_partial.shape, out_partial.shape[:-1]), ("out", out.shape, shape)):
-        if got != want:
-            raise ValueError(f"{name} must have the shape {list(want)}, not {list(got)}")
+    require_shape("lse_partial", lse_partial, out_partial.shape[:-1])
+    require_shape("out", out, shape)
     stack = out_partial.flatten(1, 2).transpose(0, 1), lse_partial.flatten(1, 2).transpose(0, 1)
     _, lse = rapt.merge([stack], out=out.view(shape[0] * shape[1], *shape[2:]))
     return out, lse.view(shape[:-1])

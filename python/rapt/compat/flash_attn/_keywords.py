@@ -89,8 +89,3 @@ def either(name: str, value: Tensor | None, alias: str, alias_value: Tensor | No
 
 def is_fp8(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
-
-
-def require_axes(name: str, tensor: Tensor, *axes: str) -> None:
-    if tensor.ndim != len(axes):
-        raise ValueError(f"{name} must have the shape [{', '.join(axes)}], not {list(tensor.shape)}")

@@ -23,10 +23,10 @@ class RotaryTables:
             raise ValueError(f"rotary_seqlens, or cache_seqlens, must have the shape [{requests}], not {starts.shape}")
         self._cos, self._sin, self._interleaved, self._starts = cos, sin, interleaved, starts.to(cos.device)
 
-    def rotate(self, rows: Tensor, tokens: Tokens, *, advances: bool = True) -> Tensor:
+    def at(self, tokens: Tokens, *, advances: bool = True) -> rapt.Rotary:
         """Unless it `advances`, all of a request's tokens stand at its start."""
         positions = self._starts[tokens.owners]
         if advances:
             positions = positions + tokens.places
         positions = torch.where(tokens.is_padding, 0, positions)
-        return rapt.rotate(rows, rapt.Rotary(self._cos, self._sin, positions, self._interleaved))
+        return rapt.Rotary(self._cos, self._sin, positions, self._interleaved)

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import rapt
+from rapt.compat._refusals import require_shape
 from rapt.compat.flashinfer._arguments import DataType, PagedCache, split_cache
+from rapt.compat.flashinfer._bits import starts_of
 from rapt.compat.flashinfer._copies import Batch, staged
 from rapt.compat.flashinfer._refusals import refuse_given
 from rapt.compat.flashinfer._score import BASE_2, fold_q_scale
@@ -90,9 +92,7 @@ class BatchPrefillWithCausalBidirectionalRangesWrapper:
     ) -> Any:
         """Row i of the ranges has the first and last position of the stretch that query i is in, or -1 twice."""
         refuse_given(kv_cache_sf=kv_cache_sf)
-        if bidirectional_ranges.shape != (len(q), 2):
-            shape = list(bidirectional_ranges.shape)
-            raise ValueError(f"bidirectional_ranges must have the shape [{len(q)}, 2], not {shape}")
+        require_shape("bidirectional_ranges", bidirectional_ranges, (len(q), 2))
         options = self._paged.options_with(bidirectional_ranges, max(range_window_left - 1, -1))
         options |= {"k_scale": k_scale, "v_scale": v_scale, "out": out, "lse": lse, "return_lse": return_lse}
         if q_scale is not None:
@@ -141,7 +141,7 @@ def _list_spans(ranges: Tensor, queries: Tensor, lengths: Tensor) -> tuple[Tenso
     )
     is_wrong = has_span & (is_cut | (positions < first) | (positions > last))
     is_listed = has_span & (~follows | is_wrong)
-    counts = pad(is_listed.cumsum(0), (1, 0))
+    counts = starts_of(is_listed)
     bounds = ranges.new_zeros(len(ranges) + 1, 2)
     bounds[counts[1:] * is_listed] = torch.stack([first.masked_fill(is_wrong, -1), last.clamp(max=1 << 30) + 1], 1)
     return bounds[1:], counts[queries.clamp(0, len(ranges))]

@@ -94,7 +94,7 @@ class Wrapper:
         options = score.run_options(sizes[0], self._device)
         if self._kv_layout != "NHD":
             options["kv_layout"] = self._kv_layout
-        if self._out_type is not q_type:
+        if self._out_type is not default_out_dtype(q_type):
             options["out_dtype"] = self._out_type
         self._options = options
 
@@ -204,7 +204,7 @@ class Wrapper:
 
 
 class WorkspaceWrapper(Wrapper):
-    """What the decode, prefill and MLA wrappers add: a caller's workspace, graph mode and the old names."""
+    """Adds a caller's workspace, graph mode and FlashInfer's old names."""
 
     def __init__(self, workspace: Tensor, kv_layout: str, buffers: GraphBuffers | None) -> None:
         super().__init__(workspace.device, workspace, kv_layout, buffers)
@@ -238,6 +238,16 @@ class WorkspaceWrapper(Wrapper):
         if seq_lens is None:
             return PageList(indptr, indices, None, page_size, last_page_len)
         return PageList(indptr, indices, signed(seq_lens), page_size)
+
+    def _overwrite_score(self, score: Score) -> None:
+        """The lasting effect of `forward`. It cannot drop a planned cap or encoding by leaving it out."""
+        if self._current is None:
+            raise RuntimeError(NOT_PLANNED)
+        if score.pos_encoding_mode == "NONE":
+            score = score._replace(pos_encoding_mode=self._planned_score.pos_encoding_mode)
+        if score.logits_soft_cap is None:
+            score = score._replace(logits_soft_cap=self._planned_score.logits_soft_cap)
+        self._set_score(score)
 
     def _require_planned_window(self, window_left: int) -> None:
         if max(window_left, -1) != max(self._visibility[1], -1):
@@ -283,13 +293,6 @@ class ForwardWrapper(WorkspaceWrapper):
         return self._forward(True, *args, **kwargs)
 
     def _overwrite_options(self, visibility: Visibility, score: Score) -> None:
-        """The lasting effect of `forward`. It cannot drop a planned cap or encoding by leaving it out."""
-        if self._current is None:
-            raise RuntimeError(NOT_PLANNED)
-        if score.pos_encoding_mode == "NONE":
-            score = score._replace(pos_encoding_mode=self._planned_score.pos_encoding_mode)
-        if score.logits_soft_cap is None:
-            score = score._replace(logits_soft_cap=self._planned_score.logits_soft_cap)
-        self._set_score(score)
+        self._overwrite_score(score)
         if visibility != self._visibility:
             self._set_visibility(visibility, self._batch)

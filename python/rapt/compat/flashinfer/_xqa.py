@@ -37,6 +37,8 @@ def xqa_batch_decode_with_kv_cache(
     k, v = kv_cache if isinstance(kv_cache, (tuple, list)) else (kv_cache[:, 0], kv_cache[:, -1])
     requests, tokens, lengths = len(seq_lens), q_len_per_req or 1, signed(seq_lens)
     offsets = None if q_cu_seq_lens is None else signed(q_cu_seq_lens)
+    if offsets is not None and tokens == 1:
+        raise ValueError("q_cu_seq_lens needs q_len_per_req, the most drafts of a request")
     result = rapt.attention(
         query,
         k,

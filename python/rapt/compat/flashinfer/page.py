@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 import rapt
 from rapt.compat._indices import signed
+from rapt.compat._refusals import require_shape
 from rapt.compat.flashinfer._arguments import PagedCache, checked_layout, split_cache
 from rapt.compat.flashinfer._refusals import missing_names
 
@@ -26,8 +27,7 @@ def get_batch_indices_positions(
 ) -> tuple[Tensor, Tensor]:
     """The request and key index of each new token, which `seq_lens` already counts. Surplus tokens get (-1, 0)."""
     ends = append_indptr[1:].contiguous()
-    if seq_lens.shape != ends.shape:
-        raise ValueError(f"seq_lens must have the shape {list(ends.shape)}, not {list(seq_lens.shape)}")
+    require_shape("seq_lens", seq_lens, ends.shape)
     token = torch.arange(nnz, dtype=ends.dtype, device=ends.device)
     request = torch.searchsorted(ends, token, right=True)
     position = pad(signed(seq_lens) - ends, (0, 1))[request] + token
@@ -73,14 +73,12 @@ def append_paged_mla_kv_cache(
 
 def slots_for_every_row(rows: Tensor, slots: rapt.Positions) -> rapt.Positions:
     """`rapt.append` would take the other rows for padding."""
-    if slots.positions.shape != rows.shape[:1]:
-        raise ValueError(f"positions must have the shape [{len(rows)}], not {list(slots.positions.shape)}")
+    require_shape("positions", slots.positions, rows.shape[:1])
     return slots
 
 
 def _deliver(name: str, target: Tensor | None, values: Tensor) -> Tensor:
     if target is None:
         return values.int()
-    if target.shape != values.shape:
-        raise ValueError(f"{name} must have the shape {list(values.shape)}, not {list(target.shape)}")
+    require_shape(name, target, values.shape)
     return target.copy_(values)

@@ -96,7 +96,6 @@ class _PrefillWrapper(ForwardWrapper):
 
     def _take_rows(self, non_blocking: bool, qo_indptr: Tensor, *key_indices: Tensor) -> int | None:
         """Fills the buffers of graph mode, and returns the number of query rows if the host knows it."""
-        self._current = None  # until all has gone well
         rows = rows_on_host(qo_indptr)
         if self._buffers is not None:
             if rows is not None and self._most_rows is not None and rows > self._most_rows:
@@ -232,6 +231,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_PrefillWrapper):
         disable_split_kv: bool = False,
         **options: object,
     ) -> None:
+        self._current = None  # until all has gone well
         screen(options, _keywords.PAGED_PLAN)
         refuse_given(
             prefix_len_ptr=prefix_len_ptr,
@@ -382,6 +382,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(_PrefillWrapper):
         o_indptr: Tensor | None = None,
         **options: object,
     ) -> None:
+        self._current = None  # until all has gone well
         screen(options, _keywords.RAGGED_PLAN)
         refuse_given(
             prefix_len_ptr=prefix_len_ptr,

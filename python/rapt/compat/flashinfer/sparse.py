@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rapt import PageList
+from rapt.compat._refusals import require_shape
 from rapt.compat.flashinfer._arguments import DataType
 from rapt.compat.flashinfer._bits import starts_of
 from rapt.compat.flashinfer._masks import batch_mask
@@ -26,13 +27,6 @@ _PLAN_KEYWORDS = _SCALES | dict.fromkeys(
 class _SparseWrapper(WorkspaceWrapper):
     def __init__(self, float_workspace_buffer: Tensor, backend: str = "auto") -> None:
         super().__init__(float_workspace_buffer, "NHD", None)
-
-    def _overwrite_score(self, encoding: str, cap: float | None, scale: float | None, *rope: float | None) -> None:
-        """The lasting effect of `forward`, which cannot drop a planned cap or encoding by leaving it out."""
-        if self._current is not None:
-            planned = self._planned_score
-            encoding = planned.pos_encoding_mode if encoding == "NONE" else encoding
-            self._set_score(Score(encoding, scale, planned.logits_soft_cap if cap is None else cap, *rope))
 
 
 class BlockSparseAttentionWrapper(_SparseWrapper):
@@ -62,9 +56,10 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
         kv_data_type: DataType | None = None,
         o_data_type: DataType = "float16",
         non_blocking: bool = True,
-        **newer: object,
+        **options: object,
     ) -> None:
-        screen(newer, _PLAN_KEYWORDS)
+        self._current = None  # until all has gone well
+        screen(options, _PLAN_KEYWORDS)
         if min(R, C) < 1 or N % C != 0:
             raise ValueError(f"R and C must be positive, and C must divide N, but they are {R}, {C} and {N}")
         queries = torch.arange(0, M + R, R).clamp(max=M)
@@ -72,8 +67,7 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
             raise ValueError(f"indptr must have ceil(M / R) + 1 = {len(queries)} elements, not {list(indptr.shape)}")
         keys = PageList(indptr, indices, indptr.diff() * C, C)
         if mask is not None and packed_mask is None:
-            if mask.shape != (len(indices), R, C):
-                raise ValueError(f"mask must have the shape [{len(indices)}, {R}, {C}], not {list(mask.shape)}")
+            require_shape("mask", mask, (len(indices), R, C))
             mask = _row_by_row(mask, indptr.to(mask.device).long())
         self._pages = (N // C, C)
         self._plan(
@@ -124,7 +118,7 @@ class BlockSparseAttentionWrapper(_SparseWrapper):
         rope_scale: float | None = None,
         rope_theta: float | None = None,
     ) -> Any:
-        self._overwrite_score(pos_encoding_mode, logits_soft_cap, sm_scale, rope_scale, rope_theta)
+        self._overwrite_score(Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta))
         return self.run(q, k, v, scale_q, scale_k, scale_v)
 
 
@@ -160,10 +154,11 @@ class VariableBlockSparseAttentionWrapper(_SparseWrapper):
         non_blocking: bool = True,
         q_data_type: DataType = "float16",
         kv_data_type: DataType | None = None,
-        **newer: object,
+        **options: object,
     ) -> None:
         """It waits for the GPU if the tensors are there, to learn how many keys they list."""
-        screen(newer, _SCALES)
+        self._current = None  # until all has gone well
+        screen(options, _SCALES)
         _refuse_alibi(pos_encoding_mode)
         shape = (num_kv_heads, block_row_sz.shape[-1], block_col_sz.shape[-1])
         if (block_mask_map.shape, block_row_sz.shape, block_col_sz.shape) != (shape, shape[:2], shape[::2]):
@@ -225,7 +220,7 @@ class VariableBlockSparseAttentionWrapper(_SparseWrapper):
         rope_theta: float | None = None,
     ) -> Any:
         _refuse_alibi(pos_encoding_mode)
-        self._overwrite_score(pos_encoding_mode, logits_soft_cap, sm_scale, rope_scale, rope_theta)
+        self._overwrite_score(Score(pos_encoding_mode, sm_scale, logits_soft_cap, rope_scale, rope_theta))
         return self.run(q, k, v)
 
 

@@ -210,7 +210,7 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, char* me
   if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<C::kVDim == 64 ? 152 : (C::kVDim == 128 ? 168 : 232)>();
   if (uniform(reinterpret_cast<Control*>(memory)->scheduler.has_first_item))
     MathWarp<C>(params, memory, warp).run(key_note, kHasChores);
-  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
+  report_any_time_out(params.fault_slot);
 }
 
 // By the whole block. Unless the program `kIsAlone` in its kernel, it has no `chores`, and the block is the prefill

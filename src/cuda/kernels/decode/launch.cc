@@ -83,24 +83,25 @@ bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) 
 }
 
 // What memory delivers between a call's last keys and the start of a product. More would be in that product's way.
-PrefetchParams prefetch_params(core::ByteRange range) {
-  constexpr int64_t kMostBytes = 8 << 20;
+PrefetchParams prefetch_params(core::ByteRange range, const GpuLimits& gpu) {
+  if (!gpu.is_hopper) return {};
+  constexpr int kIdleClocks = 4700;  // 8 MB on an H100
+  const int64_t most_bytes = static_cast<int64_t>(kIdleClocks * gpu.bytes_per_clock) * gpu.sms;
   const int64_t begin = core::round_up<int64_t>(range.begin, 16),
-                bytes = core::clamped<int64_t>(range.end - begin, 0, kMostBytes);
+                bytes = core::clamped<int64_t>(range.end - begin, 0, most_bytes);
   return {reinterpret_cast<const char*>(begin),  // NOLINT(performance-no-int-to-ptr): only the GPU follows it
           static_cast<int>(bytes / PrefetchParams::kPieceBytes)};
 }
 
 void start_with_chores(const Start& usual) {
   Start start = usual;
-  const core::Chores& chores = start.call.chores;
-  const std::optional<NewRowParams> new_rows = new_row_params(start.params.tiling, chores.new_rows);
-  const PrefetchParams prefetch = prefetch_params(chores.prefetch);
-  if (new_rows)
+  ChoreParams chores{.prefetch = prefetch_params(start.call.chores.prefetch, start.stream.device().limits())};
+  start.params.prefetches = chores.prefetch.pieces > 0;
+  if (start.params.stores_new_rows) {
+    chores.new_rows = new_row_params(start.params.tiling, start.call.chores.new_rows).value();
     start.shape.threads = Layout{start.instance.qk_dim, start.instance.v_dim}.most_usual_threads() + kStoringThreads;
-  start.params.stores_new_rows = new_rows.has_value();
-  start.params.prefetches = prefetch.pieces > 0;
-  start(ChoreParams{new_rows.value_or(NewRowParams{}), prefetch});
+  }
+  start(chores);
 }
 
 }  // namespace

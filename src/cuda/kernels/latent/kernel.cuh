@@ -100,14 +100,8 @@ __global__ void __launch_bounds__(kThreads, 1)
         [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&shared.jobs.first()});
     // The loaders begin with Q, and a short call would leave memory idle meanwhile.
     const int nth = kThreads - 1 - ptx::thread_index();
-    if (nth < kKvBlockKeys && shared.scheduler.has_first_item) {
-      const core::WorkItem& item = shared.jobs.first().item;
-      if constexpr (C::kHasLists) {
-        Lists(params, shared.scheduler.assignment.lookup, item).prefetch_line(nth);
-      } else {
-        prefetch_key(params.problem, shared.scheduler.assignment.lookup, item, item.keys.begin + nth);
-      }
-    }
+    if (nth < kKvBlockKeys && shared.scheduler.has_first_item)
+      prefetch_first_keys<C::kHasLists>(params, shared.scheduler.assignment.lookup, shared.jobs.first().item, nth);
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
     if (nth == kGroupThreads) {
@@ -133,7 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }
-  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
+  report_any_time_out(params.fault_slot);
 }
 
 }  // namespace rapt::gpu::latent

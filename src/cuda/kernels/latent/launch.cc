@@ -50,12 +50,12 @@ int fewer_heads(const core::Dims& dims) {
 // blocks read the same keys side by side, the less comes from DRAM.
 Estimate estimate(const Launch& launch, const Call& call) {
   constexpr double kClocksPerRow = 80;
-  constexpr double kDramClocksPerKey = 84;
+  const double dram_clocks_per_key = 2.0 * (kMainChannels + kTailChannels) / launch.gpu.bytes_per_clock;
   const core::Tiling& tiling = launch.tiling();
   const double keys = keys_per_block(tiling, call);
   const int readers = std::gcd(tiling.team, tiling.head_tiles_per_kv_head);
   const double per_key =
-      std::max<double>(tiling.costs.per_key_load, keys > 2 * kKvBlockKeys ? kDramClocksPerKey / readers : 0);
+      std::max<double>(tiling.costs.per_key_load, keys > 2 * kKvBlockKeys ? dram_clocks_per_key / readers : 0);
   const int64_t tokens = std::clamp<int64_t>(call.typical_tokens(), 1, tiling.tile_tokens);
   // A tie goes to the larger team, which reads the keys from DRAM less often.
   return {Estimate::kGood, keys * per_key + static_cast<double>(tokens * tiling.tile_heads) * kClocksPerRow - readers};

@@ -174,8 +174,7 @@ class Scorer {
       }
       ptx::wgmma_fence();
     };
-    // An FP8 sum drops what is 2^13 times smaller than it, so there the tail, which has the largest channels, comes
-    // last.
+    // An FP8 sum drops what is 2^13 times smaller than it, so there the tail, with the largest channels, is last.
     constexpr bool kEndsWithTail = C::kHasFp8Queries;
     const auto multiply_tail = [&](ptx::Operand k) {
       ptx::wgmma_scores_of<C, kEndsWithTail>(s, q_tail, k);

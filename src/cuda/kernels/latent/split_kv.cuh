@@ -55,7 +55,7 @@ struct HalfVector {
 };
 
 // Vector number `vector` of a row of the output.
-template <DType kType, class Lanes = RowLanes<4>, class Sum>
+template <DType kType, class Lanes, class Sum>
 __device__ __forceinline__ void store_vector(const core::Problem& problem, char* row, uint32_t vector, const Sum& sum,
                                              float factor) {
 #pragma unroll
@@ -75,7 +75,7 @@ struct CombineSpace {
 };
 
 // A unit's partial results. Their vectors are numbered through all rows.
-template <int kSlotRows, int kStretchVectors, class Lanes = RowLanes<4>>
+template <int kSlotRows, int kStretchVectors, class Lanes>
 class SplitUnit {
  public:
   using Space = CombineSpace<kSlotRows, kStretchVectors>;

@@ -112,7 +112,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, const TensorM
       }
     }
   }
-  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, worker, 0));
+  report_any_time_out(params.fault_slot);
 }
 
 template <DType kType, int kDim, int kVDim, DType kCache, Sparsity>

@@ -7,9 +7,8 @@
 
 namespace rapt::gpu::prefill {
 
-// Loads K or V. A lone warp beside the consumers runs at some 8 clocks per instruction, and has
-// about 2400 per step. So each common case has a short loop of its own, and leaves the steps it cannot take to the
-// last.
+// Loads K or V. A lone warp beside the consumers runs at some 8 clocks per instruction, and has about 2400 per step. So
+// each common case has a short loop of its own, and leaves the steps it cannot take to the last.
 template <class C>
 class KeyLoader {
  public:

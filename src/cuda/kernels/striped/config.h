@@ -1,4 +1,4 @@
-// The striped kernel's tiles, for the host and the device. Its rows are those of the latent kernel.
+// The striped kernel's tiles, for the host and the device. A row has the latent kernel's channels.
 #pragma once
 
 #include "cuda/kernels/latent/config.h"

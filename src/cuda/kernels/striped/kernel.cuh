@@ -74,13 +74,8 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
       params, blockIdx.x, shared.planning, shared.scheduler, init, [&] { first.lay_out<C>(scheduler.walk.item); },
       [&] { shared.jobs.publish_first(); }, AlsoCached<sizeof(Job)>{&first});
   if (uniform(ptx::thread_index()) == 0) {
-    if (const core::WorkItem& item = scheduler.walk.item; scheduler.has_first_item) {
-      if constexpr (C::kHasLists) {
-        Lists(params, scheduler.assignment.lookup, item).prefetch_line(lane_index());
-      } else {
-        prefetch_key(params.problem, scheduler.assignment.lookup, item, item.keys.begin + lane_index());
-      }
-    }
+    if (scheduler.has_first_item)
+      prefetch_first_keys<C::kHasLists>(params, scheduler.assignment.lookup, scheduler.walk.item, lane_index());
     __syncwarp();
     ptx::griddepcontrol_wait();
     if (lane_index() == 0) run_scheduler<C>(params, shared);
@@ -96,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(const __grid_constant__ At
       run_math<C, false>(params, shared);
     }
   }
-  if (ptx::timed_out()) report(params.fault_slot, core::Fault::of(core::FaultKind::kTimeOut, blockIdx.x, 0));
+  report_any_time_out(params.fault_slot);
 }
 
 }  // namespace rapt::gpu::striped

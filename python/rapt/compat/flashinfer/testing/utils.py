@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rapt._cli.bench.model import l2_bytes
 from rapt.compat.flashinfer._refusals import missing_names
 
 __all__ = ["bench_gpu_time"]
@@ -124,7 +125,7 @@ def _capture(fn: Callable[..., object], inputs: Any, calls: int, cold: bool) -> 
 
 
 def _flush_bytes() -> int:
-    return 2 * int(torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size)
+    return 2 * l2_bytes()
 
 
 def _gpu_bytes(inputs: Any) -> int:
