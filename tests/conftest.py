@@ -5,7 +5,7 @@ import torch
 
 import rapt
 
-pytest.register_assert_rewrite("cases", "reference", "sparse_cases", "sweep")
+pytest.register_assert_rewrite("cases", "reference", "sparse_cases", "steps", "sweep")
 pytest_plugins = ["sweep.plugin"]
 
 from cases import KERNEL_NAMES, MLA_KERNELS, forcing  # noqa: E402

@@ -28,6 +28,7 @@ from records import FORMATS, Records
 from reference import assert_rows_close, assert_same_bits
 from rotation import new_rotary, rotated
 from sparse_cases import SparseCase, SparseProblem
+from steps import Step
 from sweep.trial import Served
 
 pytestmark = pytest.mark.gpu
@@ -242,6 +243,16 @@ def test_append(dtype, dim):
     cache = torch.empty(2, 2, 2, 3, dim, dtype=dtype, device="cuda")
     rapt.append(*rows.cuda(), *cache, slots.cuda())
     assert_same_bits(cache.cpu().flatten(1, 2), rows[:, [2, 4, 3, 0]].to(dtype))
+
+
+@pytest.mark.sanitized
+@pytest.mark.parametrize("cache_type", [torch.bfloat16, E4M3], ids=str)
+@pytest.mark.parametrize("max_sms", [None, 8], ids=["idle blocks", "several items"])
+def test_a_decode_that_stores_and_prefetches(max_sms, cache_type):
+    step = Step("cuda", old=(300, 15, 0, 40), new=(1,) * 4, types=(torch.bfloat16, cache_type))
+    plan, weights = step.plan(max_sms=max_sms), torch.ones(100_000, device="cuda")
+    assert "storing the new rows" in plan.describe(step.q, *step.caches, append=step.append)
+    step.verify(lambda *tensors, **options: plan.run(*tensors, prefetch=weights, **options))
 
 
 @pytest.mark.sanitized

@@ -192,3 +192,14 @@ def test_an_unknown_argument_is_refused(start):
     scheduler.backend.init_forward_metadata(batch)
     with pytest.raises(NotImplementedError, match="the argument score_mod"):
         scheduler.backend.forward(*scheduler.draw(1)[0], scheduler.layers[0], batch, score_mod=SimpleNamespace())
+
+
+def test_a_decode_stores_its_keys_and_prefetches_the_projection_after_it(start, monkeypatch):
+    scheduler, calls, run = start(layer()), [], rapt.Plan.run
+    scheduler.extend({0: 30})
+    projection = SimpleNamespace(weight=torch.ones(64, 512, dtype=BF16, device=scheduler.runner.device))
+    scheduler.layers.o_proj = projection
+    monkeypatch.setattr(rapt.Plan, "run", lambda *given, **options: calls.append(options) or run(*given, **options))
+    scheduler.decode(0)
+    [options] = calls
+    assert options["prefetch"] is projection.weight and len(options["append"].slots) == 1

@@ -6,8 +6,11 @@ import torch
 pytest.importorskip("vllm")
 
 from checked_layers import Grouped
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import ChunkedLocalAttention
 from vllm.v1.kv_cache_interface import KVCacheLayout
+
+import rapt
 
 
 def serve(engine):
@@ -145,3 +148,17 @@ def test_a_lost_page_is_noticed(start):
     engine.pages[0]["a"][7] = engine.pages[0]["b"][7]
     with pytest.raises(AssertionError, match="output rows"):
         engine.step({"a": 1})
+
+
+@pytest.mark.parametrize("offloaded_gb", [0, 1])
+def test_a_layer_prefetches_the_projection_after_it(start, monkeypatch, offloaded_gb):
+    layer, hints, run = Grouped(), [], rapt.Plan.run
+    engine = start(layer, cpu_offload_gb=offloaded_gb)
+    with set_current_vllm_config(engine.config):
+        holder = torch.nn.ModuleDict({"attn": layer.module, "o_proj": torch.nn.Linear(512, 64, dtype=layer.dtype)})
+    weights = holder.o_proj.to(engine.slots.device).weight
+    monkeypatch.setattr(
+        rapt.Plan, "run", lambda *given, **options: hints.append(options.get("prefetch")) or run(*given, **options)
+    )
+    serve(engine)
+    assert [hint is (None if offloaded_gb else weights) for hint in hints] == [True] * 5

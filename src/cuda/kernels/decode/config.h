@@ -11,7 +11,7 @@ inline constexpr int kWarpRows = 8;  // packed query rows per math warp: the N o
 inline constexpr int kTileRows = 32;
 inline constexpr int kMaxMathWarps = 8;
 inline constexpr int kStagesPerWarp = 2;  // one is read while the other arrives
-inline constexpr int kControlBytes = 6144;
+inline constexpr int kControlBytes = 6400;
 // For new rows. Registers are handed out by four warps, so three beside the scheduler cost none.
 inline constexpr int kStoringThreads = 3 * kWarpSize;
 

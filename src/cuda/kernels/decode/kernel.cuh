@@ -1,7 +1,7 @@
 // Decode: few packed rows per KV head, so the time is that of reading the keys, or for a short call that of a few trips
 // to memory. The way from the plan to the result is therefore short, and the same code for every warp.
 //
-// Warps    up to 8 math warps, which load their own KV blocks, and a scheduler for the items after the first.
+// Warps    up to 8 math warps, which load their own KV blocks, and a scheduler for the items after the second.
 //          A launch that stores new rows has three more for that: see chores.cuh.
 // Teams    an item's blocks of 8 rows go to the warps of a team, which read each other's stages. Teams take turns on
 //          the keys. So one token of a small group has every warp on other keys, and a draft reads its keys only once.
@@ -103,6 +103,9 @@ class MathWarp {
 
   __device__ __forceinline__ const core::WorkItem* next_item(const core::WorkItem& item, int number) const {
     if (C::kHasOneItem || uniform(item.is_final) != 0) return nullptr;
+    // While memory is busy, the scheduler's cold code takes longer than a short item. It must trim a list, though.
+    if (!C::kHasLists && number == 0 && uniform(knows_second_item(params_, control_)) != 0)
+      return &control_.second.walk.item;
     const Job& next = control_.jobs.wait_for(number + 1);
     return uniform(next.is_end()) != 0 || ptx::timed_out() ? nullptr : &next.item;
   }

@@ -1,4 +1,4 @@
-// The decode program's scheduler warp: it finds the items after the first, and where each row's result goes.
+// The decode program's scheduler warp: it finds the items that the plan lacks, and where each row's result goes.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -24,7 +24,8 @@ struct Job {
 
 struct Control {
   SchedulerState scheduler;  // stays at the first item
-  SecondItem later;          // goes on from there
+  SecondItem second;         // likewise
+  SecondItem later;          // begins as that, and goes on
   JobPipeline<Job, 4> jobs;
   Counters counters;
   Tracer tracer;
@@ -95,8 +96,8 @@ __device__ __forceinline__ bool walk_on(const AttentionParams& params, Control& 
 __device__ __forceinline__ bool knows_second_item(const AttentionParams& params, const Control& control) {
   const Assignment& assignment = control.scheduler.assignment;
   const core::Walk& first = control.scheduler.walk;
-  return control.later.is_known && first.loaded == assignment.part.begin.request && !first.item.request.fault &&
-         core::fits(params.extents, assignment.lookup, control.later.walk.item.request);
+  return control.second.is_known && first.loaded == assignment.part.begin.request && !first.item.request.fault &&
+         core::fits(params.extents, assignment.lookup, control.second.walk.item.request);
 }
 
 __device__ __forceinline__ void init(const AttentionParams& params, Control& control, int worker) {
@@ -109,10 +110,11 @@ __device__ __forceinline__ void init(const AttentionParams& params, Control& con
     control.counters.init();
     control.tracer.init();
   }
-  if (has_word) reinterpret_cast<uint64_t*>(&control.later)[lane_index()] = word;
+  const auto own_word = [](SecondItem& item) -> uint64_t& { return reinterpret_cast<uint64_t*>(&item)[lane_index()]; };
+  if (has_word) own_word(control.second) = own_word(control.later) = word;
 }
 
-// The math warps begin the first item by themselves, and need its job only to store the result.
+// The math warps begin the plan's items by themselves, and need their jobs only to store the results.
 template <bool kHasLists>
 __device__ __forceinline__ void run_scheduler(const AttentionParams& params, char* memory, int worker) {
   Control& control = *reinterpret_cast<Control*>(memory);
