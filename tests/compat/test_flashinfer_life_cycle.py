@@ -38,6 +38,15 @@ def test_mask_and_visibility_do_not_outlive_their_plan(call, device):
         verify(problem, wrapper.run(*call.operands(problem)))
 
 
+@each_old_wrapper
+def test_the_attributes_that_vllm_compares_follow_the_plan(call, device):
+    wrapper = call.new(device)
+    for window_left, scale, cap in [(3, 0.03, 2.0), (-1, 0.5, 0.0)]:
+        call.plan(wrapper, draw(call, device), window_left=window_left, sm_scale=scale, logits_soft_cap=cap)
+        assert (wrapper._window_left, wrapper._sm_scale, wrapper._logits_soft_cap) == (window_left, scale, cap)
+    assert wrapper.resolved_backend == "rapt"
+
+
 @each_wrapper
 def test_results_are_written_in_place(call, device):
     problem = draw(call, device)

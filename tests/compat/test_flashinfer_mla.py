@@ -216,6 +216,18 @@ def test_metadata_whole_tensors_and_sinks(device, key_form):
         wrapper.plan(metadata=metadata, **sizes, **types)
 
 
+def test_metadata_in_both_forms(device):
+    pages, table = (Problem(MLA.but(key_form=form, tail_dim=0), device) for form in (MLA.key_form, "table"))
+    csr = (pages.queries, pages.keys.indptr, pages.keys.indices, pages.keys.lengths)
+    dense = {"cum_seq_lens_q": table.queries, "block_tables": table.keys.table, "seq_lens": table.keys.lengths}
+    wrapper = BatchMLAPagedAttentionWrapper(workspace(device))
+    sizes = {"num_heads": 16, "head_dim_ckv": 512, "head_dim_kpe": 64, "page_size": 64}
+    types = {"q_data_type": MLA.dtype, "kv_data_type": MLA.dtype}
+    metadata = flashinfer.MLAPlanMetadata.dual(*csr, **dense)
+    wrapper.plan(metadata=metadata, **sizes, **types, causal=True, sm_scale=MLA.scale)
+    verify(pages, wrapper.run(query=pages.q, kv_cache=pages.k[:, :, 0], return_lse=True))
+
+
 @pytest.mark.parametrize("as_scale", [float, torch.tensor], ids=["floats", "tensors"])
 def test_scales_of_the_two_products_replace_all_others(device, as_scale):
     problem = Problem(FP8.but(kv_scales="float"), device)

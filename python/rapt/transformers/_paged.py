@@ -37,20 +37,20 @@ def attend_paged(
     k: Tensor,
     v: Tensor,
     sliding_window: int | None,
-    step: Mapping[str, Any],
+    keywords: Mapping[str, Any],
     options: AttentionOptions,
 ) -> Tensor:
     """Attends to the cached and the new keys, and caches the new ones."""
-    layer = _find_layer(step["cache"], layer_index)
+    layer = _find_layer(keywords["cache"], layer_index)
     shapes, cache_shapes = [k.shape[1:], v.shape[1:]], [layer.k_cache.shape[1:], layer.v_cache.shape[1:]]
     if shapes != cache_shapes:
-        step["rapt_step"].refuse(layer_index, f"has keys and values of {shapes}, but a cache for {cache_shapes}")
-    read_slots, write_slots = step["read_index"][layer.group], step["write_index"][layer.group]
-    q_starts, k_starts = step["cu_seq_lens_q"], step["cu_seq_lens_k"]
+        keywords["rapt_step"].refuse(layer_index, f"has keys and values of {shapes}, but a cache for {cache_shapes}")
+    read_slots, write_slots = keywords["read_index"][layer.group], keywords["write_index"][layer.group]
+    q_starts, k_starts = keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
     if isinstance(k_starts, dict):
         k_starts = k_starts["full_attention" if layer.ring_size is None else "sliding_attention"]
     window = sliding_window or layer.ring_size
-    options["max_q_len"] = step.get("max_length_q", step.get("max_seqlen_q"))
+    options["max_q_len"] = keywords.get("max_length_q", keywords.get("max_seqlen_q"))
 
     def attend(k_source: Tensor, v_source: Tensor, keys: Keys) -> Tensor:
         window_left = -1 if window is None else window - 1
