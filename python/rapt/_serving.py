@@ -65,9 +65,8 @@ class OutputProjection:
     def weights(self, device: torch.device) -> Tensor | None:
         """Anew each time, since engines replace a weight when they quantise, reload or offload it."""
         weight: Any = getattr(getattr(self._holder(), "o_proj", None), "weight", None)
-        is_plain = (
-            isinstance(weight, Tensor) and weight.dtype in self._TYPES and weight.data_ptr()
-        )  # torchao's have none
+        # torchao's weights have no address.
+        is_plain = isinstance(weight, Tensor) and weight.dtype in self._TYPES and weight.data_ptr()
         return weight if is_plain and weight.device == device else None
 
 
