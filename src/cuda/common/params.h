@@ -172,7 +172,7 @@ struct AttentionParams {
   PlanCache plan_cache;
 };
 
-inline constexpr int kMaxSchedules = 6;
+inline constexpr int kMaxSchedules = 7;
 
 // Which requests a schedule is for.
 enum class Role : core::uint8_t { kWhole, kPrefill, kDecode };

@@ -48,6 +48,16 @@ struct PartialSum {
 #pragma unroll
     for (const Partial& other : others) add(other);
   }
+
+  // Over the lanes whose indices differ only from `first_bit` up. They must have the same reference.
+  __device__ __forceinline__ void add_lanes(int first_bit) {
+#pragma unroll 1
+    for (int bit = first_bit; bit < kWarpSize; bit *= 2) {
+      state.sum += __shfl_xor_sync(kAllLanes, state.sum, bit);
+#pragma unroll
+      for (float& value : values) value += __shfl_xor_sync(kAllLanes, value, bit);
+    }
+  }
 };
 
 // Four channels of a partial row in float32, whose state follows its `channels`. See partial_row_floats.
@@ -112,6 +122,37 @@ __device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, co
   return __any_sync(kAllLanes, ptx::bar_red_or(barrier, threads, is_last));  // ptxas does not know it to be uniform
 }
 
+// How a block's wait for the others of its unit has ended.
+struct Meeting {
+  bool have_all_come;        // then it may combine its share
+  bool takes_all;            // it came last, after some other had given up
+  bool has_nobody_given_up;  // before the last arrived, so each share is combined once
+};
+
+// By one warp, some barrier after the block has stored its partial result. A block that has not started may be waiting
+// for this one's SM, and one that saw other lengths never comes. So a block may give up.
+__device__ __forceinline__ Meeting meet(const AttentionParams& params, const core::WorkItem& item,
+                                        const Counters& counters, long long start_clock, bool waits = true) {
+  constexpr uint32_t kGivenUp = 1 << 16;
+  constexpr int kStartClocks = 8000, kPatienceClocks = 50'000;
+  const uint32_t splits = uniform(item.splits);
+  uint32_t* counter = counters.at(item.first_worker);
+  const auto add = [&](uint32_t amount) {
+    return uniform(ptx::atom_add_acq_rel_if(lane_index() == 0, counter, amount));
+  };
+  uint32_t seen = add(1) + 1;
+  const auto have_all_come = [&] { return seen % kGivenUp == splits; };
+  const bool takes_all = have_all_come() && seen >= kGivenUp;
+  // Blocks that started together end further apart the longer they ran.
+  const long long now = clock64(), expected = now + (now - start_clock) / 4;
+  for (; waits && !have_all_come() && seen < kGivenUp; seen = uniform(ptx::ld_acquire(counter))) {
+    const long long late = clock64() - expected;
+    if (uniform(late > kStartClocks && (late > kPatienceClocks || !Counters::have_all_blocks_started(params)))) break;
+  }
+  if (waits && !have_all_come()) seen = add(kGivenUp);
+  return {have_all_come(), takes_all, seen < kGivenUp};
+}
+
 // Of a unit's rows. A unit has as many as it has splits.
 struct Share {
   int index;
@@ -140,17 +181,21 @@ class SharedCombine {
     if (count == 0) return;
     threads.sync();
     // A warp each, so that both arrivals are out before either wait.
-    if (lane_index() == 0 && threads.index < count * kWarpSize)
-      meet(params, units_[threads.index / kWarpSize], counters);
+    if (const int warp = uniform(threads.index / kWarpSize); warp < count) {
+      const Meeting meeting = meet(params, units_[warp].item, counters, start_clock_);
+      if (lane_index() == 0) units_[warp].meeting = meeting;
+    }
     __syncwarp();
     threads.sync();
 #pragma unroll 1
     for (int index = 0; index < count; ++index) {
-      const SplitUnit& unit = units_[index];
+      const core::WorkItem& item = units_[index].item;
+      const Meeting meeting = units_[index].meeting;
+      const int end = meeting.takes_all ? item.splits : item.split + meeting.have_all_come;
       tracer.begin(params, threads.index == 0, core::Event::kReduction);
 #pragma unroll 1
-      for (int share = unit.first_share; share < unit.end_share; ++share)
-        combine_share(unit.item, Share{share, unit.has_nobody_given_up});
+      for (int share = meeting.takes_all ? 0 : item.split; share < end; ++share)
+        combine_share(item, Share{share, meeting.has_nobody_given_up});
       tracer.end(params, threads.index == 0);
     }
   }
@@ -158,32 +203,8 @@ class SharedCombine {
  private:
   struct SplitUnit {
     core::WorkItem item;
-    int first_share;
-    int end_share;
-    bool has_nobody_given_up;  // before the last arrived, so each share is combined once
+    Meeting meeting;
   };
-
-  // A block that has not started may be waiting for this one's SM, and one that saw other lengths never comes. So a
-  // block may give up. If any has, the last to arrive combines every share.
-  __device__ __forceinline__ void meet(const AttentionParams& params, SplitUnit& unit, const Counters& counters) const {
-    constexpr uint32_t kGivenUp = 1 << 16;
-    constexpr int kStartClocks = 8000, kPatienceClocks = 50'000;
-    const uint32_t splits = unit.item.splits;
-    uint32_t* counter = counters.at(unit.item.first_worker);
-    uint32_t seen = ptx::atom_add_acq_rel(counter, 1) + 1;
-    const auto have_all_come = [&] { return seen % kGivenUp == splits; };
-    const bool takes_all = have_all_come() && seen >= kGivenUp;
-    // Blocks that started together end further apart the longer they ran.
-    const long long now = clock64(), expected = now + (now - start_clock_) / 4;
-    for (; !have_all_come() && seen < kGivenUp; seen = ptx::ld_acquire(counter)) {
-      const long long late = clock64() - expected;
-      if (late > kStartClocks && (late > kPatienceClocks || !Counters::have_all_blocks_started(params))) break;
-    }
-    if (!have_all_come()) seen = ptx::atom_add_acq_rel(counter, kGivenUp);
-    unit.has_nobody_given_up = seen < kGivenUp;
-    unit.first_share = takes_all ? 0 : unit.item.split;
-    unit.end_share = takes_all ? splits : unit.item.split + have_all_come();
-  }
 
   SplitUnit units_[2];  // only a part's first item and its last can be split
   long long start_clock_;

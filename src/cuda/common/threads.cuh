@@ -46,6 +46,8 @@ struct Threads {
   int count;
 
   __device__ void sync() const { ptx::bar_sync(kBarrier, count); }
+  // The vote tells ptxas that the result is uniform.
+  __device__ bool any(bool holds) const { return __any_sync(kAllLanes, ptx::bar_red_or(kBarrier, count, holds)); }
 };
 
 // The threads that find a block's first work item: all from kFirst on.
@@ -81,6 +83,13 @@ __device__ __forceinline__ T reduce_lanes(T value, Operation operation) {
 template <int kFirst, int kLast>
 __device__ __forceinline__ float max_of_lanes(float value) {
   return reduce_lanes<kFirst, kLast>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Likewise for the bits from `first_bit` up.
+__device__ __forceinline__ float max_of_lanes(float value, int first_bit) {
+#pragma unroll 1
+  for (int bit = first_bit; bit < kWarpSize; bit *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
 }
 
 template <int kFirst, int kLast, class T>

@@ -33,8 +33,8 @@ float simple_scale(const core::Problem& problem) {
 }
 
 // One note serves K and V, so those must be laid out alike.
-KeyNotes key_notes_for(const Call& call, int* rows) {
-  constexpr int kNotedBytes = 32 << 10;  // half of what a block has in flight; more gains nothing
+KeyNotes key_notes_for(const Call& call, int* rows, int blocks_per_sm) {
+  constexpr int kNotedBytes = 32 << 10;  // half of what an SM has in flight; more gains nothing
   const core::Dims& dims = call.problem.dims;
   const core::SourceView& cache = call.problem.cached;
   core::RowsView values_as_keys = cache.v;
@@ -45,7 +45,7 @@ KeyNotes key_notes_for(const Call& call, int* rows) {
   const int64_t last = cache.k.row({cache.pages - 1, call.batch.form.page_size - 1}, dims.kv_heads - 1) - cache.k.data;
   const int row_bytes = dims.head_dim * core::size_of(dims.kv_dtype);
   return {rows, static_cast<uint32_t>(std::min<int64_t>(last / KeyNotes::kUnitBytes + 1, UINT32_MAX)),
-          std::min(kNotedBytes / (2 * row_bytes), KeyNotes::kPerBlock), row_bytes};
+          std::min(kNotedBytes / (2 * row_bytes * blocks_per_sm), KeyNotes::kPerBlock), row_bytes};
 }
 
 // What is the same for a launch's programs.
@@ -90,11 +90,12 @@ Schedules::Schedules(const core::Dims& dims, std::vector<Launch> launches, const
 }
 
 void Schedules::keep_key_notes(const CudaStream& stream) {
-  const auto notes_keys = [](const Launch& launch) {
-    return std::ranges::any_of(launch.programs(), &Program::notes_keys);
-  };
-  if (std::ranges::none_of(launches_, notes_keys)) return;
-  const size_t bytes = sizeof *key_notes_ * KeyNotes::kPerBlock * device_->limits().sms;
+  int blocks = 0;
+  for (const Launch& launch : launches_) {
+    if (std::ranges::any_of(launch.programs(), &Program::notes_keys)) blocks = std::max(blocks, launch.shape.blocks);
+  }
+  if (blocks == 0) return;
+  const size_t bytes = sizeof *key_notes_ * KeyNotes::kPerBlock * blocks;
   key_notes_ = reinterpret_cast<int*>(arena_->take(bytes, stream));
   check_status(cudaMemsetAsync(key_notes_, 0xFF, bytes, stream.handle()), "clearing a plan's memory");
 }
@@ -171,7 +172,8 @@ void Schedules::run(size_t index, const Call& call, const CudaStream& stream, Se
   const auto set_program = [&](AttentionParams& own, size_t nth) {
     const Program& program = launch.all_programs.at(nth);
     own.block_plans = schedules_.empty() ? nullptr : schedules_of(index)[nth].block_plans;
-    if (program.notes_keys) own.key_notes = key_notes_for(call, key_notes_);
+    if (program.notes_keys)
+      own.key_notes = key_notes_for(call, key_notes_, core::ceil_div(launch.shape.blocks, launch.gpu.sms));
     own.math_warps = program.math_warps;
     own.tiling = program.tiling;
     own.partials.slot_floats = program.slot_floats;

@@ -3,8 +3,9 @@
 namespace rapt::gpu {
 
 std::span<const Kernel* const> all_kernels() {
-  static constexpr std::array kAll = {&decode::kKernel, &prefill::kKernel,    &prefill::kShortTiles, &mixed::kKernel,
-                                      &latent::kKernel, &latent::kFewerHeads, &striped::kKernel,     &general::kKernel};
+  static constexpr std::array kAll = {&decode::kKernel,      &decode::kTwoBlocks, &prefill::kKernel,
+                                      &prefill::kShortTiles, &mixed::kKernel,     &latent::kKernel,
+                                      &latent::kFewerHeads,  &striped::kKernel,   &general::kKernel};
   return kAll;
 }
 

@@ -10,6 +10,7 @@ namespace decode {
 inline constexpr Features kAccepts = kCommonOptions.with(
     {Feature::kBias, Feature::kUnusualOutput, Feature::kQueriesNotForTma, Feature::kOutputNotForTma});
 extern const Kernel kKernel;
+extern const Kernel kTwoBlocks;  // on each SM, with half of the warps each
 }  // namespace decode
 
 namespace prefill {

@@ -145,12 +145,6 @@ __device__ __forceinline__ void fence_proxy_async() {
 }
 
 // Returns the value before. Whoever comes later sees what this thread's block wrote, and it sees what they did.
-__device__ __forceinline__ uint32_t atom_add_acq_rel(uint32_t* counter, uint32_t amount) {
-  uint32_t before;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
-  return before;
-}
-
 __device__ __forceinline__ uint32_t atom_add_acq_rel_if(bool condition, uint32_t* counter, uint32_t amount) {
   uint32_t before = 0;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p atom.acq_rel.gpu.global.add.u32 %0, [%1], %2; }"

@@ -20,6 +20,7 @@ template <DType kCache>
 __device__ __forceinline__ void store_new_rows(const AttentionParams& params, const NewRowParams& rows, int thread) {
   const int member = rows.members > 1 ? params.tiling.by_team.remainder(ptx::block_index()) : 0;
   ptx::griddepcontrol_wait();
+  if (!params.stores_new_rows) return;
 #pragma unroll 1
   for (; thread < rows.threads; thread += kStoringThreads) {
     const int row = rows.threads_of_row.quotient(thread), in_row = thread - row * rows.threads_of_row.value;
@@ -55,6 +56,21 @@ __device__ __forceinline__ void store_new_rows(const AttentionParams& params, co
   ptx::bar_arrive(kDecodeStores, threads_meeting_after_stores(params));
 }
 
+__device__ __forceinline__ void prefetch_piece(const PrefetchParams& prefetch, int piece) {
+  ptx::cp_async_bulk_prefetch_l2(prefetch.data + piece * PrefetchParams::kPieceBytes, PrefetchParams::kPieceBytes);
+}
+
+// Then by one of them. Memory is idle for most of a short call. A burst would hold up its keys, but a trickle does not.
+__device__ __forceinline__ void prefetch_early(const PrefetchParams& prefetch) {
+  auto due = static_cast<uint32_t>(clock64());
+#pragma unroll 1
+  for (int piece = ptx::block_index(); piece < prefetch.early_pieces; piece += ptx::block_count()) {
+    while (static_cast<int>(static_cast<uint32_t>(clock64()) - due) < 0) __nanosleep(32);
+    prefetch_piece(prefetch, piece);
+    due += prefetch.early_clocks;
+  }
+}
+
 // By the math warps.
 __device__ __forceinline__ void wait_for_new_rows(const AttentionParams& params) {
   if (params.stores_new_rows) ptx::bar_sync(kDecodeStores, threads_meeting_after_stores(params));
@@ -72,9 +88,9 @@ __device__ __forceinline__ void prefetch_what_follows(const PrefetchParams& pref
   if (has_work) ptx::bar_sync(kDecodeLastKeys, 2 * kWarpSize);
   for (const long long start = clock64(); !has_work && clock64() - start < kIdleClocks;) __nanosleep(50);
 #pragma unroll 1
-  for (int piece = lane_index() * ptx::block_count() + ptx::block_index(); piece < prefetch.pieces;
-       piece += kWarpSize * ptx::block_count())
-    ptx::cp_async_bulk_prefetch_l2(prefetch.data + piece * PrefetchParams::kPieceBytes, PrefetchParams::kPieceBytes);
+  for (int piece = prefetch.early_pieces + lane_index() * ptx::block_count() + ptx::block_index();
+       piece < prefetch.pieces; piece += kWarpSize * ptx::block_count())
+    prefetch_piece(prefetch, piece);
 }
 
 }  // namespace rapt::gpu::decode

@@ -10,9 +10,10 @@ namespace rapt::gpu::decode {
 inline constexpr int kWarpRows = 8;  // packed query rows per math warp: the N of mma.sync
 inline constexpr int kTileRows = 32;
 inline constexpr int kMaxMathWarps = 8;
-inline constexpr int kStagesPerWarp = 2;  // one is read while the other arrives
+inline constexpr int kMostBlocksPerSm = 2;  // which then have half of those each
+inline constexpr int kStagesPerWarp = 2;    // one is read while the other arrives
 inline constexpr int kControlBytes = 6400;
-// For new rows. Registers are handed out by four warps, so three beside the scheduler cost none.
+// For new rows and an early prefetch. Registers are handed out by four warps, so three beside the scheduler cost none.
 inline constexpr int kStoringThreads = 3 * kWarpSize;
 
 // A storing thread takes a run of eight channels of K, and the same of V.
@@ -33,6 +34,8 @@ struct PrefetchParams {
 
   const char* data;
   int pieces;
+  int early_pieces;  // the first so many trickle in from the call's start
+  int early_clocks;  // from one of a block's to the next
 };
 
 struct ChoreParams {

@@ -17,6 +17,7 @@
 #pragma once
 
 #include "cuda/kernels/decode/chores.cuh"
+#include "cuda/kernels/decode/combine.cuh"
 #include "cuda/kernels/decode/loader.cuh"
 #include "cuda/kernels/decode/mainloop.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
@@ -68,7 +69,6 @@ class MathWarp {
  private:
   static constexpr int kStageBytes = C::layout().stage_bytes();
   static constexpr int kRowFloats = partial_row_floats(C::kVDim), kSlotFloats = C::layout().slot_floats();
-  static constexpr int kSplitsAtOnce = 8;
 
   // The round whose keys are requested next. It passes from item to item ahead of the arithmetic, so that memory stays
   // busy between them. An item has one round at least.
@@ -159,16 +159,14 @@ class MathWarp {
     }
   }
 
-  // Combines the warps' results. Those of a split unit go to scratch, where the last block to arrive combines all
-  // splits, so that no block waits for another.
+  // Combines the warps' results. Those of a split unit go to scratch.
   __device__ __forceinline__ void complete(int number) const {
     const Job& job = control_.jobs.wait_for(number);
     const core::WorkItem& item = job.item;
     const uint32_t row_vectors = (C::kIsPlain ? C::kVDim : params_.problem.dims.v_dim) / 4;
     const uint32_t vectors = uniform(item.rows()) * row_vectors;
     const int splits = uniform(item.splits);
-    float* slots = params_.partials.slots + item.first_slot * kSlotFloats;
-    float* own_slot = slots + item.split * kSlotFloats;
+    float* own_slot = params_.partials.slots + item.partial_slot(item.split) * kSlotFloats;
     // A bit for each warp that has the first block of rows: every one, every second or every fourth.
     const uint32_t warps = (0x1155FF >> 8 * log2_team_size(item)) & ((1 << params_.math_warps) - 1);
     threads_.sync();
@@ -184,17 +182,7 @@ class MathWarp {
         store_vector(own_slot + row * kRowFloats, C::kVDim, channel, sum);
       }
     }
-    if (splits > 1 && is_last_to_arrive(item, control_.counters, item.first_worker, kDecodeMath, threads_.count,
-                                        threads_.index == 0)) {
-      control_.tracer.begin(params_, keeps_trace(), core::Event::kReduction);
-#pragma unroll 1
-      for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
-        const uint32_t row = vector / row_vectors, channel = vector % row_vectors * 4;
-        job.rows[row].store<C::kIsPlain>(
-            params_, channel,
-            sum_of_splits<kSplitsAtOnce>(slots + row * kRowFloats, kSlotFloats, splits, C::kVDim, channel));
-      }
-    }
+    if (splits > 1) Combine<C>(params_, control_, job, row_vectors, warp_).run(threads_, keeps_trace());
     control_.tracer.end(params_, keeps_trace());
     if (!C::kHasOneItem) control_.jobs.release(number, lane_index() == 0);
   }
@@ -234,10 +222,11 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
     if (warp == params.math_warps) init(params, control, worker);
     if (!kIsAlone || warp * kWarpSize < kUsualThreads) return;
     store_new_rows<kCache>(params, chores->new_rows, ptx::thread_index() - kUsualThreads);
+    if (ptx::thread_index() == kUsualThreads) prefetch_early(chores->prefetch);
     ptx::exit();
   };
-  start_block<Group, 1, kIsAlone>(params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes),
-                                  control.scheduler, while_plan_comes);
+  start_block<Group, kMostBlocksPerSm, kIsAlone>(
+      params, worker, *reinterpret_cast<PlanningSpace*>(memory + kControlBytes), control.scheduler, while_plan_comes);
   const auto in_form = [&]<Form kForm>() {
     run_math<Config<kCache, kDim, kVDim, kForm, kSparsity>, kMovesRegisters, kIsAlone>(params, memory, warp, key_note);
   };

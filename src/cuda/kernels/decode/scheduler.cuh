@@ -29,6 +29,7 @@ struct Control {
   JobPipeline<Job, 4> jobs;
   Counters counters;
   Tracer tracer;
+  long long start_clock;
   uint32_t listed[kMaxMathWarps][kStagesPerWarp];  // with lists: a stage's places that have a key
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0 && sizeof(SecondItem) <= 8 * kWarpSize);
@@ -109,6 +110,7 @@ __device__ __forceinline__ void init(const AttentionParams& params, Control& con
     control.jobs.init(params.math_warps);
     control.counters.init();
     control.tracer.init();
+    control.start_clock = clock64();
   }
   const auto own_word = [](SecondItem& item) -> uint64_t& { return reinterpret_cast<uint64_t*>(&item)[lane_index()]; };
   if (has_word) own_word(control.second) = own_word(control.later) = word;

@@ -22,8 +22,6 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
                           .slack_percent = 4};
   const auto tiling =
       core::Tiling::of(dims, kRows, kKvBlockKeys, std::min(target.sms, kMaxSplits), kMaxTeam, costs, tile_heads);
-  // Blocks that read the same keys gain 3% by being on the same side of L2. Sharing their copies as well gains nothing.
-  const bool is_in_pairs = tiling.team % 2 == 0 && tiling.head_tiles_per_kv_head % 2 == 0;
   // The slots for FP8 are the larger, so they also serve a run that needs another instantiation.
   Program program{
       .tiling = tiling, .slot_floats = slot_shape(core::is_fp8(instance->kv_dtype)).floats(), .shares_combine = true};
@@ -31,7 +29,7 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
     program.slot_floats = kRows * partial_row_floats(kMainChannels);
     program.cut_into_chunks(std::clamp(32 * dims.group, 512, 2048));  // a fold takes as long as 4 keys per row
   }
-  Launch launch{instance, {tiling.workers(), kThreads, kSharedBytes, is_in_pairs}, {program}};
+  Launch launch{instance, {tiling.workers(), kThreads, kSharedBytes, tiling.has_keys_in_pairs()}, {program}};
   launch.declines.add_if(core::is_fp8(dims.dtype) || dims.listed_keys > 0, Feature::kOwnValues);
   launch.declines.add_if(dims.listed_keys > 0, Feature::kEarlyTail);
   return launch;

@@ -39,6 +39,8 @@ class Scorer {
           };
           if constexpr (C::kSwapsScores) {
             multiply_swapped(s, rows, index > 0, prepare);
+          } else if constexpr (C::kHasFp8Queries) {
+            multiply_fp8(s, q, index > 0, !C::kHasLists && index < mapped_steps, prepare);
           } else {
             // Whoever unpacks records fences them.
             multiply(s, q, index > 0, C::kHasLists ? C::kIsPacked : index < mapped_steps, prepare);
@@ -159,6 +161,15 @@ class Scorer {
             at(offsetof(Tiles<C>, tails), slots >> 8, kPanelBytes)};
   }
 
+  __device__ __forceinline__ void wait_for_keys(Half half, bool is_mapped) {
+    const PipelineState slot = take<kHalfSlots>(next_half_);
+    if (__builtin_expect(!(is_next_full_[half] & is_mapped), false)) {
+      shared_.halves.wait_until_full(slot);
+      if (!is_mapped) ptx::fence_proxy_async();
+    }
+    ptx::wgmma_fence();
+  }
+
   // The scorer sets the pace, and shared memory is so busy that each trip there costs a hundred clocks or more. So all
   // that can be is done while products are in flight.
   template <class Meanwhile>
@@ -166,45 +177,72 @@ class Scorer {
                                            Meanwhile meanwhile) {
     const auto [first, k_left, k_right, k_tail] = next_operands();
     const ptx::Operand q_right = first + offsetof(Tiles<C>, q_rest), q_tail = q_right + C::kQPanels * kPanelBytes;
-    const auto wait_for_keys = [&](bool are_there) {
-      const PipelineState slot = take<kHalfSlots>(next_half_);
-      if (__builtin_expect(!(are_there & is_mapped), false)) {
-        shared_.halves.wait_until_full(slot);
-        if (!is_mapped) ptx::fence_proxy_async();
-      }
-      ptx::wgmma_fence();
-    };
-    // An FP8 sum drops what is 2^13 times smaller than it, so there the tail, with the largest channels, is last.
-    constexpr bool kEndsWithTail = C::kHasFp8Queries;
-    const auto multiply_tail = [&](ptx::Operand k) {
-      ptx::wgmma_scores_of<C, kEndsWithTail>(s, q_tail, k);
+    wait_for_keys(kLeft, is_mapped);
+    ptx::wgmma_scores<C::kType, false>(s, q_tail, k_tail);
 #pragma unroll
-      for (int j = 1; j < kPanelProducts / C::kPerChannel; ++j)
-        ptx::wgmma_scores_of<C>(s, q_tail + offset(j), k + offset(j));
-    };
-    wait_for_keys(is_next_full_[kLeft]);
-    if (!kEndsWithTail) multiply_tail(k_tail);
-    ptx::wgmma_scores_of<C, !kEndsWithTail>(s, q + 0, k_left);
+    for (int j = 1; j < kPanelProducts; ++j) ptx::wgmma_scores<C::kType>(s, q_tail + offset(j), k_tail + offset(j));
 #pragma unroll
-    for (int j = 1; j < kHalfProducts; ++j) ptx::wgmma_scores_of<C>(s, q + 4 * j, k_left + offset(j));
+    for (int j = 0; j < kHalfProducts; ++j) ptx::wgmma_scores<C::kType>(s, q + 4 * j, k_left + offset(j));
     ptx::wgmma_commit();
-    wait_for_keys(is_next_full_[kRight]);
+    wait_for_keys(kRight, is_mapped);
 #pragma unroll
     for (int j = 0; j < kHalfProducts; ++j) {
-      if (j == (C::kHasFp8Cache ? 0 : kHalfProducts / 2)) hand_over_held(has_previous);
-      ptx::wgmma_scores_of<C>(s, q_right + offset(j), k_right + offset(j));
+      if (j == kHalfProducts / 2) hand_over_held(has_previous);
+      ptx::wgmma_scores<C::kType>(s, q_right + offset(j), k_right + offset(j));
     }
-    if (kEndsWithTail) multiply_tail(k_tail);
     ptx::wgmma_commit();
     if (C::kHasOwnValues) next_half_.advance(2, kHalfSlots);
     look_ahead();
-    if (kEndsWithTail) meanwhile();
-    ptx::wgmma_wait<kEndsWithTail ? 0 : 1>();
+    ptx::wgmma_wait<1>();
     ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
-    if (!kEndsWithTail) meanwhile();
+    meanwhile();
     ptx::wgmma_wait<0>();
     ptx::pin(s);
     ptx::pin(q);
+  }
+
+  // An FP8 sum drops what is 2^13 times smaller than it. So the channels go in several short sums, which are added in
+  // float32, and the tail, with the largest channels, is last.
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply_fp8(Scores& s, Queries& q, bool has_previous, bool is_mapped,
+                                               Meanwhile meanwhile) {
+    constexpr int kProducts = 2 * kHalfProducts + kPanelProducts / 2, kSums = 4;
+    const auto [first, k_left, k_right, k_tail] = next_operands();
+    const ptx::Operand q_rest = first + offsetof(Tiles<C>, q_rest);
+    Scores later;
+    const auto add_later = [&] {
+      ptx::wgmma_wait<0>();
+      ptx::pin(s), ptx::pin(later);
+#pragma unroll
+      for (int i = 0; i < kKvBlockKeys / 2; ++i) s[i] += later[i];
+      ptx::pin(s);
+      ptx::keep_order();  // or ptxas would need a third set of registers
+    };
+    wait_for_keys(kLeft, is_mapped);
+#pragma unroll
+    for (int j = 0; j < kProducts; ++j) {
+      const int sum = (j * kSums + kSums - 1) / kProducts, rest = j - kHalfProducts;
+      const bool begins_sum = j == sum * kProducts / kSums;
+      if (j == kHalfProducts) ptx::wgmma_commit(), wait_for_keys(kRight, is_mapped);
+      if (j == 13) hand_over_held(has_previous);
+      if (begins_sum && sum > 1) ptx::wgmma_commit(), add_later(), ptx::wgmma_fence();
+      const auto issue = [&](auto q_part, ptx::Operand k) {
+        Scores& to = sum == 0 ? s : later;
+        begins_sum ? ptx::wgmma_e4m3_scores<false>(to, q_part, k) : ptx::wgmma_e4m3_scores<true>(to, q_part, k);
+      };
+      if (rest < 0) {
+        issue(q + 4 * j, k_left + offset(j));
+      } else {
+        issue(q_rest + offset(rest),
+              rest < kHalfProducts ? k_right + offset(rest) : k_tail + offset(rest - kHalfProducts));
+      }
+    }
+    ptx::wgmma_commit();
+    look_ahead();
+    add_later();
+    ptx::pin(q);
+    meanwhile();
+    ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the tail, whose place P takes
   }
 
   template <class Meanwhile>

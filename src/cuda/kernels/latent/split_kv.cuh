@@ -144,17 +144,10 @@ class SplitUnit {
       for_own_splits(vector, [&](uint32_t, const uint4& record, const uint4&) {
         reference = fmaxf(reference, __uint_as_float(record.x));
       });
-#pragma unroll 1
-      for (int bit = warp_vectors; bit < kWarpSize; bit *= 2)
-        reference = fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, bit));
+      reference = max_of_lanes(reference, warp_vectors);
       for_own_splits(vector,
                      [&](uint32_t, const uint4& record, const uint4& copy) { sum.add(HalfVector::of(record, copy)); });
-#pragma unroll 1
-      for (int bit = warp_vectors; bit < kWarpSize; bit *= 2) {
-        sum.state.sum += __shfl_xor_sync(kAllLanes, sum.state.sum, bit);
-#pragma unroll
-        for (float& value : sum.values) value += __shfl_xor_sync(kAllLanes, value, bit);
-      }
+      sum.add_lanes(warp_vectors);
       if (vector < end && first_split == 0) finish<C>(vector, sum);
     }
     threads.sync();  // the next share has the same space

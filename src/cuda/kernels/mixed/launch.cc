@@ -15,6 +15,7 @@ std::optional<Launch> configure(const Target& target) {
   auto& [long_queries, short_queries] = launch->all_programs;
   long_queries.tiling.section_keys /= 8;  // decode's keys pass through L2 too
   short_queries = decodes->all_programs[0];
+  short_queries.tiling.costs.per_unit = 1500;     // while memory is busy, an item's end overlaps the next one's keys
   short_queries.tiling.costs.per_combine = 2000;  // it overlaps the other program
   short_queries.tiling.costs.slack_percent = 2;   // with fewer SMs, an idle one is missed
   return launch;

@@ -25,7 +25,7 @@ std::optional<Launch> configure(const Target& target) {
   const Program program{.tiling = core::Tiling::of(target.dims, kRows, keys, workers, kMaxTeam, costs),
                         .slot_floats = kSlotShape.floats(),
                         .shares_combine = true};
-  Launch launch{instance, {program.tiling.workers(), kThreads, bytes}, {program}};
+  Launch launch{instance, {program.tiling.workers(), kThreads, bytes, program.tiling.has_keys_in_pairs()}, {program}};
   launch.declines.add_if(is_fp8 || dims.listed_keys > 0, Feature::kOwnValues);
   return launch;
 }

@@ -1,0 +1,81 @@
+// The sum of a decode unit's splits. Each trip to L2 takes some 800 clocks, so lanes divide the splits of a vector
+// until one trip brings them all. The bits follow from the number of splits alone, whichever block adds them.
+#pragma once
+
+#include "cuda/kernels/decode/scheduler.cuh"
+
+namespace rapt::gpu::decode {
+
+// By the math warps, once they have stored the job's partial result. A turn is what one warp adds up at a time.
+template <class C>
+class Combine {
+ public:
+  __device__ __forceinline__ Combine(const AttentionParams& params, Control& control, const Job& job,
+                                     uint32_t row_vectors, int warp)
+      : params_(params),
+        control_(control),
+        job_(job),
+        row_vectors_(row_vectors),
+        vectors_(uniform(job.item.rows()) * row_vectors),
+        splits_(uniform(job.item.splits)),
+        log2_lanes_(log2_lanes_for(splits_)),
+        warp_(warp) {}
+
+  // Waiting for the other blocks costs about a trip, so the last to arrive does all if it needs only one.
+  __device__ __forceinline__ void run(Threads<kDecodeMath> threads, bool keeps_trace) const {
+    const core::WorkItem& item = job_.item;
+    const bool is_shared = turns() > params_.math_warps && splits_ > 2;
+    if (!is_shared &&
+        is_last_to_arrive(item, control_.counters, item.first_worker, kDecodeMath, threads.count, threads.index == 0))
+      take_share(0, 1, keeps_trace);
+    if (!ptx::unhoisted_value(is_shared)) return;  // as an else, the rest would come first in the code
+    // The block of the last split may have further items, so it has no share.
+    const int shares = min(splits_ - 1, turns()), share = uniform(item.split);
+    Meeting meeting{};
+    threads.sync();
+    if (warp_ == 0) meeting = meet(params_, item, control_.counters, control_.start_clock, share < shares);
+    const bool takes_all = threads.any(meeting.takes_all);
+    if (takes_all || threads.any(meeting.have_all_come && share < shares))
+      take_share(takes_all ? 0 : share, takes_all ? 1 : shares, keeps_trace);
+  }
+
+ private:
+  static constexpr int kSplitsAtOnce = 8;
+  static constexpr int kRowFloats = partial_row_floats(C::kVDim), kSlotFloats = C::layout().slot_floats();
+
+  static __device__ int log2_lanes_for(uint32_t splits) { return min(32 - __clz((splits - 1) / kSplitsAtOnce), 5); }
+  __device__ int turns() const { return core::ceil_div<uint32_t>(vectors_ << log2_lanes_, kWarpSize); }
+
+  __device__ __forceinline__ void take_share(int share, int shares, bool keeps_trace) const {
+    control_.tracer.begin(params_, keeps_trace, core::Event::kReduction);
+#pragma unroll 1
+    for (int turn = share + warp_ * shares; turn < turns(); turn += params_.math_warps * shares) take(turn);
+  }
+
+  __device__ __forceinline__ void take(int turn) const {
+    const int turn_vectors = kWarpSize >> log2_lanes_, nth_lane = lane_index() >> (5 - log2_lanes_);
+    const int first_split = nth_lane * splits_ >> log2_lanes_, end_split = (nth_lane + 1) * splits_ >> log2_lanes_;
+    const uint32_t vector = turn * turn_vectors + (lane_index() & (turn_vectors - 1));
+    const uint32_t row = min(vector, vectors_ - 1) / row_vectors_, channel = vector % row_vectors_ * 4;
+    const float* first_row =
+        params_.partials.slots + ((job_.item.first_slot + first_split) * kSlotFloats + row * kRowFloats);
+    FloatVector sum = sum_of_splits<kSplitsAtOnce>(first_row, kSlotFloats, end_split - first_split, C::kVDim, channel);
+    if (log2_lanes_ > 0) {
+      sum.scale(sum.state.raise_to(max_of_lanes(sum.state.reference, turn_vectors)));
+      sum.add_lanes(turn_vectors);
+    }
+    if (nth_lane == 0 && vector < vectors_) job_.rows[row].store<C::kIsPlain>(params_, channel, sum);
+    __syncwarp();
+  }
+
+  const AttentionParams& params_;
+  Control& control_;
+  const Job& job_;
+  uint32_t row_vectors_;
+  uint32_t vectors_;
+  int splits_;
+  int log2_lanes_;  // of a vector
+  int warp_;
+};
+
+}  // namespace rapt::gpu::decode
