@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu {
 

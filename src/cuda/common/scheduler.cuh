@@ -99,6 +99,29 @@ __device__ __forceinline__ bool take_block_plan(const AttentionParams& params, u
          core::fits(params.extents, plan.assignment.lookup, walk.item.request);
 }
 
+// A lane's word of the SecondItem in a stored plan. Without one, that is not known.
+__device__ __forceinline__ uint64_t fetch_second_item(const AttentionParams& params, int worker) {
+  static_assert(sizeof(SecondItem) <= 8 * kWarpSize);
+  if (lane_index() >= sizeof(SecondItem) / 8 || params.block_plans == nullptr) return 0;
+  return __ldcg(reinterpret_cast<const uint64_t*>(&params.block_plans[worker].second) + lane_index());
+}
+
+// In shared memory.
+struct PlannedSecond : SecondItem {
+  // By a warp.
+  __device__ __forceinline__ void take(uint64_t word) {
+    if (lane_index() < sizeof(SecondItem) / 8) reinterpret_cast<uint64_t*>(this)[lane_index()] = word;
+  }
+
+  // Whether it comes after the scheduler's first item. The planner has not seen this run's tensors, and its walk holds
+  // only if the requests on the way fit them.
+  __device__ __forceinline__ bool follows(const AttentionParams& params, const SchedulerState& scheduler) const {
+    const core::Walk& first = scheduler.walk;
+    return is_known && first.loaded == scheduler.assignment.part.begin.request && !first.item.request.fault &&
+           core::fits(params.extents, scheduler.assignment.lookup, walk.item.request);
+  }
+};
+
 // The thread's word of what a plan cache holds for its block.
 template <class Group, int kBlocksPerSm, int kExtraBytes>
 __device__ __forceinline__ auto own_cached_word(const AttentionParams& params, int worker, SchedulerState& scheduler,

@@ -1,11 +1,11 @@
 // Split-KV. Each split of a unit leaves a partial result in scratch and counts itself in. Then either the last block
-// to arrive combines them all, or each block combines a share. The order of the sum is fixed, and so are its bits.
+// to arrive combines them all, or each block a share: see meeting.cuh. The order of the sum is fixed, and so are its
+// bits.
 #pragma once
 
 #include "core/softmax.h"
 #include "cuda/common/counters.cuh"
 #include "cuda/common/threads.cuh"
-#include "cuda/common/trace.cuh"
 
 namespace rapt::gpu {
 
@@ -49,8 +49,13 @@ struct PartialSum {
     for (const Partial& other : others) add(other);
   }
 
-  // Over the lanes whose indices differ only from `first_bit` up. They must have the same reference.
+  // Over the lanes whose indices differ only from `first_bit` up.
   __device__ __forceinline__ void add_lanes(int first_bit) {
+    float reference = state.reference;
+#pragma unroll 1
+    for (int bit = first_bit; bit < kWarpSize; bit *= 2)
+      reference = fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, bit));
+    scale(state.raise_to(reference));
 #pragma unroll 1
     for (int bit = first_bit; bit < kWarpSize; bit *= 2) {
       state.sum += __shfl_xor_sync(kAllLanes, state.sum, bit);
@@ -121,94 +126,5 @@ __device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, co
   const bool is_last = counts & (before + item.arrivals == item.splits);
   return __any_sync(kAllLanes, ptx::bar_red_or(barrier, threads, is_last));  // ptxas does not know it to be uniform
 }
-
-// How a block's wait for the others of its unit has ended.
-struct Meeting {
-  bool have_all_come;        // then it may combine its share
-  bool takes_all;            // it came last, after some other had given up
-  bool has_nobody_given_up;  // before the last arrived, so each share is combined once
-};
-
-// By one warp, some barrier after the block has stored its partial result. A block that has not started may be waiting
-// for this one's SM, and one that saw other lengths never comes. So a block may give up.
-__device__ __forceinline__ Meeting meet(const AttentionParams& params, const core::WorkItem& item,
-                                        const Counters& counters, long long start_clock, bool waits = true) {
-  constexpr uint32_t kGivenUp = 1 << 16;
-  constexpr int kStartClocks = 8000, kPatienceClocks = 50'000;
-  const uint32_t splits = uniform(item.splits);
-  uint32_t* counter = counters.at(item.first_worker);
-  const auto add = [&](uint32_t amount) {
-    return uniform(ptx::atom_add_acq_rel_if(lane_index() == 0, counter, amount));
-  };
-  uint32_t seen = add(1) + 1;
-  const auto have_all_come = [&] { return seen % kGivenUp == splits; };
-  const bool takes_all = have_all_come() && seen >= kGivenUp;
-  // Blocks that started together end further apart the longer they ran.
-  const long long now = clock64(), expected = now + (now - start_clock) / 4;
-  for (; waits && !have_all_come() && seen < kGivenUp; seen = uniform(ptx::ld_acquire(counter))) {
-    const long long late = clock64() - expected;
-    if (uniform(late > kStartClocks && (late > kPatienceClocks || !Counters::have_all_blocks_started(params)))) break;
-  }
-  if (waits && !have_all_come()) seen = add(kGivenUp);
-  return {have_all_come(), takes_all, seen < kGivenUp};
-}
-
-// Of a unit's rows. A unit has as many as it has splits.
-struct Share {
-  int index;
-  bool has_no_other_reader;
-};
-
-// For partial results that are too large for one SM to read. A block notes its split units, in shared memory, and
-// meets their other blocks after its last item.
-class SharedCombine {
- public:
-  __device__ void init() {
-    count_ = 0;
-    start_clock_ = clock64();
-  }
-
-  // By one thread, some barrier before `run`.
-  __device__ __forceinline__ void note(const AttentionParams& params, const core::WorkItem& item) {
-    if (item.splits > 1 && !params.tiling.has_chunks()) copy_words(units_[count_++].item, item);
-  }
-
-  // Calls combine_share(item, share) for the shares that fall to this block.
-  template <NamedBarrier kBarrier, class CombineShare>
-  __device__ __forceinline__ void run(const AttentionParams& params, const Counters& counters, Tracer& tracer,
-                                      Threads<kBarrier> threads, CombineShare combine_share) {
-    const int count = count_;
-    if (count == 0) return;
-    threads.sync();
-    // A warp each, so that both arrivals are out before either wait.
-    if (const int warp = uniform(threads.index / kWarpSize); warp < count) {
-      const Meeting meeting = meet(params, units_[warp].item, counters, start_clock_);
-      if (lane_index() == 0) units_[warp].meeting = meeting;
-    }
-    __syncwarp();
-    threads.sync();
-#pragma unroll 1
-    for (int index = 0; index < count; ++index) {
-      const core::WorkItem& item = units_[index].item;
-      const Meeting meeting = units_[index].meeting;
-      const int end = meeting.takes_all ? item.splits : item.split + meeting.have_all_come;
-      tracer.begin(params, threads.index == 0, core::Event::kReduction);
-#pragma unroll 1
-      for (int share = meeting.takes_all ? 0 : item.split; share < end; ++share)
-        combine_share(item, Share{share, meeting.has_nobody_given_up});
-      tracer.end(params, threads.index == 0);
-    }
-  }
-
- private:
-  struct SplitUnit {
-    core::WorkItem item;
-    Meeting meeting;
-  };
-
-  SplitUnit units_[2];  // only a part's first item and its last can be split
-  long long start_clock_;
-  int count_;
-};
 
 }  // namespace rapt::gpu

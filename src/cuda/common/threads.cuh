@@ -85,13 +85,6 @@ __device__ __forceinline__ float max_of_lanes(float value) {
   return reduce_lanes<kFirst, kLast>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Likewise for the bits from `first_bit` up.
-__device__ __forceinline__ float max_of_lanes(float value, int first_bit) {
-#pragma unroll 1
-  for (int bit = first_bit; bit < kWarpSize; bit *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
-  return value;
-}
-
 template <int kFirst, int kLast, class T>
 __device__ __forceinline__ T sum_of_lanes(T value) {
   return reduce_lanes<kFirst, kLast>(value, [](T a, T b) { return a + b; });

@@ -24,7 +24,8 @@ __device__ __forceinline__ int unhoisted_value(int value) {
   return value;
 }
 
-__device__ __forceinline__ const char* unhoisted_value(const char* address) {
+template <class T>
+__device__ __forceinline__ T* unhoisted_value(T* address) {
   asm volatile("" : "+l"(address));
   return address;
 }

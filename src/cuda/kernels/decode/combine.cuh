@@ -2,6 +2,7 @@
 // until one trip brings them all. The bits follow from the number of splits alone, whichever block adds them.
 #pragma once
 
+#include "cuda/common/meeting.cuh"
 #include "cuda/kernels/decode/scheduler.cuh"
 
 namespace rapt::gpu::decode {
@@ -33,7 +34,11 @@ class Combine {
     const int shares = min(splits_ - 1, turns()), share = uniform(item.split);
     Meeting meeting{};
     threads.sync();
-    if (warp_ == 0) meeting = meet(params_, item, control_.counters, control_.start_clock, share < shares);
+    if (warp_ == 0) {
+      Arrival arrival;
+      arrival.count_in(item, control_.counters);
+      meeting = arrival.meet(params_, control_.start_clock, share < shares);
+    }
     const bool takes_all = threads.any(meeting.takes_all);
     if (takes_all || threads.any(meeting.have_all_come && share < shares))
       take_share(takes_all ? 0 : share, takes_all ? 1 : shares, keeps_trace);
@@ -60,10 +65,7 @@ class Combine {
     const float* first_row =
         params_.partials.slots + ((job_.item.first_slot + first_split) * kSlotFloats + row * kRowFloats);
     FloatVector sum = sum_of_splits<kSplitsAtOnce>(first_row, kSlotFloats, end_split - first_split, C::kVDim, channel);
-    if (log2_lanes_ > 0) {
-      sum.scale(sum.state.raise_to(max_of_lanes(sum.state.reference, turn_vectors)));
-      sum.add_lanes(turn_vectors);
-    }
+    if (log2_lanes_ > 0) sum.add_lanes(turn_vectors);
     if (nth_lane == 0 && vector < vectors_) job_.rows[row].store<C::kIsPlain>(params_, channel, sum);
     __syncwarp();
   }

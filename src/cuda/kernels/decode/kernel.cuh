@@ -104,7 +104,7 @@ class MathWarp {
   __device__ __forceinline__ const core::WorkItem* next_item(const core::WorkItem& item, int number) const {
     if (C::kHasOneItem || uniform(item.is_final) != 0) return nullptr;
     // While memory is busy, the scheduler's cold code takes longer than a short item. It must trim a list, though.
-    if (!C::kHasLists && number == 0 && uniform(knows_second_item(params_, control_)) != 0)
+    if (!C::kHasLists && number == 0 && uniform(control_.second.follows(params_, control_.scheduler)) != 0)
       return &control_.second.walk.item;
     const Job& next = control_.jobs.wait_for(number + 1);
     return uniform(next.is_end()) != 0 || ptx::timed_out() ? nullptr : &next.item;

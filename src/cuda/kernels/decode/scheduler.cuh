@@ -24,15 +24,15 @@ struct Job {
 
 struct Control {
   SchedulerState scheduler;  // stays at the first item
-  SecondItem second;         // likewise
-  SecondItem later;          // begins as that, and goes on
+  PlannedSecond second;      // likewise
+  PlannedSecond later;       // begins as that, and goes on
   JobPipeline<Job, 4> jobs;
   Counters counters;
   Tracer tracer;
   long long start_clock;
   uint32_t listed[kMaxMathWarps][kStagesPerWarp];  // with lists: a stage's places that have a key
 };
-static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0 && sizeof(SecondItem) <= 8 * kWarpSize);
+static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
 
 // Under load a trip to DRAM takes over a microsecond, which the math warps should not wait for at every item.
 template <bool kHasLists>
@@ -93,27 +93,15 @@ __device__ __forceinline__ bool walk_on(const AttentionParams& params, Control& 
   return has_item;
 }
 
-// The planner has not seen this run's tensors, and its walk holds only if the requests on the way fit them.
-__device__ __forceinline__ bool knows_second_item(const AttentionParams& params, const Control& control) {
-  const Assignment& assignment = control.scheduler.assignment;
-  const core::Walk& first = control.scheduler.walk;
-  return control.second.is_known && first.loaded == assignment.part.begin.request && !first.item.request.fault &&
-         core::fits(params.extents, assignment.lookup, control.second.walk.item.request);
-}
-
 __device__ __forceinline__ void init(const AttentionParams& params, Control& control, int worker) {
-  const bool has_word = lane_index() < sizeof control.later / 8;
-  uint64_t word = 0;
-  if (has_word && params.block_plans != nullptr)
-    word = __ldcg(reinterpret_cast<const uint64_t*>(&params.block_plans[worker].second) + lane_index());
+  const uint64_t word = fetch_second_item(params, worker);
   if (lane_index() == 0) {
     control.jobs.init(params.math_warps);
     control.counters.init();
     control.tracer.init();
     control.start_clock = clock64();
   }
-  const auto own_word = [](SecondItem& item) -> uint64_t& { return reinterpret_cast<uint64_t*>(&item)[lane_index()]; };
-  if (has_word) own_word(control.second) = own_word(control.later) = word;
+  control.second.take(word), control.later.take(word);
 }
 
 // The math warps begin the plan's items by themselves, and need their jobs only to store the results.
@@ -157,7 +145,7 @@ __device__ __forceinline__ void run_scheduler(const AttentionParams& params, cha
     }
     if (is_final) break;
     ++slot;
-    if (!(is_first && knows_second_item(params, control))) has_item = walk_on(params, control, worker, is_first);
+    if (!(is_first && control.second.follows(params, scheduler))) has_item = walk_on(params, control, worker, is_first);
   }
   if (lane_index() == 0) scheduler.report_first_fault(params);
   __syncwarp();

@@ -264,9 +264,11 @@ __global__ void __launch_bounds__(Layout{kDim}.threads(), Layout{kDim}.blocks_pe
     };
     has_item = !is_final && __syncthreads_or(threadIdx.x == 0 && advance());
   }
-  shared.combine.run(
-      params, shared.counters, shared.tracer, Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads},
-      [&](const core::WorkItem& item, Share share) { combine_share<C>(params, item, share.index, item.splits); });
+  shared.combine.run(params, shared.counters, shared.tracer,
+                     Threads<kWholeBlock>{static_cast<int>(threadIdx.x), C::kThreads},
+                     [&](const core::WorkItem& item, int share) {
+                       return [&params, &item, share](bool) { combine_share<C>(params, item, share, item.splits); };
+                     });
   if (threadIdx.x < kWarpSize) fill_padding(params, scheduler.assignment);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/key_lists.cuh"
+#include "cuda/common/meeting.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/common/split_kv.cuh"
 #include "cuda/kernels/general/config.h"

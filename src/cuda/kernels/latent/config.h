@@ -38,7 +38,6 @@ struct SlotShape {
 RAPT_HOST_DEVICE constexpr SlotShape slot_shape(bool has_fp8_cache) {
   return {kRows, kRowVectors / (has_fp8_cache ? 2 * kGroupWarps : 2)};
 }
-inline constexpr int kMaxSplits = 192;
 
 // A map's box is one panel. Q's are clipped. K's and V's have the axes (channel, slot, head, page), and a box of
 // kPageRun keys.

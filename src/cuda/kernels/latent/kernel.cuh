@@ -122,8 +122,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     if (threadIdx.x == kThreads - 1) shared.scheduler.report_first_fault(params);
     const Threads<kLatentCombine> math{Place::own().thread, kMathThreads};
-    shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, Share share) {
-      Slots<C>(params, item).template combine_share<C>(share, math, shared.combine_space);
+    shared.combine.run(params, shared.counters, shared.tracer, math, [&](const core::WorkItem& item, int share) {
+      return Slots<C>(params, item).template prepare_share<C>(share, math);
     });
     if (uniform(ptx::thread_index()) == kThreads - kWarpSize) fill_padding(params, shared.scheduler.assignment);
   }

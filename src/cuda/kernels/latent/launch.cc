@@ -20,8 +20,7 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
                           .per_split = 1,  // all of a unit's blocks share its combine
                           .least_share = kKvBlockKeys * kKeyClocks,
                           .slack_percent = 4};
-  const auto tiling =
-      core::Tiling::of(dims, kRows, kKvBlockKeys, std::min(target.sms, kMaxSplits), kMaxTeam, costs, tile_heads);
+  const auto tiling = core::Tiling::of(dims, kRows, kKvBlockKeys, target.sms, kMaxTeam, costs, tile_heads);
   // The slots for FP8 are the larger, so they also serve a run that needs another instantiation.
   Program program{
       .tiling = tiling, .slot_floats = slot_shape(core::is_fp8(instance->kv_dtype)).floats(), .shares_combine = true};

@@ -78,7 +78,6 @@ struct Shared {
   union {
     PlanningSpace planning;  // until the first job is out
     Tiles<C> tiles;
-    typename Slots<C>::Space combine_space;  // after the last one
   };
   std::conditional_t<C::kSwapsScores, SwappedScores, std::conditional_t<C::kIsPacked, LandingRecords, Nothing>> policy;
   Pipeline<C::kHalfSlots> halves;

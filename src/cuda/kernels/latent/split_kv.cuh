@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/meeting.cuh"
 #include "cuda/kernels/latent/config.h"
 #include "cuda/ptx/copy.cuh"
 
@@ -66,20 +67,10 @@ __device__ __forceinline__ void store_vector(const core::Problem& problem, char*
   }
 }
 
-// Room for one share of every split.
-template <int kSlotRows, int kStretchVectors>
-struct CombineSpace {
-  static constexpr int kVectors = kSlotRows * kRowVectors + 2 * kMaxSplits;
-  uint4 vectors[kVectors];
-  uint4 records[kVectors / kStretchVectors + 2 * kMaxSplits];
-};
-
 // A unit's partial results. Their vectors are numbered through all rows.
 template <int kSlotRows, int kStretchVectors, class Lanes>
 class SplitUnit {
  public:
-  using Space = CombineSpace<kSlotRows, kStretchVectors>;
-
   __device__ __forceinline__ SplitUnit(const AttentionParams& params, const core::WorkItem& item)
       : params_(params),
         item_(item),
@@ -102,59 +93,43 @@ class SplitUnit {
     }
   }
 
-  // All of the share is copied to shared memory first, so it takes one trip to L2. If it has few vectors, several lanes
-  // divide the splits of each among them.
+  // For SharedCombine. A turn is what one warp adds up at a time. If the share has few vectors, several lanes divide
+  // the splits of each among them.
   template <class C, NamedBarrier kBarrier>
-  __device__ __forceinline__ void combine_share(Share share, Threads<kBarrier> threads, Space& space) const {
-    const uint32_t splits = item_.splits, all = item_.rows() * kRowVectors;
+  __device__ __forceinline__ auto prepare_share(uint32_t share, Threads<kBarrier> threads) const {
+    const uint32_t splits = uniform(item_.splits), all = uniform(item_.rows()) * kRowVectors;
     const uint32_t size = 2 * core::ceil_div(all, 2 * splits);  // whole sectors of 32 bytes
-    const uint32_t begin = share.index * size, end = min(begin + size, all), record_pitch = size / kStretchVectors + 2;
-    const int log2_sharers = min(31 - __clz(max(threads.count / size, 1U)), 5);
-    const uint32_t warp_vectors = kWarpSize >> log2_sharers, own_offset = lane_index() & (warp_vectors - 1);
-    const uint32_t warp_begin = begin + threads.index / kWarpSize * warp_vectors,
-                   stride = threads.count >> log2_sharers;
-    const uint32_t first_split = lane_index() >> (5 - log2_sharers);
-    const auto for_own_splits = [&](uint32_t vector, auto visit) {
-      uint4* copy = space.vectors + (vector - begin);
-      uint4* record = space.records + (vector / kStretchVectors - begin / kStretchVectors);
-#pragma unroll 2
-      for (uint32_t split = vector < end ? first_split : splits; split < splits; split += 1 << log2_sharers)
-        visit(split, record[split * record_pitch], copy[split * size]);
+    const uint32_t begin = uniform(share) * size, end = min(begin + size, all);
+    const int log2_lanes =
+        min(min(31 - __clz(max(threads.count / size, 1U)), 32 - __clz((splits - 1) / kSplitsAtOnce)), 5);
+    const uint32_t turn_vectors = kWarpSize >> log2_lanes, nth_lane = lane_index() >> (5 - log2_lanes);
+    const uint32_t first_split = nth_lane * splits >> log2_lanes;
+    const int own_splits = ptx::unhoisted_value(((nth_lane + 1) * splits >> log2_lanes) - first_split);
+    const uint32_t first_turn = begin + uniform(threads.index / kWarpSize) * turn_vectors;
+    const auto find = [=, *this](uint32_t turn) {
+      return find_vector(min(turn + (lane_index() & (turn_vectors - 1)), all - 1), first_split);
     };
-
+    return [=, *this, first = find(first_turn)](bool has_no_other_reader) {
+      Vector own = first;
 #pragma unroll 1
-    for (uint32_t vector = warp_begin + own_offset; vector < end; vector += stride) {
-      const bool brings_record = vector == begin || vector % kStretchVectors == 0;
-      for_own_splits(vector, [&](uint32_t split, uint4& record, uint4& copy) {
-        ptx::cp_async_16(ptx::shared_address(&copy), vector_at(split, vector), true);
-        if (brings_record) ptx::cp_async_16(ptx::shared_address(&record), record_at(split, vector), true);
-      });
-    }
-    ptx::cp_async_wait_all();
-    threads.sync();
-    if (share.has_no_other_reader) {
-      discard_partials(vector_at(0, begin), static_cast<int>(end - begin), kSlotPitch, splits,
-                       threads.count - 1 - threads.index, threads.count);
-    }
-
-#pragma unroll 1
-    for (uint32_t vector = warp_begin + own_offset; vector - own_offset < end; vector += stride) {
-      PartialSum<8> sum;
-      float& reference = sum.state.reference;
-      for_own_splits(vector, [&](uint32_t, const uint4& record, const uint4&) {
-        reference = fmaxf(reference, __uint_as_float(record.x));
-      });
-      reference = max_of_lanes(reference, warp_vectors);
-      for_own_splits(vector,
-                     [&](uint32_t, const uint4& record, const uint4& copy) { sum.add(HalfVector::of(record, copy)); });
-      sum.add_lanes(warp_vectors);
-      if (vector < end && first_split == 0) finish<C>(vector, sum);
-    }
-    threads.sync();  // the next share has the same space
+      for (uint32_t turn = first_turn; turn < end;) {
+        PartialSum<8> sum = sum_of_splits(own, own_splits);
+        if (log2_lanes > 0) sum.add_lanes(turn_vectors);
+        if (nth_lane == 0 && turn + lane_index() < end) finish<C>(own, sum);
+        __syncwarp();
+        if ((turn += threads.count >> log2_lanes) < end) own = find(turn);
+      }
+      threads.sync();
+      if (has_no_other_reader)
+        discard_partials(vector_at(0, begin), static_cast<int>(end - begin), kSlotPitch, splits, threads.index,
+                         threads.count);
+      __syncwarp();
+    };
   }
 
  private:
   static constexpr int kSlotPitch = SlotShape{kSlotRows, kStretchVectors}.floats() / 4;
+  static constexpr int kSplitsAtOnce = 5;  // then 32 lanes take an H100's 132 in one trip
   static_assert(kSlotPitch * sizeof(uint4) % ptx::kLineBytes == 0);
 
   __device__ __forceinline__ uint4* vector_at(uint32_t split, uint32_t vector) const {
@@ -164,14 +139,59 @@ class SplitUnit {
     return vector_at(split, kSlotRows * kRowVectors + vector / kStretchVectors);
   }
 
+  // One of the unit's, from a lane's first split on.
+  struct Vector {
+    uint32_t number;
+    const uint4* channels;
+    const uint4* record;
+    char* out;   // its row
+    float* lse;  // null unless it is the one to store that
+    core::RowEnding ending;
+  };
+
+  // The compiler would otherwise put off this work until after the wait.
+  __device__ __forceinline__ Vector find_vector(uint32_t number, uint32_t split) const {
+    const core::OutputView& out = params_.problem.out;
+    const RowIndex row = RowIndex::of(params_.tiling, item_, number / kRowVectors);
+    const bool has_lse = out.lse != nullptr && number % kRowVectors == 0;
+    return {number,
+            ptx::unhoisted_value(vector_at(split, number)),
+            ptx::unhoisted_value(record_at(split, number)),
+            ptx::unhoisted_value(row.in(out.rows, item_)),
+            ptx::unhoisted_value(has_lse ? &out.lse_at(item_.request.q_begin + row.token, row.head) : nullptr),
+            core::RowEnding::of(params_.problem.score, item_.request, row.token, row.head)};
+  }
+
+  static __device__ __forceinline__ PartialSum<8> sum_of_splits(const Vector& vector, int splits) {
+    PartialSum<8> sum;
+    int first = 0;
+#pragma unroll 1
+    do {
+      HalfVector batch[kSplitsAtOnce];
+#pragma unroll
+      for (int k = 0; k < kSplitsAtOnce; ++k) {
+        const auto load = [&](const uint4* from) { return __ldca(from + (first + k) * kSlotPitch); };
+        if (first + k < splits) batch[k] = HalfVector::of(load(vector.record), load(vector.channels));
+      }
+      sum.add_all(batch);
+    } while ((first += kSplitsAtOnce) < splits);
+    return sum;
+  }
+
   template <class C>
-  __device__ __forceinline__ void finish(uint32_t vector, const PartialSum<8>& sum) const {
+  __device__ __forceinline__ void finish(const Vector& vector, const PartialSum<8>& sum) const {
     const core::Problem& problem = params_.problem;
-    const RowIndex row = RowIndex::of(params_.tiling, item_, vector / kRowVectors);
-    const float factor = finish_row<C::kHasLists>(problem, item_, row, sum.state, vector % kRowVectors == 0);
+    const core::RowResult result = vector.ending.finish(problem.out, sum.state);
     with_output_type<C::kOutType>(problem, [&](auto type) {
-      store_vector<type, Lanes>(problem, row.in(problem.out.rows, item_), vector % kRowVectors, sum, factor);
+      store_vector<type, Lanes>(problem, vector.out, vector.number % kRowVectors, sum, result.factor);
     });
+    if constexpr (C::kHasLists) {
+      const RowIndex row = RowIndex::of(params_.tiling, item_, vector.number / kRowVectors);
+      if (vector.number % kRowVectors == 0)
+        core::store_statistics(problem, item_.request, row.token, row.head, sum.state, result.lse);
+    } else if (vector.lse != nullptr) {
+      __stwb(vector.lse, result.lse);
+    }
   }
 
   const AttentionParams& params_;

@@ -28,11 +28,13 @@ class Scheduler {
       : params_(params), shared_(shared), worker_(worker) {}
 
   __device__ __forceinline__ void run() {
+    shared_.second.take(fetch_second_item(params_, worker_));
     const uint32_t steps = shared_.jobs.wait_for(0).steps();
     __syncwarp();
     if (ptx::timed_out()) return;
     if (lane_index() == 0) {
       progress() = {{1}, steps > 0, steps, static_cast<int>(assignment().queue_entries - assignment().workers)};
+      push_planned_item();
       shared_.scheduler.report_first_fault(params_);
     }
     do {
@@ -49,6 +51,14 @@ class Scheduler {
  private:
   __device__ Assignment& assignment() const { return shared_.scheduler.assignment; }
   __device__ Progress& progress() const { return shared_.progress; }
+
+  // By one lane. The walk's cold code would take longer than a short first job.
+  __device__ __forceinline__ void push_planned_item() const {
+    SchedulerState& scheduler = shared_.scheduler;
+    if (!scheduler.has_first_item || !shared_.second.follows(params_, scheduler)) return;
+    push([&](core::WorkItem& item) { return copy_words(item, shared_.second.walk.item), true; });
+    copy_words(scheduler.walk, shared_.second.walk);
+  }
 
   // By one lane. find(item) returns whether there is one.
   template <class Find>

@@ -5,6 +5,7 @@
 #include "cuda/common/pipeline.cuh"
 #include "cuda/common/scheduler.cuh"
 #include "cuda/common/split_kv.cuh"
+#include "cuda/common/trace.cuh"
 #include "cuda/kernels/prefill/config.h"
 
 namespace rapt::gpu::prefill {
@@ -69,6 +70,7 @@ struct Shared {
   alignas(16) uint32_t entries_before[kMaxSelfPlannedRequests + 4];
   Jobs jobs;
   SchedulerState scheduler;
+  PlannedSecond second;
   Progress progress;
   Counters counters;
   WarpTracer tracer;

@@ -47,8 +47,8 @@ __device__ __forceinline__ void run_math(const AttentionParams& params, Shared<C
     if (job.item.is_final) break;
     shared.jobs.release(number, lane_index() == 0);
   }
-  shared.combine.run(params, shared.counters, shared.tracer, threads, [&](const core::WorkItem& item, Share share) {
-    Slots<typename C::Lanes>(params, item).template combine_share<C>(share, threads, shared.combine_space);
+  shared.combine.run(params, shared.counters, shared.tracer, threads, [&](const core::WorkItem& item, int share) {
+    return Slots<typename C::Lanes>(params, item).template prepare_share<C>(share, threads);
   });
 }
 

@@ -21,8 +21,7 @@ std::optional<Launch> configure(const Target& target) {
                           .per_split = 20,
                           .least_share = keys * kKeyClocks,
                           .slack_percent = 10};
-  const int workers = std::min(target.sms, latent::kMaxSplits);
-  const Program program{.tiling = core::Tiling::of(target.dims, kRows, keys, workers, kMaxTeam, costs),
+  const Program program{.tiling = core::Tiling::of(target.dims, kRows, keys, target.sms, kMaxTeam, costs),
                         .slot_floats = kSlotShape.floats(),
                         .shares_combine = true};
   Launch launch{instance, {program.tiling.workers(), kThreads, bytes, program.tiling.has_keys_in_pairs()}, {program}};

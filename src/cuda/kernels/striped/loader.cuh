@@ -22,11 +22,11 @@ class Loader {
   template <class LoadQueries>
   __device__ __forceinline__ void start(LoadQueries load_queries) const {
     const auto page_id = fetch_page_id(0);
-    C::kHasCodes ? load_queries() : find_queries();
+    if (!C::kHasCodes) find_queries();
     find_keys(0, page_id);
     sync_math();
     copy_keys(0);
-    if (!C::kHasCodes) copy_queries();
+    C::kHasCodes ? load_queries() : copy_queries();
     ptx::cp_async_commit_group();
     if (C::kHasOwnValues) copy_values(0);
     if (!C::kHasOwnValues && item_.keys.size() > kKvBlockKeys) copy_keys(1);

@@ -55,13 +55,13 @@ class Math {
 
   __device__ __forceinline__ void store() const {
     const float unit = accumulator_unit(params_.problem.cached, item_) * kProbabilityUnbias<kType>;
-    if (uniform(item_.splits) > 1) {
+    const int splits = uniform(item_.splits);
+    if (splits > 1) {
       store_partial(0, unit);
-      store_partial(1, unit);
-    } else {
-      store_result(0, unit);
-      store_result(1, unit);
+      if (uniform(item_.rows()) > kRows / 2) store_partial(1, unit);
     }
+    // As an else, this would come first in the code.
+    if (ptx::unhoisted_value(splits) == 1) store_result(0, unit), store_result(1, unit);
   }
 
  private:

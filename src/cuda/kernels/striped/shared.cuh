@@ -73,11 +73,8 @@ using Slots = latent::SplitUnit<kSlotShape.rows, kSlotShape.stretch_vectors, Lan
 
 template <class C>
 struct Shared {
-  union {
-    std::conditional_t<C::kIsPacked, StagedRecord[C::kKvBlockKeys], char[kMathWarps][C::kKvBlockKeys][kRowBytes]>
-        stages[kStages];
-    latent::CombineSpace<kSlotShape.rows, kSlotShape.stretch_vectors> combine_space;  // after the last job
-  };
+  std::conditional_t<C::kIsPacked, StagedRecord[C::kKvBlockKeys], char[kMathWarps][C::kKvBlockKeys][kRowBytes]>
+      stages[kStages];
   union {
     PlanningSpace planning;                           // until the first job is out
     float scores[kMathWarps][kRows][C::kScorePitch];  // each warp's share of the dot products, and before them its Q
