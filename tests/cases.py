@@ -23,9 +23,9 @@ from reference import assert_lse_close, assert_rows_close, attend, bits_of
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WILD_ID = 2**31 - 1
-KERNEL_NAMES = ("decode", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general")
+KERNEL_NAMES = ("decode", "decode-2", "prefill", "prefill-64", "mixed", "latent", "latent-32", "striped", "general")
 MLA_KERNELS = ("latent", "latent-32", "striped")
-WITHOUT_INVARIANCE = ("decode", "mixed", "striped")
+WITHOUT_INVARIANCE = ("decode", "decode-2", "mixed", "striped")
 ROW_FORMS = ("indptr", "ragged", "gaps", "uniform")
 PAGED_FORMS = ("page list", "last page", "full pages", "table")
 KEY_FORMS = (*PAGED_FORMS, "ragged", "gaps", "uniform")

@@ -45,6 +45,7 @@ _LIMITS: list[tuple[str, tuple[str, ...], Callable[[Case], bool]]] = [
     ("a bias by distance", ("latent", "striped"), lambda case: case.distance_bias is not None),
     ("these dims", ("decode", "mixed", "prefill"), lambda case: max(_dims(case)) > 256),
     ("these dims", ("latent", "striped"), lambda case: case.dim <= 256 or _dims(case)[1] > 512),
+    ("these dims", ("decode-2",), lambda case: max(_dims(case)) > 128),
     ("tails", ("decode", "prefill", "mixed"), lambda case: case.tail_dim > 0),
     ("FP8 queries with V apart", ("latent",), lambda case: case.dtype == E4M3 and case.v_place != "in k"),
     ("an e5m2 cache", ("striped",), lambda case: case.kv_dtype == E5M2),

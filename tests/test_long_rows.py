@@ -64,6 +64,14 @@ def test_nor_does_it_where_one_block_has_all_keys(route, kind):
     assert error_at(LONG, route, kind, **unsplit) < 1.05 * error_at(SHORT, route, kind, **unsplit) < 5e-3
 
 
+@along([Route(doors.ATTENTION, "latent", True)])
+def test_mlas_long_sum_over_channels_keeps_the_bits_of_large_logits(route):
+    """As one FP8 sum it would lose 6e-3 here, where rounding the output alone loses 1.7e-3."""
+    case = Case(q_lengths=(16,), key_lengths=(LONG,), kv_heads=1, group=16, dtype=E4M3, padding_rows=0)
+    problem = route.draw(case, Crafted, craft=lambda name, values, offsets: values.mul_(6 if name == "q" else 1))
+    assert row_errors(problem.attention().out, problem.expected.out).mean() < 2.2e-3
+
+
 @along(ON_WGMMA)
 def test_half_a_million_positive_values_in_float16(route):
     case = Case(q_lengths=(40,), key_lengths=(1 << 19,), kv_heads=1, group=1, dtype=torch.float16, q_magnitudes=(0.1,))

@@ -297,6 +297,7 @@ def test_a_prefetch_changes_no_bit(device, old):
     step, weights = Step(device, old, (1,) * len(old)), normal(device, 3000, 2048)
     plan = step.plan()
     want = plan.run(step.q, *step.caches, append=step.append)
+    assert_same_bits(plan.run(step.q, *step.caches, append=step.append, prefetch=weights), want)
     odd = weights.view(torch.uint8)[1:, 3:-2]
     for matrix in (weights, weights.T, weights[::7, 8:16], odd, odd[:, ::3], weights[:0], weights[:1].expand(9, -1)):
         assert_same_bits(plan.run(step.q, *step.caches, prefetch=matrix), want)

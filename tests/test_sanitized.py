@@ -73,11 +73,13 @@ FP8_QUERIES = Call(LONG.but(dtype=E4M3, q_scales="query head"), is_split=True, p
 ODD_HEADS = SHORT.but(**MLA).but(group=65, dtype=E4M3, q_scales="query head")
 BLOCKS = LONG.but(spans=((), ((1400, 1490), (1495, 1600)), ((0, 3),), ((38, 40),)), attention_chunk=745)
 BIAS = LONG.but(distance_bias=torch.bfloat16, distances=203)
+WITH_FEW_SMS = tuple(kernel for kernel in KERNEL_NAMES if kernel != "decode-2")
 FAMILIES = ("decode", "prefill", "mixed", "latent", "general")
 
 
 CALLS = [
-    *((kernel, name, call) for name, call in FOR_EVERY_VARIANT.items() for kernel in KERNEL_NAMES),
+    *((kernel, name, call) for name, call in FOR_EVERY_VARIANT.items() for kernel in WITH_FEW_SMS),
+    *(("decode-2", name, call._replace(max_sms=None)) for name, call in FOR_EVERY_VARIANT.items()),
     *((kernel, name, call) for name, call in FOR_EVERY_FAMILY.items() for kernel in FAMILIES),
     *((kernel, "batch-invariant chunks", IN_CHUNKS) for kernel in FAMILIES if kernel not in WITHOUT_INVARIANCE),
     *((kernel, "FP8 queries", FP8_QUERIES) for kernel in FAMILIES),
@@ -250,7 +252,7 @@ def test_append(dtype, dim):
 @pytest.mark.parametrize("max_sms", [None, 8], ids=["idle blocks", "several items"])
 def test_a_decode_that_stores_and_prefetches(max_sms, cache_type):
     step = Step("cuda", old=(300, 15, 0, 40), new=(1,) * 4, types=(torch.bfloat16, cache_type))
-    plan, weights = step.plan(max_sms=max_sms), torch.ones(100_000, device="cuda")
+    plan, weights = step.plan(max_sms=max_sms), torch.ones(2_000_000, device="cuda")  # some come early
     assert "storing the new rows" in plan.describe(step.q, *step.caches, append=step.append)
     step.verify(lambda *tensors, **options: plan.run(*tensors, prefetch=weights, **options))
 

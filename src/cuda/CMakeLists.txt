@@ -79,8 +79,8 @@ configure_file(dispatch/instances.cc.in instances.cc @ONLY)
 add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/instances.cc
   dispatch/census.cc dispatch/features.cc dispatch/gpu.cc dispatch/kernel.cc dispatch/plan.cc dispatch/plan_cache.cc
   dispatch/row_kernels.cc dispatch/schedules.cc dispatch/scratch.cc dispatch/select.cc dispatch/tuned.cc
-  kernels/decode/launch.cc kernels/general/launch.cc kernels/latent/launch.cc kernels/mixed/launch.cc
-  kernels/prefill/launch.cc kernels/striped/launch.cc kernels/registry.cc
+  kernels/decode/chores.cc kernels/decode/launch.cc kernels/general/launch.cc kernels/latent/launch.cc
+  kernels/mixed/launch.cc kernels/prefill/launch.cc kernels/striped/launch.cc kernels/registry.cc
   runtime/calls.cc runtime/counters.cc runtime/device.cc runtime/memory.cc runtime/stream.cc runtime/tensor_map.cc
   runtime/upload.cc)
 target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -73,7 +73,7 @@ class Dispatch : public testing::Test {
 };
 
 TEST_F(Dispatch, EachKindOfBatchGetsItsKernel) {
-  EXPECT_EQ(Step{.requests = 64}.kernel(), "decode");
+  EXPECT_EQ((Step{.requests = 64, .table_keys = 4096}.kernel()), "decode");
   EXPECT_EQ((Step{.requests = 8, .rows = 64, .max_q_len = 8}.kernel()), "decode");
   EXPECT_EQ((Step{.rows = 127}.kernel()), "prefill-64");
   EXPECT_EQ((Step{.rows = 4096, .table_keys = 4096}.kernel()), "prefill");
@@ -81,6 +81,13 @@ TEST_F(Dispatch, EachKindOfBatchGetsItsKernel) {
   EXPECT_EQ((Step{.heads = 16, .kv_heads = 1, .dim = 576}.kernel()), "striped");
   EXPECT_EQ((Step{.requests = 128, .table_keys = 4096, .heads = 128, .kv_heads = 1, .dim = 576}.kernel()), "latent");
   EXPECT_EQ((Step{.has_rope = true}.kernel()), "general");
+}
+
+TEST_F(Dispatch, TwoDecodeBlocksShareAnSmForManyShortItems) {
+  EXPECT_EQ(Step{.requests = 17}.kernel(), "decode-2");
+  EXPECT_EQ(Step{.requests = 16}.kernel(), "decode");
+  EXPECT_EQ((Step{.requests = 17, .table_keys = 4096, .max_kv_len = 1024}.kernel()), "decode-2");
+  EXPECT_EQ((Step{.requests = 17, .rows = 68, .max_q_len = 4}.kernel()), "decode");
 }
 
 TEST_F(Dispatch, OtherGpusGetThePortableKernels) {

@@ -86,6 +86,8 @@ def _draw_shape(dice: Dice, aim: str, device: str) -> Case:
             tail_dim=dice.rarely(dice.randrange(dim), otherwise=0),
             views=dice.choice(["contiguous", "strided", "unaligned"]),
         )
+    if aim == "decode-2":
+        case = case.but(dim=min(case.dim, 128), v_dim=case.v_dim and min(case.v_dim, 128))
     if aim.startswith(("decode", "general")):
         case = case.but(out_dtype=dice.rarely(torch.float32, torch.float16, torch.bfloat16))
 
@@ -226,11 +228,12 @@ def draw_trial(dice: Dice, device: str, kernels: Sequence[str]) -> Trial:
     aim = dice.choice(AIMS)
     case = _draw_storage(dice, _draw_shape(dice, aim, device))
     case = _draw_options(dice, _draw_lengths(dice, case, aim), aim)
+    max_sms = dice.choice([None, None, 1, dice.randint(2, 9), dice.randint(2, 140 if device == "cuda" else 9)])
     return Trial(
         case,
         kernel=aim if dice.chance(0.75) and device == "cuda" and aim in kernels else None,
         scratch_bytes=dice.choice([None, None, 0, 16 * dice.randrange(1 << 14), 16 * dice.randrange(1 << 19)]),
-        max_sms=dice.choice([None, None, 1, dice.randint(2, 9), dice.randint(2, 140 if device == "cuda" else 9)]),
+        max_sms=None if aim == "decode-2" else max_sms,
         max_q_len=dice.rarely(max(case.q_lengths), 1000),
         batch_invariant=dice.chance(0.25) and aim not in WITHOUT_INVARIANCE,
     )

@@ -9,7 +9,7 @@ struct LaunchShape {
   int blocks;
   int threads;
   int shared_bytes;
-  bool is_in_pairs = false;  // neighbouring blocks run on neighbouring SMs, as a cluster
+  bool is_in_pairs = false;  // clusters of two, whose SMs are neighbours: they read the same keys or code sooner
   bool allows_pdl = true;
 };
 

@@ -27,11 +27,14 @@ class Combine {
     const core::WorkItem& item = job_.item;
     const bool is_shared = turns() > params_.math_warps && splits_ > 2;
     if (!is_shared &&
-        is_last_to_arrive(item, control_.counters, item.first_worker, kDecodeMath, threads.count, threads.index == 0))
-      take_share(0, 1, keeps_trace);
+        is_last_to_arrive(item, control_.counters, item.first_worker, kDecodeMath, threads.count, threads.index == 0)) {
+      control_.tracer.begin(params_, keeps_trace, core::Event::kReduction);
+      take_share(0, 1);
+    }
     if (!ptx::unhoisted_value(is_shared)) return;  // as an else, the rest would come first in the code
     // The block of the last split may have further items, so it has no share.
     const int shares = min(splits_ - 1, turns()), share = uniform(item.split);
+    if (share == 0) control_.tracer.begin(params_, keeps_trace, core::Event::kReduction);  // for all of them
     Meeting meeting{};
     threads.sync();
     if (warp_ == 0) {
@@ -41,7 +44,7 @@ class Combine {
     }
     const bool takes_all = threads.any(meeting.takes_all);
     if (takes_all || threads.any(meeting.have_all_come && share < shares))
-      take_share(takes_all ? 0 : share, takes_all ? 1 : shares, keeps_trace);
+      take_share(takes_all ? 0 : share, takes_all ? 1 : shares);
   }
 
  private:
@@ -51,8 +54,7 @@ class Combine {
   static __device__ int log2_lanes_for(uint32_t splits) { return min(32 - __clz((splits - 1) / kSplitsAtOnce), 5); }
   __device__ int turns() const { return core::ceil_div<uint32_t>(vectors_ << log2_lanes_, kWarpSize); }
 
-  __device__ __forceinline__ void take_share(int share, int shares, bool keeps_trace) const {
-    control_.tracer.begin(params_, keeps_trace, core::Event::kReduction);
+  __device__ __forceinline__ void take_share(int share, int shares) const {
 #pragma unroll 1
     for (int turn = share + warp_ * shares; turn < turns(); turn += params_.math_warps * shares) take(turn);
   }

@@ -2,7 +2,7 @@
 // to memory. The way from the plan to the result is therefore short, and the same code for every warp.
 //
 // Warps    up to 8 math warps, which load their own KV blocks, and a scheduler for the items after the second.
-//          A launch that stores new rows has three more for that: see chores.cuh.
+//          A launch that stores new rows or prefetches early has three more: see chores.cuh.
 // Teams    an item's blocks of 8 rows go to the warps of a team, which read each other's stages. Teams take turns on
 //          the keys. So one token of a small group has every warp on other keys, and a draft reads its keys only once.
 // Memory   see config.h. At head dim 128: 33 KB for the warps' results, 17 for their queries, and 128 KB of stages.

@@ -67,78 +67,23 @@ Estimate estimate_two_blocks(const Launch& launch, const Call& call) {
   return {usual.fit, gains ? -1.0 : 1.0};
 }
 
-// Every block stores every row, so only a few are faster that way than in a launch of their own. Nor is a rotation: in
-// its own launch, it runs while attention starts.
-std::optional<NewRowParams> new_row_params(const core::Tiling& tiling, const core::NewRows& new_rows) {
-  constexpr int kMostThreads = 3 * kStoringThreads;
-  if (!new_rows.append || new_rows.steps() > 1) return std::nullopt;
-  const core::AppendProblem& problem = *new_rows.append;
-  const core::Placing& placing = problem.placing;
-  const auto has_whole_runs = [&](const core::AppendSide& side) {
-    return (core::is_fp8(problem.to_dtype) || problem.copies_bits(side)) && side.dim % 8 == 0 &&
-           side.from.is_aligned_to(16) && side.to.is_aligned_to(16);
-  };
-  const int members = tiling.head_tiles_per_kv_head == 1 ? tiling.team : 1;
-  const int runs = std::max(problem.k.dim, problem.v.dim) / 8, threads_of_row = problem.heads / members * runs;
-  const int64_t threads = int64_t{placing.rows} * threads_of_row, slots = placing.pages * placing.page_size;
-  if (!core::is_16_bit(problem.from_dtype) || !has_whole_runs(problem.k) || !has_whole_runs(problem.v) ||
-      placing.requests || threads == 0 || threads > kMostThreads || slots > INT32_MAX)
-    return std::nullopt;
-  return NewRowParams{static_cast<int>(threads),
-                      members,
-                      core::Divisor::of(threads_of_row),
-                      core::Divisor::of(runs),
-                      placing.slots,
-                      static_cast<uint32_t>(slots),
-                      core::Divisor::of(static_cast<int>(placing.page_size)),
-                      problem.from_dtype,
-                      {problem.k, problem.v}};
-}
-
-bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) {
-  return new_row_params(tiling, new_rows).has_value();
-}
-
-// At the end, what memory delivers between a call's last keys and the start of a product: more would be in that
-// product's way. Before that, as much again, at a third of memory's speed.
-PrefetchParams prefetch_params(core::ByteRange range, const GpuLimits& gpu, bool starts_early) {
-  if (!gpu.is_hopper) return {};
-  constexpr int kClocks = 3000;  // 5 MB on an H100
-  const double piece_clocks = PrefetchParams::kPieceBytes / gpu.bytes_per_clock;
-  const int64_t begin = core::round_up<int64_t>(range.begin, 16),
-                late = static_cast<int64_t>(kClocks / piece_clocks) * gpu.sms;
-  const int64_t pieces =
-      core::clamped<int64_t>((range.end - begin) / PrefetchParams::kPieceBytes, 0, starts_early ? 2 * late : late);
-  return {reinterpret_cast<const char*>(begin),  // NOLINT(performance-no-int-to-ptr): only the GPU follows it
-          static_cast<int>(pieces), static_cast<int>(std::max<int64_t>(pieces - late, 0)),
-          static_cast<int>(3 * piece_clocks)};
-}
-
-void start_with_chores(const Start& usual) {
-  Start start = usual;
-  const GpuLimits& gpu = start.stream.device().limits();
-  const core::Problem& problem = start.params.problem;
-  const int64_t units = int64_t{problem.q_rows} * problem.dims.kv_heads;
-  const bool leaves_memory_idle = units <= gpu.sms / 2 && start.shape.blocks <= gpu.sms;
+void start(const Start& usual) {
+  Start own = usual;
+  const int sms = own.stream.device().limits().sms;
+  const int64_t units = int64_t{own.params.problem.q_rows} * own.params.problem.dims.kv_heads;
   // The shortest calls gain 3% that way, and those that fill the GPU lose 1%.
-  start.shape.is_in_pairs = units <= gpu.sms / 8 && start.shape.blocks % 2 == 0;
-  ChoreParams chores{.prefetch = prefetch_params(start.call.chores.prefetch, gpu, leaves_memory_idle)};
-  start.params.prefetches = chores.prefetch.pieces > 0;
-  if (start.params.stores_new_rows)
-    chores.new_rows = new_row_params(start.params.tiling, start.call.chores.new_rows).value();
-  if (start.params.stores_new_rows || chores.prefetch.early_pieces > 0)
-    start.shape.threads = Layout{start.instance.qk_dim, start.instance.v_dim}.most_usual_threads() + kStoringThreads;
-  start(chores);
+  own.shape.is_in_pairs = units <= sms / 8 && own.shape.blocks % 2 == 0;
+  start_with_chores(own, units <= sms / 2 && own.shape.blocks <= sms);
 }
 
 }  // namespace
 
-constinit const Kernel kKernel{
-    "decode", kAccepts,       [](const Target& target) { return configure(target, 1); }, estimate, start_with_chores,
-    nullptr,  stores_new_rows};
+constinit const Kernel kKernel{"decode",       kAccepts, [](const Target& target) { return configure(target, 1); },
+                               estimate,       start,    nullptr,
+                               stores_new_rows};
 
 constinit const Kernel kTwoBlocks{"decode-2", kAccepts,
                                   [](const Target& target) { return configure(target, kMostBlocksPerSm); },
-                                  estimate_two_blocks, start_with_chores};
+                                  estimate_two_blocks, start};
 
 }  // namespace rapt::gpu::decode

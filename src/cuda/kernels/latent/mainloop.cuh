@@ -206,7 +206,8 @@ class Scorer {
   template <class Meanwhile>
   __device__ __forceinline__ void multiply_fp8(Scores& s, Queries& q, bool has_previous, bool is_mapped,
                                                Meanwhile meanwhile) {
-    constexpr int kProducts = 2 * kHalfProducts + kPanelProducts / 2, kSums = 4;
+    constexpr int kProducts = 2 * kHalfProducts + kPanelProducts / 2, kSums = 4;  // ptxas finds no registers for more
+    constexpr int kLastSumBegin = (kSums - 1) * kProducts / kSums;
     const auto [first, k_left, k_right, k_tail] = next_operands();
     const ptx::Operand q_rest = first + offsetof(Tiles<C>, q_rest);
     Scores later;
@@ -224,7 +225,7 @@ class Scorer {
       const int sum = (j * kSums + kSums - 1) / kProducts, rest = j - kHalfProducts;
       const bool begins_sum = j == sum * kProducts / kSums;
       if (j == kHalfProducts) ptx::wgmma_commit(), wait_for_keys(kRight, is_mapped);
-      if (j == 13) hand_over_held(has_previous);
+      if (j == kLastSumBegin) hand_over_held(has_previous);  // any sooner, the outputs would hold up the waits below
       if (begins_sum && sum > 1) ptx::wgmma_commit(), add_later(), ptx::wgmma_fence();
       const auto issue = [&](auto q_part, ptx::Operand k) {
         Scores& to = sum == 0 ? s : later;
