@@ -40,7 +40,9 @@ int CudaStream::sms() const {
 
 void CudaStream::launch_with_pdl(const void* kernel, LaunchShape shape,
                                  std::initializer_list<const void*> arguments) const {
-  launch(kernel, shape, arguments, device_->prepare(kernel) && shape.allows_pdl);
+  const bool is_for_sm_90 = device_->prepare(kernel);  // earlier code has neither PDL nor clusters
+  shape.is_in_pairs &= is_for_sm_90;
+  launch(kernel, shape, arguments, is_for_sm_90 && shape.allows_pdl);
 }
 
 void CudaStream::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,

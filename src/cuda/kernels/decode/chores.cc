@@ -25,13 +25,14 @@ NewRowParams new_row_params(const core::Tiling& tiling, const core::AppendProble
 }
 
 // At the end, what memory delivers between a call's last keys and the start of a product: more would be in that
-// product's way. Before that, as much again, at a third of memory's speed.
-PrefetchParams prefetch_params(core::ByteRange range, const GpuLimits& gpu, bool starts_early) {
+// product's way. Before that, as much again, at a third of memory's speed. A launch on few SMs takes only their
+// share, or it would last longer.
+PrefetchParams prefetch_params(core::ByteRange range, const GpuLimits& gpu, int blocks, bool starts_early) {
   if (!gpu.is_hopper) return {};
   constexpr int kIdleClocks = 3000;  // 5 MB on an H100
   const double piece_clocks = PrefetchParams::kPieceBytes / gpu.bytes_per_clock;
   const auto begin = core::round_up<int64_t>(range.begin, 16);
-  const int64_t late = static_cast<int64_t>(kIdleClocks / piece_clocks) * gpu.sms;
+  const int64_t late = static_cast<int64_t>(kIdleClocks / piece_clocks) * std::min(blocks, gpu.sms);
   const auto pieces =
       core::clamped<int64_t>((range.end - begin) / PrefetchParams::kPieceBytes, 0, starts_early ? 2 * late : late);
   return {reinterpret_cast<const char*>(begin),  // NOLINT(performance-no-int-to-ptr): only the GPU follows it
@@ -59,7 +60,8 @@ bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) 
 
 void start_with_chores(Start start, bool leaves_memory_idle) {
   const core::Chores& given = start.call.chores;
-  ChoreParams chores{.prefetch = prefetch_params(given.prefetch, start.stream.device().limits(), leaves_memory_idle)};
+  ChoreParams chores{.prefetch = prefetch_params(given.prefetch, start.stream.device().limits(), start.shape.blocks,
+                                                 leaves_memory_idle)};
   start.params.prefetches = chores.prefetch.pieces > 0;
   if (start.params.stores_new_rows && given.new_rows.append)
     chores.new_rows = new_row_params(start.params.tiling, *given.new_rows.append);
