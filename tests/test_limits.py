@@ -204,5 +204,5 @@ def test_plan_memory_follows_the_requests_and_not_their_keys(device, batch_invar
         return taken
 
     few, many, long = bytes_of_plan(FEW), bytes_of_plan(MANY), bytes_of_plan(MANY, 2**24)
-    assert 8 < (many - few) / (MANY - FEW) < 6 * 96  # each of six lists has 80 bytes for a request, and its costs
+    assert 8 < (many - few) / (MANY - FEW) < 7 * 96  # each of seven lists has 80 bytes for a request, and its costs
     assert long < 1.01 * many
