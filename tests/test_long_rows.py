@@ -72,9 +72,13 @@ def test_mlas_long_sum_over_channels_keeps_the_bits_of_large_logits(route):
     assert row_errors(problem.attention().out, problem.expected.out).mean() < 2.2e-3
 
 
-@along(ON_WGMMA)
-def test_half_a_million_positive_values_in_float16(route):
-    case = Case(q_lengths=(40,), key_lengths=(1 << 19,), kv_heads=1, group=1, dtype=torch.float16, q_magnitudes=(0.1,))
+HALF_A_MILLION = Case(
+    q_lengths=(40,), key_lengths=(1 << 19,), kv_heads=1, group=1, dtype=torch.float16, q_magnitudes=(0.1,)
+)
+
+
+@cases_along(ON_WGMMA, {"dim 128": HALF_A_MILLION, "dim 256": HALF_A_MILLION.but(dim=256)})
+def test_half_a_million_positive_values_in_float16(route, case):
     problem = route.draw(case, Crafted, craft=lambda name, values, offsets: values.abs_())
     problem.verify(problem.attention(scratch=torch.empty(16, dtype=torch.uint8, device=route.device)))
 
@@ -88,7 +92,7 @@ def rising(name, values, offsets):
 
 
 # Around the first checkpoints, for steps of 64, 80, 96 and 128 keys.
-EDGES = tuple(128 * keys + more for keys in (80, 96, 128, 256) for more in (0, 1, 200))
+EDGES = tuple(128 * keys + more for keys in (96, 128, 160, 256) for more in (0, 1, 200))
 AT_EDGES = Case(q_lengths=(40,) * len(EDGES), key_lengths=EDGES, kv_heads=1, group=1, causal=True, sampled_queries=8)
 WITH_FRESH = {"fresh_lengths": AT_EDGES.q_lengths, "kv_scales": "head"}
 CHECKPOINTS = {f"dim {dim}": AT_EDGES.but(dim=dim, dtype=torch.float16) for dim in (64, 128, 256)}

@@ -11,7 +11,7 @@ namespace rapt::gpu::tile {
 // The steps before which that happens. Chunks are short enough, and their bits must not depend on a job's last step.
 template <int kKvBlockKeys>
 struct Checkpoints {
-  static constexpr int kPeriod = kKvBlockKeys > 64 ? 128 : 256;
+  static constexpr int kPeriod = kKvBlockKeys > 80 ? 128 : 256;  // the power of two that is nearest to 16,384 keys
 
   static __device__ bool have_begun(const core::Tiling& tiling, int step) {
     return step >= kPeriod && !tiling.has_chunks();

@@ -60,8 +60,10 @@ bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) 
 
 void start_with_chores(Start start, bool leaves_memory_idle) {
   const core::Chores& given = start.call.chores;
-  ChoreParams chores{.prefetch = prefetch_params(given.prefetch, start.stream.device().limits(), start.shape.blocks,
-                                                 leaves_memory_idle)};
+  constexpr int kMostRows = 32;  // with 128, a model's step takes longer for a prefetch
+  const core::ByteRange next = start.params.problem.q_rows <= kMostRows ? given.prefetch : core::ByteRange{};
+  ChoreParams chores{.prefetch =
+                         prefetch_params(next, start.stream.device().limits(), start.shape.blocks, leaves_memory_idle)};
   start.params.prefetches = chores.prefetch.pieces > 0;
   if (start.params.stores_new_rows && given.new_rows.append)
     chores.new_rows = new_row_params(start.params.tiling, *given.new_rows.append);

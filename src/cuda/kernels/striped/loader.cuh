@@ -22,14 +22,18 @@ class Loader {
   template <class LoadQueries>
   __device__ __forceinline__ void start(LoadQueries load_queries) const {
     const auto page_id = fetch_page_id(0);
+    // Behind the keys, Q would hold up the second step's. Before them, it holds up a lone step's.
+    const bool has_more_steps = item_.keys.size() > kKvBlockKeys;
     if (!C::kHasCodes) find_queries();
+    if (C::kHasCodes && has_more_steps) load_queries();
     find_keys(0, page_id);
     sync_math();
     copy_keys(0);
-    C::kHasCodes ? load_queries() : copy_queries();
+    if (!C::kHasCodes) copy_queries();
+    if (C::kHasCodes && !has_more_steps) load_queries();
     ptx::cp_async_commit_group();
     if (C::kHasOwnValues) copy_values(0);
-    if (!C::kHasOwnValues && item_.keys.size() > kKvBlockKeys) copy_keys(1);
+    if (!C::kHasOwnValues && has_more_steps) copy_keys(1);
   }
 
   // Or with lists, the entry.
