@@ -139,8 +139,8 @@ TEST_F(Dispatch, AGraphOfADummyBatchIsReadyForThePromptsThatItsHintAllows) {
     step.dim = 256, step.cache_type = DType::kE4M3;  // which has no mixed kernel
     EXPECT_EQ(step.kernel(), "prefill");
   }
-  EXPECT_EQ((Step{.requests = 512, .max_q_len = 512}.kernel()), "decode");
-  EXPECT_EQ((Step{.requests = 512, .is_captured = true}.kernel()), "decode");
+  EXPECT_EQ((Step{.requests = 512, .max_q_len = 512}.kernel()), "decode-2");
+  EXPECT_EQ((Step{.requests = 512, .is_captured = true}.kernel()), "decode-2");
   EXPECT_EQ((Step{.requests = 8, .max_q_len = 8192, .is_captured = true}.kernel()), "decode");
   EXPECT_EQ((Step{.rows = 127, .max_q_len = 127, .is_captured = true}.kernel()), "prefill-64");
 }
