@@ -267,7 +267,6 @@ class Scorer {
             if (j == 0) return ptx::wgmma_scores<C::kType, false>(sums, k, q);
             ptx::wgmma_scores<C::kType>(sums, k, q + offset(j));
           });
-      look_ahead();
       ptx::bar_sync(kLatentScores, kGroupThreads);  // every warp has read the scores of the step before
       ptx::wgmma_wait<0>();
       ptx::pin(sums);
@@ -278,6 +277,7 @@ class Scorer {
     meanwhile();
     ptx::bar_sync(kLatentScores, kGroupThreads);
     shared_.policy.exchange.read(s, thread);
+    look_ahead();  // any sooner, the next keys have often not landed
   }
 
   __device__ __forceinline__ void weigh(const Job& job, Softmax& softmax, Scores& s, int index) {
