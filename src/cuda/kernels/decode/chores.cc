@@ -25,11 +25,17 @@ NewRowParams new_row_params(const core::Tiling& tiling, const core::AppendProble
 }
 
 // At the end, what memory delivers between a call's last keys and the start of a product: more would be in that
-// product's way. Before that, as much again, at a third of memory's speed. A launch on few SMs takes only their
-// share, or it would last longer.
-PrefetchParams prefetch_params(core::ByteRange range, const GpuLimits& gpu, int blocks, bool starts_early) {
-  if (!gpu.is_hopper) return {};
+// product's way. A call of few units also takes as much again before that, at a third of memory's speed. A launch on
+// few SMs takes only their share, or it would last longer.
+PrefetchParams prefetch_params(const Start& start) {
+  constexpr int kMostRows = 32;      // with 128, a model's step takes longer for a prefetch
   constexpr int kIdleClocks = 3000;  // 5 MB on an H100
+  const core::Problem& problem = start.params.problem;
+  const GpuLimits& gpu = start.stream.device().limits();
+  if (!gpu.is_hopper || problem.q_rows > kMostRows) return {};
+  const core::ByteRange range = start.call.chores.prefetch;
+  const int blocks = start.shape.blocks;
+  const bool starts_early = problem.q_rows * problem.dims.kv_heads <= gpu.sms / 2 && blocks <= gpu.sms;
   const double piece_clocks = PrefetchParams::kPieceBytes / gpu.bytes_per_clock;
   const auto begin = core::round_up<int64_t>(range.begin, 16);
   const int64_t late = static_cast<int64_t>(kIdleClocks / piece_clocks) * std::min(blocks, gpu.sms);
@@ -58,12 +64,9 @@ bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) 
          !placing.requests && threads > 0 && threads <= kMostThreads && placing.pages * placing.page_size <= INT32_MAX;
 }
 
-void start_with_chores(Start start, bool leaves_memory_idle) {
+void start_with_chores(Start start) {
   const core::Chores& given = start.call.chores;
-  constexpr int kMostRows = 32;  // with 128, a model's step takes longer for a prefetch
-  const core::ByteRange next = start.params.problem.q_rows <= kMostRows ? given.prefetch : core::ByteRange{};
-  ChoreParams chores{.prefetch =
-                         prefetch_params(next, start.stream.device().limits(), start.shape.blocks, leaves_memory_idle)};
+  ChoreParams chores{.prefetch = prefetch_params(start)};
   start.params.prefetches = chores.prefetch.pieces > 0;
   if (start.params.stores_new_rows && given.new_rows.append)
     chores.new_rows = new_row_params(start.params.tiling, *given.new_rows.append);

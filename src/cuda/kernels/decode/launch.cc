@@ -73,7 +73,7 @@ void start(const Start& usual) {
   const int64_t units = int64_t{own.params.problem.q_rows} * own.params.problem.dims.kv_heads;
   // The shortest calls gain 3% that way, and those that fill the GPU lose 1%.
   own.shape.is_in_pairs = units <= sms / 8 && own.shape.blocks % 2 == 0;
-  start_with_chores(own, units <= sms / 2 && own.shape.blocks <= sms);
+  start_with_chores(own);
 }
 
 }  // namespace
