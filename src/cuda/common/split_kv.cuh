@@ -103,6 +103,28 @@ __device__ __forceinline__ FloatVector sum_of_splits(const float* first_row, int
   return sum;
 }
 
+// Each trip to L2 takes some 800 clocks, so several lanes may divide the splits of a vector among them. A turn is the
+// vectors that a warp then adds up at a time.
+struct SplitLanes {
+  int log2_count;
+
+  // So many that one trip brings all splits, as far as a warp has them.
+  static __device__ SplitLanes for_one_trip(uint32_t splits, uint32_t splits_at_once) {
+    return {min(32 - __clz((splits - 1) / splits_at_once), 5)};
+  }
+
+  __device__ int turn_vectors() const { return kWarpSize >> log2_count; }
+  __device__ uint32_t vector_in_turn() const { return lane_index() & (turn_vectors() - 1); }
+  __device__ int nth() const { return lane_index() >> (5 - log2_count); }
+  __device__ int first_split(int splits) const { return nth() * splits >> log2_count; }
+  __device__ int own_splits(int splits) const { return ((nth() + 1) * splits >> log2_count) - first_split(splits); }
+
+  template <class Sum>
+  __device__ __forceinline__ void add_up(Sum& sum) const {
+    if (log2_count > 0) sum.add_lanes(turn_vectors());
+  }
+};
+
 // The lines within some vectors of each split, once those have been read. Or L2 would write them to DRAM, under the
 // next product. `pitch` is a whole number of lines.
 __device__ __forceinline__ void discard_partials(const uint4* first, int vectors, uint32_t pitch, uint32_t splits,
@@ -123,8 +145,7 @@ __device__ __forceinline__ bool is_last_to_arrive(const core::WorkItem& item, co
   ptx::bar_sync(barrier, threads);
   if (item.arrivals == item.splits) return true;
   const uint32_t before = ptx::atom_add_acq_rel_if(counts, counters.at(counter), item.arrivals);
-  const bool is_last = counts & (before + item.arrivals == item.splits);
-  return __any_sync(kAllLanes, ptx::bar_red_or(barrier, threads, is_last));  // ptxas does not know it to be uniform
+  return holds_in_any(barrier, threads, counts & (before + item.arrivals == item.splits));
 }
 
 }  // namespace rapt::gpu

@@ -39,6 +39,12 @@ __device__ __forceinline__ void copy_words(T& to, const T& from) {
   ptx::forget_memory();
 }
 
+// Whole warps meet at a named barrier, and learn whether something holds in any thread. The vote tells ptxas that the
+// answer is uniform.
+__device__ __forceinline__ bool holds_in_any(int barrier, int threads, bool holds) {
+  return __any_sync(kAllLanes, ptx::bar_red_or(barrier, threads, holds));
+}
+
 // Whole warps that meet at a named barrier.
 template <NamedBarrier kBarrier>
 struct Threads {
@@ -46,8 +52,7 @@ struct Threads {
   int count;
 
   __device__ void sync() const { ptx::bar_sync(kBarrier, count); }
-  // The vote tells ptxas that the result is uniform.
-  __device__ bool any(bool holds) const { return __any_sync(kAllLanes, ptx::bar_red_or(kBarrier, count, holds)); }
+  __device__ bool any(bool holds) const { return holds_in_any(kBarrier, count, holds); }
 };
 
 // The threads that find a block's first work item: all from kFirst on.

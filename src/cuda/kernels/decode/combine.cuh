@@ -1,5 +1,4 @@
-// The sum of a decode unit's splits. Each trip to L2 takes some 800 clocks, so lanes divide the splits of a vector
-// until one trip brings them all. The bits follow from the number of splits alone, whichever block adds them.
+// The sum of a decode unit's splits. The bits follow from the number of splits alone, whichever block adds them.
 #pragma once
 
 #include "cuda/common/meeting.cuh"
@@ -7,7 +6,7 @@
 
 namespace rapt::gpu::decode {
 
-// By the math warps, once they have stored the job's partial result. A turn is what one warp adds up at a time.
+// By the math warps, once they have stored the job's partial result.
 template <class C>
 class Combine {
  public:
@@ -19,7 +18,7 @@ class Combine {
         row_vectors_(row_vectors),
         vectors_(uniform(job.item.rows()) * row_vectors),
         splits_(uniform(job.item.splits)),
-        log2_lanes_(log2_lanes_for(splits_)),
+        lanes_(SplitLanes::for_one_trip(splits_, kSplitsAtOnce)),
         warp_(warp) {}
 
   // Waiting for the other blocks costs about a trip, so the last to arrive does all if it needs only one.
@@ -51,8 +50,7 @@ class Combine {
   static constexpr int kSplitsAtOnce = 8;
   static constexpr int kRowFloats = partial_row_floats(C::kVDim), kSlotFloats = C::layout().slot_floats();
 
-  static __device__ int log2_lanes_for(uint32_t splits) { return min(32 - __clz((splits - 1) / kSplitsAtOnce), 5); }
-  __device__ int turns() const { return core::ceil_div<uint32_t>(vectors_ << log2_lanes_, kWarpSize); }
+  __device__ int turns() const { return core::ceil_div<uint32_t>(vectors_ << lanes_.log2_count, kWarpSize); }
 
   __device__ __forceinline__ void take_share(int share, int shares) const {
 #pragma unroll 1
@@ -60,15 +58,14 @@ class Combine {
   }
 
   __device__ __forceinline__ void take(int turn) const {
-    const int turn_vectors = kWarpSize >> log2_lanes_, nth_lane = lane_index() >> (5 - log2_lanes_);
-    const int first_split = nth_lane * splits_ >> log2_lanes_, end_split = (nth_lane + 1) * splits_ >> log2_lanes_;
-    const uint32_t vector = turn * turn_vectors + (lane_index() & (turn_vectors - 1));
+    const int first_split = lanes_.first_split(splits_), own_splits = lanes_.own_splits(splits_);
+    const uint32_t vector = turn * lanes_.turn_vectors() + lanes_.vector_in_turn();
     const uint32_t row = min(vector, vectors_ - 1) / row_vectors_, channel = vector % row_vectors_ * 4;
     const float* first_row =
         params_.partials.slots + ((job_.item.first_slot + first_split) * kSlotFloats + row * kRowFloats);
-    FloatVector sum = sum_of_splits<kSplitsAtOnce>(first_row, kSlotFloats, end_split - first_split, C::kVDim, channel);
-    if (log2_lanes_ > 0) sum.add_lanes(turn_vectors);
-    if (nth_lane == 0 && vector < vectors_) job_.rows[row].store<C::kIsPlain>(params_, channel, sum);
+    FloatVector sum = sum_of_splits<kSplitsAtOnce>(first_row, kSlotFloats, own_splits, C::kVDim, channel);
+    lanes_.add_up(sum);
+    if (lanes_.nth() == 0 && vector < vectors_) job_.rows[row].store<C::kIsPlain>(params_, channel, sum);
     __syncwarp();
   }
 
@@ -78,7 +75,7 @@ class Combine {
   uint32_t row_vectors_;
   uint32_t vectors_;
   int splits_;
-  int log2_lanes_;  // of a vector
+  SplitLanes lanes_;
   int warp_;
 };
 

@@ -93,31 +93,29 @@ class SplitUnit {
     }
   }
 
-  // For SharedCombine. A turn is what one warp adds up at a time. If the share has few vectors, several lanes divide
-  // the splits of each among them.
+  // For SharedCombine. Lanes divide the splits of a vector only as far as the share leaves threads over.
   template <class C, NamedBarrier kBarrier>
   __device__ __forceinline__ auto prepare_share(uint32_t share, Threads<kBarrier> threads) const {
     const uint32_t splits = uniform(item_.splits), all = uniform(item_.rows()) * kRowVectors;
     const uint32_t size = 2 * core::ceil_div(all, 2 * splits);  // whole sectors of 32 bytes
     const uint32_t begin = uniform(share) * size, end = min(begin + size, all);
-    const int log2_lanes =
-        min(min(31 - __clz(max(threads.count / size, 1U)), 32 - __clz((splits - 1) / kSplitsAtOnce)), 5);
-    const uint32_t turn_vectors = kWarpSize >> log2_lanes, nth_lane = lane_index() >> (5 - log2_lanes);
-    const uint32_t first_split = nth_lane * splits >> log2_lanes;
-    const int own_splits = ptx::unhoisted_value(((nth_lane + 1) * splits >> log2_lanes) - first_split);
-    const uint32_t first_turn = begin + uniform(threads.index / kWarpSize) * turn_vectors;
+    const SplitLanes lanes{
+        min(31 - __clz(max(threads.count / size, 1U)), SplitLanes::for_one_trip(splits, kSplitsAtOnce).log2_count)};
+    const uint32_t first_split = lanes.first_split(splits);
+    const int own_splits = ptx::unhoisted_value(lanes.own_splits(splits));
+    const uint32_t first_turn = begin + uniform(threads.index / kWarpSize) * lanes.turn_vectors();
     const auto find = [=, *this](uint32_t turn) {
-      return find_vector(min(turn + (lane_index() & (turn_vectors - 1)), all - 1), first_split);
+      return find_vector(min(turn + lanes.vector_in_turn(), all - 1), first_split);
     };
     return [=, *this, first = find(first_turn)](bool has_no_other_reader) {
       Vector own = first;
 #pragma unroll 1
       for (uint32_t turn = first_turn; turn < end;) {
         PartialSum<8> sum = sum_of_splits(own, own_splits);
-        if (log2_lanes > 0) sum.add_lanes(turn_vectors);
-        if (nth_lane == 0 && turn + lane_index() < end) finish<C>(own, sum);
+        lanes.add_up(sum);
+        if (lanes.nth() == 0 && turn + lane_index() < end) finish<C>(own, sum);
         __syncwarp();
-        if ((turn += threads.count >> log2_lanes) < end) own = find(turn);
+        if ((turn += threads.count >> lanes.log2_count) < end) own = find(turn);
       }
       threads.sync();
       if (has_no_other_reader)
