@@ -116,7 +116,9 @@ def test_gemma_4_with_images(generate, tmp_path, monkeypatch, is_faulty):
         monkeypatch.setenv("PLANTED_FAULT", "1")
     save_gemma4(tmp_path / "gemma4")
     rounds = [[[*FIRST[0][:120], IMAGE, 5, 6, IMAGE, 7], [2, IMAGE, 9]]]
-    run = generate(tmp_path / "gemma4", rounds=rounds, tokens=6, skip_tokenizer_init=False, chunked_prefill_size=None)
+    # On a GPU, the vision tower's default attention does not mask an image's padding, whereas transformers does.
+    arguments = {"skip_tokenizer_init": False, "chunked_prefill_size": None, "mm_attention_backend": "sdpa"}
+    run = generate(tmp_path / "gemma4", rounds=rounds, tokens=6, **arguments)
     error = error_over_plain_attention(tmp_path / "gemma4", run)
     assert error > 5 if is_faulty else error < 2
 
