@@ -74,32 +74,38 @@ __device__ __forceinline__ void store_vector(float* row, int channels, int chann
   if (channel == 0) __stcg(reinterpret_cast<float4*>(row + channels), {x.state.reference, x.state.sum, 0, 0});
 }
 
-// Adds, in order, those of kBatch rows whose bit is set. All their loads are in flight together.
-template <int kBatch>
-__device__ __forceinline__ void add_rows(FloatVector& sum, const float* first_row, int stride, int channels,
-                                         int channel, uint32_t bits) {
-  FloatVector batch[kBatch];
+// The same four channels of rows that are `stride` floats apart.
+struct FloatRows {
+  const float* first;
+  int stride;
+  int channels;
+  int channel;
+
+  __device__ __forceinline__ FloatVector operator()(int nth) const {
+    const float4 x = *reinterpret_cast<const float4*>(first + channel + nth * stride);
+    return {*reinterpret_cast<const core::SoftmaxState*>(first + channels + nth * stride), {x.x, x.y, x.z, x.w}};
+  }
+};
+
+// Adds, in order, load(k) for those of the first kBatch `bits` that are set. All the loads are in flight together.
+template <int kBatch, class Sum, class Load>
+__device__ __forceinline__ void add_batch(Sum& sum, uint32_t bits, Load load) {
+  decltype(load(0)) batch[kBatch];
 #pragma unroll
   for (int k = 0; k < kBatch; ++k) {
-    if ((bits >> k & 1) == 0) continue;
-    const float4 x = *reinterpret_cast<const float4*>(first_row + channel + k * stride);
-    batch[k].state = *reinterpret_cast<const core::SoftmaxState*>(first_row + channels + k * stride);
-    memcpy(batch[k].values, &x, sizeof x);
+    if ((bits >> k & 1) != 0) batch[k] = load(k);
   }
   sum.add_all(batch);
 }
 
-// `first_row` is in the first split's slot.
-template <int kBatch>
-__device__ __forceinline__ FloatVector sum_of_splits(const float* first_row, int slot_floats, int splits, int channels,
-                                                     int channel) {
-  FloatVector sum;
-  int split = 0;
+template <class Sum, int kBatch, class Load>
+__device__ __forceinline__ Sum sum_of_splits(int splits, Load load) {
+  Sum sum;
+  int first = 0;
 #pragma unroll 1
   do {
-    add_rows<kBatch>(sum, first_row + split * slot_floats, slot_floats, channels, channel,
-                     __funnelshift_lc(~0U, 0, splits - split));
-  } while ((split += kBatch) < splits);
+    add_batch<kBatch>(sum, __funnelshift_lc(~0U, 0, splits - first), [&](int k) { return load(first + k); });
+  } while ((first += kBatch) < splits);
   return sum;
 }
 

@@ -63,7 +63,8 @@ class Combine {
     const uint32_t row = min(vector, vectors_ - 1) / row_vectors_, channel = vector % row_vectors_ * 4;
     const float* first_row =
         params_.partials.slots + ((job_.item.first_slot + first_split) * kSlotFloats + row * kRowFloats);
-    FloatVector sum = sum_of_splits<kSplitsAtOnce>(first_row, kSlotFloats, own_splits, C::kVDim, channel);
+    auto sum = sum_of_splits<FloatVector, kSplitsAtOnce>(
+        own_splits, FloatRows{first_row, kSlotFloats, C::kVDim, static_cast<int>(channel)});
     lanes_.add_up(sum);
     if (lanes_.nth() == 0 && vector < vectors_) job_.rows[row].store<C::kIsPlain>(params_, channel, sum);
     __syncwarp();

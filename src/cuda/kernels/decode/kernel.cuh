@@ -174,8 +174,9 @@ class MathWarp {
     for (uint32_t vector = threads_.index; vector < vectors; vector += threads_.count) {
       const uint32_t row = vector / row_vectors, channel = vector % row_vectors * 4;
       FloatVector sum;
-      add_rows<C::layout().most_math_warps()>(sum, results_ + row * kRowFloats, kWarpRows * kRowFloats, C::kVDim,
-                                              channel, warps);
+      add_batch<C::layout().most_math_warps()>(
+          sum, warps,
+          FloatRows{results_ + row * kRowFloats, kWarpRows * kRowFloats, C::kVDim, static_cast<int>(channel)});
       if (splits == 1) {
         job.rows[row].store<C::kIsPlain>(params_, channel, sum);
       } else {

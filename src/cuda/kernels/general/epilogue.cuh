@@ -31,10 +31,9 @@ __device__ __forceinline__ void combine_share(const AttentionParams& params, con
   constexpr int kSplitsAtOnce = 8;
   const int channels = partial_channels(params.problem.dims);
   for_each_vector<C>(params, item, share, shares, [&](int row, int channel) {
-    const float* first_row = params.partials.slot(item, 0) + row * partial_row_floats(channels);
-    store_result<C>(
-        params, item, row, channel,
-        sum_of_splits<kSplitsAtOnce>(first_row, params.partials.slot_floats, item.splits, channels, channel));
+    const FloatRows splits{params.partials.slot(item, 0) + row * partial_row_floats(channels),
+                           params.partials.slot_floats, channels, channel};
+    store_result<C>(params, item, row, channel, sum_of_splits<FloatVector, kSplitsAtOnce>(item.splits, splits));
   });
 }
 

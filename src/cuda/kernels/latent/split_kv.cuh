@@ -111,7 +111,9 @@ class SplitUnit {
       Vector own = first;
 #pragma unroll 1
       for (uint32_t turn = first_turn; turn < end;) {
-        PartialSum<8> sum = sum_of_splits(own, own_splits);
+        auto sum = sum_of_splits<PartialSum<8>, kSplitsAtOnce>(own_splits, [&](int64_t nth) {
+          return HalfVector::of(__ldca(own.record + nth * kSlotPitch), __ldca(own.channels + nth * kSlotPitch));
+        });
         lanes.add_up(sum);
         if (lanes.nth() == 0 && turn + lane_index() < end) finish<C>(own, sum);
         __syncwarp();
@@ -158,22 +160,6 @@ class SplitUnit {
             ptx::unhoisted_value(row.in(out.rows, item_)),
             ptx::unhoisted_value(has_lse ? &out.lse_at(item_.request.q_begin + row.token, row.head) : nullptr),
             core::RowEnding::of(params_.problem.score, item_.request, row.token, row.head)};
-  }
-
-  static __device__ __forceinline__ PartialSum<8> sum_of_splits(const Vector& vector, int splits) {
-    PartialSum<8> sum;
-    int first = 0;
-#pragma unroll 1
-    do {
-      HalfVector batch[kSplitsAtOnce];
-#pragma unroll
-      for (int k = 0; k < kSplitsAtOnce; ++k) {
-        const auto load = [&](const uint4* from) { return __ldca(from + (first + k) * kSlotPitch); };
-        if (first + k < splits) batch[k] = HalfVector::of(load(vector.record), load(vector.channels));
-      }
-      sum.add_all(batch);
-    } while ((first += kSplitsAtOnce) < splits);
-    return sum;
   }
 
   template <class C>
