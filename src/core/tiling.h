@@ -68,8 +68,6 @@ struct Tiling {
   }
 
   RAPT_HOST_DEVICE int workers() const { return parts * team; }
-  // Whether each even worker reads the same keys as the next.
-  bool has_keys_in_pairs() const { return team % 2 == 0 && head_tiles_per_kv_head % 2 == 0; }
   RAPT_HOST_DEVICE int tile_rows() const { return tile_tokens * tile_heads; }
   // A worker leaves at most two partial results: of its first unit and of its last.
   int partial_slots() const {

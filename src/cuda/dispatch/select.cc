@@ -28,6 +28,7 @@ std::vector<Launch> possible_launches(const GpuLimits& gpu, const core::Dims& di
     std::optional<Launch> launch = kernel->configure(target);
     if (!launch) continue;
     launch->kernel = kernel, launch->gpu = gpu;
+    launch->shape.is_in_pairs = launch->shape.blocks % 2 == 0;
     // The blocks of an early launch would wait on the SMs that are meant to stay free.
     launch->shape.allows_pdl = target.sms == gpu.sms;
     launches.push_back(*launch);

@@ -12,7 +12,7 @@ inline constexpr Features kAccepts = kCommonOptions.with(
 extern const Kernel kKernel;
 extern const Kernel kTwoBlocks;  // on each SM, with half of the warps each
 bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows);
-void start_with_chores(Start start);
+void start_with_chores(const Start& usual);
 }  // namespace decode
 
 namespace prefill {

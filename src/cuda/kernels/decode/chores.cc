@@ -25,11 +25,12 @@ NewRowParams new_row_params(const core::Tiling& tiling, const core::AppendProble
 }
 
 // At the end, what memory delivers between a call's last keys and the start of a product: more would be in that
-// product's way. A call of few units also takes as much again before that, at a third of memory's speed. A launch on
-// few SMs takes only their share, or it would last longer.
+// product's way. A call of few units also takes as much again before that, at a third of memory's speed, unless its
+// keys would fill memory for all that time. A launch on few SMs takes only their share, or it would last longer.
 PrefetchParams prefetch_params(const Start& start) {
-  constexpr int kMostRows = 32;      // with 128, a model's step takes longer for a prefetch
+  constexpr int kMostRows = 32;      // with 128, a model's step gains nothing
   constexpr int kIdleClocks = 3000;  // 5 MB on an H100
+  constexpr int kEarlySlowdown = 3;
   const core::Problem& problem = start.params.problem;
   const GpuLimits& gpu = start.stream.device().limits();
   if (!gpu.is_hopper || problem.q_rows > kMostRows) return {};
@@ -37,13 +38,14 @@ PrefetchParams prefetch_params(const Start& start) {
   const int blocks = start.shape.blocks;
   const bool starts_early = problem.q_rows * problem.dims.kv_heads <= gpu.sms / 2 && blocks <= gpu.sms;
   const double piece_clocks = PrefetchParams::kPieceBytes / gpu.bytes_per_clock;
+  const double key_clocks = static_cast<double>(key_bytes(problem.dims)) / problem.dims.kv_heads / gpu.bytes_per_clock;
   const auto begin = core::round_up<int64_t>(range.begin, 16);
   const int64_t late = static_cast<int64_t>(kIdleClocks / piece_clocks) * std::min(blocks, gpu.sms);
   const auto pieces =
       core::clamped<int64_t>((range.end - begin) / PrefetchParams::kPieceBytes, 0, starts_early ? 2 * late : late);
   return {reinterpret_cast<const char*>(begin),  // NOLINT(performance-no-int-to-ptr): only the GPU follows it
           static_cast<int>(pieces), static_cast<int>(std::max<int64_t>(pieces - late, 0)),
-          static_cast<int>(3 * piece_clocks)};
+          static_cast<int>(kEarlySlowdown * piece_clocks), static_cast<int>(kEarlySlowdown * kIdleClocks / key_clocks)};
 }
 
 }  // namespace
@@ -64,7 +66,8 @@ bool stores_new_rows(const core::Tiling& tiling, const core::NewRows& new_rows) 
          !placing.requests && threads > 0 && threads <= kMostThreads && placing.pages * placing.page_size <= INT32_MAX;
 }
 
-void start_with_chores(Start start) {
+void start_with_chores(const Start& usual) {
+  Start start = usual;
   const core::Chores& given = start.call.chores;
   ChoreParams chores{.prefetch = prefetch_params(start)};
   start.params.prefetches = chores.prefetch.pieces > 0;

@@ -60,8 +60,18 @@ __device__ __forceinline__ void prefetch_piece(const PrefetchParams& prefetch, i
   ptx::cp_async_bulk_prefetch_l2(prefetch.data + piece * PrefetchParams::kPieceBytes, PrefetchParams::kPieceBytes);
 }
 
+// As far as a stored plan tells. A block that plans for itself does not know yet.
+__device__ __forceinline__ int keys_of_first_item(const AttentionParams& params) {
+  if (params.block_plans == nullptr) return 0;
+  const BlockStart& plan = params.block_plans[ptx::block_index()].start;
+  const int keys = __ldcg(&plan.walk.item.keys.end) - __ldcg(&plan.walk.item.keys.begin);
+  return __ldcg(reinterpret_cast<const char*>(&plan.has_first_item)) != 0 ? keys : 0;
+}
+
 // Then by one of them. Memory is idle for most of a short call. A burst would hold up its keys, but a trickle does not.
-__device__ __forceinline__ void prefetch_early(const PrefetchParams& prefetch) {
+// Only the GPU knows whether the call is short, since a graph replays it at any length.
+__device__ __forceinline__ void prefetch_early(const AttentionParams& params, const PrefetchParams& prefetch) {
+  if (prefetch.early_pieces == 0 || keys_of_first_item(params) > prefetch.most_early_keys) return;
   auto due = static_cast<uint32_t>(clock64());
 #pragma unroll 1
   for (int piece = ptx::block_index(); piece < prefetch.early_pieces; piece += ptx::block_count()) {

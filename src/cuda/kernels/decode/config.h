@@ -34,8 +34,9 @@ struct PrefetchParams {
 
   const char* data;
   int pieces;
-  int early_pieces;  // the first so many trickle in from the call's start
-  int early_clocks;  // from one of a block's to the next
+  int early_pieces;     // the first so many trickle in from the call's start
+  int early_clocks;     // from one of a block's to the next
+  int most_early_keys;  // of the first item of a block that takes part in that
 };
 
 struct ChoreParams {

@@ -223,7 +223,7 @@ __device__ __forceinline__ void run(const AttentionParams& params, int worker, c
     if (warp == params.math_warps) init(params, control, worker);
     if (!kIsAlone || warp * kWarpSize < kUsualThreads) return;
     store_new_rows<kCache>(params, chores->new_rows, ptx::thread_index() - kUsualThreads);
-    if (ptx::thread_index() == kUsualThreads) prefetch_early(chores->prefetch);
+    if (ptx::thread_index() == kUsualThreads) prefetch_early(params, chores->prefetch);
     ptx::exit();
   };
   start_block<Group, kMostBlocksPerSm, kIsAlone>(

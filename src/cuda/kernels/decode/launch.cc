@@ -67,23 +67,14 @@ Estimate estimate_two_blocks(const Launch& launch, const Call& call) {
   return {usual.fit, gains ? -1.0 : 1.0};
 }
 
-void start(const Start& usual) {
-  Start own = usual;
-  const int sms = own.stream.device().limits().sms;
-  const int64_t units = int64_t{own.params.problem.q_rows} * own.params.problem.dims.kv_heads;
-  // The shortest calls gain 3% that way, and those that fill the GPU lose 1%.
-  own.shape.is_in_pairs = units <= sms / 8 && own.shape.blocks % 2 == 0;
-  start_with_chores(own);
-}
-
 }  // namespace
 
-constinit const Kernel kKernel{"decode",       kAccepts, [](const Target& target) { return configure(target, 1); },
-                               estimate,       start,    nullptr,
-                               stores_new_rows};
+constinit const Kernel kKernel{
+    "decode", kAccepts,       [](const Target& target) { return configure(target, 1); }, estimate, start_with_chores,
+    nullptr,  stores_new_rows};
 
 constinit const Kernel kTwoBlocks{"decode-2", kAccepts,
                                   [](const Target& target) { return configure(target, kMostBlocksPerSm); },
-                                  estimate_two_blocks, start};
+                                  estimate_two_blocks, start_with_chores};
 
 }  // namespace rapt::gpu::decode

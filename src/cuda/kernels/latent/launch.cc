@@ -28,7 +28,7 @@ std::optional<Launch> configure(const Target& target, int tile_heads) {
     program.slot_floats = kRows * partial_row_floats(kMainChannels);
     program.cut_into_chunks(std::clamp(32 * dims.group, 512, 2048));  // a fold takes as long as 4 keys per row
   }
-  Launch launch{instance, {tiling.workers(), kThreads, kSharedBytes, tiling.has_keys_in_pairs()}, {program}};
+  Launch launch{instance, {tiling.workers(), kThreads, kSharedBytes}, {program}};
   launch.declines.add_if(core::is_fp8(dims.dtype) || dims.listed_keys > 0, Feature::kOwnValues);
   launch.declines.add_if(dims.listed_keys > 0, Feature::kEarlyTail);
   return launch;

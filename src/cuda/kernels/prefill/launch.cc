@@ -82,8 +82,7 @@ std::optional<Launch> launch_of(const Instance* instance, const Target& target, 
   program.tiling.section_keys = kSectionBytes / ((dims.head_dim + dims.v_dim) * core::size_of(dims.kv_dtype));
   program.tiling.page_run = kPageRun;
   if (target.is_batch_invariant) program.cut_into_chunks(1024);
-  const int blocks = program.tiling.workers();  // of which neighbours often have tiles of one head
-  return Launch{instance, {blocks, layout.threads(), layout.total_bytes(), blocks % 2 == 0}, {program}};
+  return Launch{instance, {program.tiling.workers(), layout.threads(), layout.total_bytes()}, {program}};
 }
 
 TensorMaps make_maps(const Start& start) {

@@ -24,7 +24,7 @@ std::optional<Launch> configure(const Target& target) {
   const Program program{.tiling = core::Tiling::of(target.dims, kRows, keys, target.sms, kMaxTeam, costs),
                         .slot_floats = kSlotShape.floats(),
                         .shares_combine = true};
-  Launch launch{instance, {program.tiling.workers(), kThreads, bytes, program.tiling.has_keys_in_pairs()}, {program}};
+  Launch launch{instance, {program.tiling.workers(), kThreads, bytes}, {program}};
   launch.declines.add_if(is_fp8 || dims.listed_keys > 0, Feature::kOwnValues);
   return launch;
 }
