@@ -81,8 +81,8 @@ add_library(rapt_cuda OBJECT ${kernel_sources} ${CMAKE_CURRENT_BINARY_DIR}/insta
   dispatch/row_kernels.cc dispatch/schedules.cc dispatch/scratch.cc dispatch/select.cc dispatch/tuned.cc
   kernels/decode/chores.cc kernels/decode/launch.cc kernels/general/launch.cc kernels/latent/launch.cc
   kernels/mixed/launch.cc kernels/prefill/launch.cc kernels/striped/launch.cc kernels/registry.cc
-  runtime/calls.cc runtime/counters.cc runtime/device.cc runtime/memory.cc runtime/stream.cc runtime/tensor_map.cc
-  runtime/upload.cc)
+  runtime/calls.cc runtime/counters.cc runtime/device.cc runtime/memory.cc runtime/pdl.cc runtime/stream.cc
+  runtime/tensor_map.cc runtime/upload.cc)
 target_include_directories(rapt_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(rapt_cuda PRIVATE CUDA::cudart_static)
 set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})

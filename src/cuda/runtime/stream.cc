@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "cuda/runtime/pdl.h"
+
 namespace rapt::gpu {
 
 CudaStream::CudaStream(DeviceState& device, Stream stream)
@@ -42,7 +44,9 @@ void CudaStream::launch_with_pdl(const void* kernel, LaunchShape shape,
                                  std::initializer_list<const void*> arguments) const {
   const bool is_for_sm_90 = device_->prepare(kernel);  // earlier code has neither PDL nor clusters
   shape.is_in_pairs &= is_for_sm_90;
-  launch(kernel, shape, arguments, is_for_sm_90 && shape.allows_pdl);
+  const bool uses_pdl = is_for_sm_90 && shape.allows_pdl && (!is_capturing() || follows_early_trigger(*this));
+  launch(kernel, shape, arguments, uses_pdl);
+  if (is_capturing()) note_early_trigger(*this);
 }
 
 void CudaStream::launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,

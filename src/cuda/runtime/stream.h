@@ -28,7 +28,8 @@ class CudaStream {
   // Those of its green context, if it has one. In a capture, all.
   int sms() const;
 
-  // For a kernel that calls griddepcontrol_wait, and so may start before the previous one has ended.
+  // For a kernel that calls griddepcontrol_wait, and so may start before the previous one has ended, and that lets the
+  // next one do so too.
   void launch_with_pdl(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments) const;
   void launch(const void* kernel, LaunchShape shape, std::initializer_list<const void*> arguments,
               bool uses_pdl = false) const;
